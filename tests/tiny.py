@@ -1,0 +1,154 @@
+"""Tiny random models, random trees and the plain forward pass. Needs only torch and transformers."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trl_ext.sequences import TokenSequence
+
+VOCABULARY = 384
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,  # large enough that attention is far from uniform
+    "pad_token_id": 2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [2.0, 3.0, 4.0, 5.0],
+    "original_max_position_embeddings": 32,
+}
+ON_TREES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4},
+    "mistral": {"sliding_window": 7},
+    "gemma2": {**MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
+    "gemma3_text": MIXED,
+    "phi3": {},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt_neox": {},
+    "gpt_oss": {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "cohere": {"logit_scale": 0.3},
+    "granite": {"logits_scaling": 3.0},
+    "phi": {},  # its head has a bias
+    # These keep their window or chunk only in the mask.
+    "qwen2_moe": {
+        **MIXED,
+        **EXPERTS,
+        "use_sliding_window": True,
+        "shared_expert_intermediate_size": 16,
+        "num_experts": 4,
+    },
+    "phimoe": {"sliding_window": 7, "num_local_experts": 4, "router_jitter_noise": 0.0},
+    "llama4_text": {
+        "attention_chunk_size": 9,
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 32,
+        "no_rope_layers": [1, 0],
+    },
+    # These depend on length, and the random trees lie on both sides of their thresholds.
+    "llama4_text/temperature": {"floor_scale": 64, "attn_scale": 2.0, "num_local_experts": 2, "no_rope_layers": [1, 0]},
+    "phi3/longrope": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32},
+    "llama/dynamic": {
+        "rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0},
+        "max_position_embeddings": 32,
+    },
+}
+ON_PADDED_ROWS = {
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bloom": {},
+}
+
+
+def tiny_model(name="llama", attention=None, **overrides):
+    settings = COMMON | (ON_TREES | ON_PADDED_ROWS).get(name, {}) | overrides
+    config = AutoConfig.for_model(name.partition("/")[0], **settings)
+    torch.manual_seed(0)
+    # SDPA in transformers leaves out Gemma 2's soft cap, so eager attention is the truth there.
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager" if name == "gemma2" else attention)
+
+
+def random_tree(seed, count=7, longest_branch=24):
+    """Sequences that branch from each other at random depths, with random holes in their masks."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for _ in range(count):
+        stem = rows[rng.integers(len(rows))] if rows and rng.random() < 0.8 else []
+        stem = stem[: rng.integers(len(stem) // 2, len(stem) + 1)]
+        added = rng.integers(0 if len(stem) > 1 else 2, longest_branch)
+        rows.append([*stem, *rng.integers(3, VOCABULARY, added)])
+    masks = [rng.random(len(row)) < 0.6 for row in rows]
+    for mask in masks:
+        mask[rng.integers(1, len(mask))] = True
+    return [TokenSequence.of(row, mask) for row, mask in zip(rows, masks, strict=True)]
+
+
+def plain_logits(model, sequence):
+    """The float32 logits that predict the scored tokens, from the sequence run alone."""
+    input_ids = torch.tensor(sequence.tokens, dtype=torch.long, device=model.device)[None]
+    with torch.no_grad():
+        model(input_ids[:, :1], use_cache=False)  # makes dynamic RoPE forget the previous row
+    return model(input_ids, use_cache=False).logits[0, sequence.scored_positions - 1].float()
+
+
+def plain_logps(model, sequence):
+    targets = torch.tensor(sequence.tokens[sequence.scored], dtype=torch.long, device=model.device)
+    return plain_logits(model, sequence).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def relative_error(got, want):
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
+
+
+def take_gradient(model):
+    """All gradients as one vector. Clears them."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
+    model.zero_grad()
+    return gradient
+
+
+def _token_weights(logps, number):
+    return torch.randn(len(logps), generator=torch.Generator().manual_seed(number)).to(logps.device)
+
+
+def through_plain_model(model, sequences):
+    """Log-probs, and the gradient of a randomly weighted sum of them."""
+    results = []
+    for number, sequence in enumerate(sequences):
+        results.append(plain_logps(model, sequence))
+        (results[-1] @ _token_weights(results[-1], number)).backward()
+    return torch.cat(results).detach(), take_gradient(model)
+
+
+def through_engine(engine, sequences, budget=None):
+    """The same as `through_plain_model`."""
+    results = {}
+    with engine.active():
+        for (pack,) in engine.plan(sequences, [list(range(len(sequences)))], budget=budget).rounds:
+            scores = engine.score([sequences[number] for number in pack])
+            results |= zip(pack, scores.by_sequence(scores.logps), strict=True)
+            sum(results[number] @ _token_weights(results[number], number) for number in pack).backward()
+    return torch.cat([results[number] for number in sorted(results)]).detach(), take_gradient(engine.model)
+
+
+def assert_matches_plain(engine, sequences, tolerance=1e-4, budget=None):
+    got = through_engine(engine, sequences, budget)
+    want = through_plain_model(engine.model, sequences)
+    assert relative_error(got[0], want[0]) < tolerance
+    assert relative_error(got[1], want[1]) < tolerance

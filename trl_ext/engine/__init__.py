@@ -1,0 +1,7 @@
+"""Token sequences and a model in, per-token log-probabilities out. Needs only torch and transformers."""
+
+from trl_ext.engine.engine import Engine
+from trl_ext.engine.packs import Plan
+from trl_ext.engine.scores import Scores
+
+__all__ = ["Engine", "Plan", "Scores"]

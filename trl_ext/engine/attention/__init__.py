@@ -1,0 +1,87 @@
+"""Attention over a tree, registered with transformers so that no model needs code of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from trl_ext.engine.attention import fused, portable
+from trl_ext.engine.attention.spans import Reach, Spans
+from trl_ext.engine.logprobs import compute_dtype
+from trl_ext.engine.tree import Tree
+
+NAME = "trl_ext_tree"
+
+
+class TreeAttention:
+    """One pack's tree. It reaches the layers as a forward keyword, which survives gradient checkpointing."""
+
+    def __init__(self, tree: Tree, may_fuse: bool) -> None:
+        self.tree = tree
+        self.may_fuse = may_fuse
+        self.calls = 0
+        self._spans: dict[tuple[Reach, torch.device], Spans] = {}
+
+    def spans(self, reach: Reach, device: torch.device) -> Spans:
+        if (reach, device) not in self._spans:
+            self._spans[reach, device] = Spans(self.tree, reach, device)
+        return self._spans[reach, device]
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Reach,
+    *,
+    tree_attention: TreeAttention,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
+    if unknown := [name for name, other in others.items() if isinstance(other, Tensor)]:
+        raise NotImplementedError(f"its attention takes `{unknown[0]}`")
+    if not isinstance(attention_mask, Reach):
+        raise NotImplementedError("it builds its own attention mask")
+    tree_attention.calls += 1
+    spans = tree_attention.spans(attention_mask, query.device)
+    dtype = compute_dtype(query)
+    query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
+    key, value = spans.gather(key), spans.gather(value)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if tree_attention.may_fuse and not (dropout or softcap or s_aux is not None) and fused.supports(query, value):
+        return fused.attend(query, key, value, spans, scale)[None], None
+    return portable.attend(query, key, value, spans, scale, dropout, softcap, s_aux)[None], None
+
+
+def _describe_mask(config: Any, local_size: int | None = None, **_: Any) -> Reach:
+    """Stands in for the dense mask. The model hands each layer its own, so each learns its window or chunk."""
+    if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
+        return Reach(chunk=local_size)
+    return Reach(window=local_size)
+
+
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, _describe_mask)
+
+
+@contextmanager
+def tree_attention_in(model: Any) -> Iterator[None]:
+    """Keep this open through the backward pass, in which checkpointed layers run again."""
+    config = model.config
+    # transformers has a public setter and no public getter.
+    earlier = {name: sub._attn_implementation for name in config.sub_configs if (sub := getattr(config, name, None))}
+    earlier[""] = config._attn_implementation
+    model.set_attn_implementation(NAME)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(earlier)

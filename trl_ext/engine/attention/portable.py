@@ -1,0 +1,88 @@
+"""Attention span by span, on any device."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trl_ext.engine.attention.spans import Reach, Spans
+
+# A masked kernel computes its whole rectangle. Blocks of queries keep the masked-out share small.
+QUERY_BLOCK = 256
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Spans,
+    scale: float,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Tensors are [tokens, heads, size]."""
+    needs_eager = bool(softcap) or sinks is not None
+    # With grouped keys, CUDA has no memory-efficient kernel that takes a mask.
+    if (groups := query.shape[1] // key.shape[1]) > 1 and (needs_eager or query.device.type != "cpu"):
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    outputs = []
+    for *states, mask in _blocks(query, key, value, spans, always_mask=needs_eager):
+        q, k, v = (part.transpose(0, 1)[None] for part in states)
+        if needs_eager:
+            output = _eager(q, k, v, mask, scale, dropout, softcap, sinks)
+        else:
+            output = F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _blocks(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, always_mask: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """Queries, keys, values and an additive mask, which is `None` for a plain causal square."""
+    reach = Reach(window=spans.window)
+    # `split` has one backward node. A slice of the pack would allocate a pack-sized gradient for each span.
+    parts = query.split(spans.query_sizes), key.split(spans.key_sizes), value.split(spans.key_sizes)
+    for q, k, v in zip(*parts, strict=True):
+        if not always_mask and len(q) == len(k) and reach.first_visible(len(k) - 1) == 0:
+            yield q, k, v, None
+            continue
+        end = len(k) - len(q)
+        for block in q.split(QUERY_BLOCK):
+            start, end = reach.first_visible(end), end + len(block)
+            yield block, k[start:end], v[start:end], _mask(spans, query)[-len(block) :, start - end :]
+
+
+def _mask(spans: Spans, like: Tensor) -> Tensor:
+    """Every block's mask is a bottom-right corner of this one."""
+    if like.dtype not in spans.masks:
+        queries = torch.arange(-min(QUERY_BLOCK, max(spans.query_sizes)), 0, device=like.device)
+        distance = queries[:, None] - torch.arange(-max(spans.key_sizes), 0, device=like.device)
+        hidden = (distance < 0) | (distance >= spans.window) if spans.window else distance < 0
+        spans.masks[like.dtype] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    return spans.masks[like.dtype]
+
+
+def _eager(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    scores = (q @ k.transpose(2, 3)).float() * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores = scores + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(1, -1, q.shape[2], 1)], dim=-1)
+    weights = scores.softmax(-1)[..., : k.shape[2]]
+    return F.dropout(weights, dropout).to(v.dtype) @ v

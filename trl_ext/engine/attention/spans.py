@@ -1,0 +1,65 @@
+"""The index logic that both attention paths share."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_ext.engine.tree import Tree
+
+
+class Reach:
+    """How far back a layer looks. Not a dataclass or tuple, which FSDP and DeepSpeed would take apart."""
+
+    def __init__(self, window: int | None = None, chunk: int | None = None) -> None:
+        self.window = window
+        self.chunk = chunk
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, Reach) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.window, self.chunk))
+
+    def first_visible(self, position: int) -> int:
+        if self.chunk:
+            return position - position % self.chunk
+        return max(0, position - self.window + 1) if self.window else 0
+
+
+class Spans:
+    """A tree as a list of ordinary causal problems.
+
+    Each span has consecutive nodes as its queries. Its keys are the ancestors in reach and then those same nodes, so
+    the causal mask is aligned at the last query and the last key. The queries of all spans are the nodes in order.
+    """
+
+    def __init__(self, tree: Tree, reach: Reach, device: torch.device) -> None:
+        self.window = reach.window
+        self.query_sizes: list[int] = []
+        keys = []
+        for branch in tree.branches:
+            end = len(branch.path)
+            step = reach.chunk or end
+            cuts = [branch.start, *range(branch.start - branch.start % step + step, end, step), end]
+            for first, last in pairwise(cuts):
+                self.query_sizes.append(last - first)
+                keys.append(branch.path[reach.first_visible(first) : last])
+        self.key_sizes = [len(nodes) for nodes in keys]
+        shares_keys = self.key_sizes != self.query_sizes
+        self._key_nodes = to_device(np.concatenate(keys), device) if shares_keys else None
+        self.query_offsets, self.key_offsets = (
+            to_device(np.array([0, *accumulate(sizes)]), device, torch.int32)
+            for sizes in (self.query_sizes, self.key_sizes)
+        )
+        self.masks: dict[torch.dtype, Tensor] = {}  # the portable path's, kept for the next layer
+
+    def gather(self, states: Tensor) -> Tensor:
+        """Keys or values by node, [nodes, ...], laid out span after span."""
+        return states if self._key_nodes is None else states.index_select(0, self._key_nodes)
+
+
+def to_device(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")

@@ -1,0 +1,98 @@
+"""Make a model's forward pass return scores in place of logits, and then leave it as it was."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
+
+LOGITS_PER_CHUNK = 2**24
+
+
+@contextmanager
+def scoring_head(
+    model: nn.Module, transform: LogitTransform | None, nodes: Tensor, targets: Tensor, *, stats: bool, most_scored: int
+) -> Iterator[None]:
+    """While open, `model(...).logits` is the score table of `targets`, each predicted at its flat index in `nodes`.
+
+    The work happens inside the head's own call, where ZeRO-3 and FSDP have gathered its weight. `most_scored` is the
+    largest number of targets on any process: it fixes the number of chunks, and so of collectives, for all.
+    Without a `transform` the head is not understood, and the model's own logits are used.
+    """
+    chunks = ceil(most_scored * model.config.get_text_config(decoder=True).vocab_size / LOGITS_PER_CHUNK)  # type: ignore
+    tables: list[Tensor] = []
+
+    def select(states: Tensor) -> tuple[Tensor, Tensor]:
+        return states.flatten(0, -2).index_select(0, nodes.to(states.device)), targets.to(states.device)
+
+    def set_aside(module: nn.Module, inputs: Any, table: Tensor) -> Tensor:
+        tables.append(table)
+        return table.detach().clone()[None]  # for the model to scale or cap in vain
+
+    def hand_back(module: nn.Module, inputs: Any, output: Any) -> None:
+        if transform is None:
+            tables.append(score_in_chunks(nn.Identity(), *select(output.logits), LogitTransform(), stats, chunks))
+        output["logits"] = tables.pop()
+
+    with ExitStack() as stack:
+        # First among the hooks, since DDP and DeepSpeed find the backward graph through the output.
+        stack.enter_context(model.register_forward_hook(hand_back, prepend=True))
+        if transform is not None:
+            head = model.get_output_embeddings()  # type: ignore[operator]
+            project = head.forward
+            is_plain = type(head) is nn.Linear and "forward" not in vars(head)
+
+            def forward(hidden: Tensor) -> Tensor:
+                if is_plain:
+                    return score_linear(head, *select(hidden), transform, stats)
+                return score_in_chunks(project, *select(hidden), transform, stats, chunks)
+
+            stack.enter_context(_replaced_forward(head, forward))
+            stack.enter_context(head.register_forward_hook(set_aside))
+        yield
+
+
+@contextmanager
+def _replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
+    earlier = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del module.forward
+        else:
+            module.forward = earlier
+
+
+def measure_transform(model: nn.Module, run: Any, positions: int) -> LogitTransform | None:
+    """Find what the model does to its head's output by feeding it known values. `run` is a plain forward pass.
+
+    Models keep their scale and cap under many config names, and some in none. Returns `None` if it is anything else.
+    """
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    if head is None:
+        return None
+    small, huge = 2.0**-10, 2.0**20
+    ramps: list[Tensor] = []
+
+    def feed_ramp(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+        ramp = torch.linspace(-100, 100, logits.shape[-1], device=logits.device)
+        ramp[0], ramp[1] = small, huge
+        ramps.append(ramp.expand(logits.shape))
+        return ramps[-1].clone()
+
+    with head.register_forward_hook(feed_ramp):
+        logits = run().logits.float()
+    if len(ramps) != 1 or logits.shape != ramps[0].shape or logits.shape[:-1].numel() != positions:
+        return None
+    at_small, at_huge = logits.flatten()[:2].tolist()
+    scale = float(f"{at_small / small:.7g}")
+    if abs(scale - 1) < 1e-6:
+        scale = 1.0
+    transform = LogitTransform(scale, cap=at_huge if 0 < at_huge < scale * huge / 2 else None)
+    return transform if torch.allclose(transform(ramps[0]), logits, rtol=1e-5, atol=1e-5) else None

@@ -1,0 +1,62 @@
+"""The tensors that a model is given for one pack: a tree, or padded rows where a tree would be wrong."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trl_ext.engine.attention import TreeAttention
+from trl_ext.engine.attention.spans import to_device
+from trl_ext.engine.tree import fold
+from trl_ext.sequences import TokenSequence
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: dict[str, Any]  # keywords for the forward pass
+    nodes: np.ndarray  # for each scored token, the flat index of the output that predicts it
+
+
+def as_tree(rows: list[np.ndarray], sequences: list[TokenSequence], device: torch.device, may_fuse: bool) -> Layout:
+    tree = fold(rows)
+    input_ids = to_device(tree.tokens, device)[None]
+    inputs = {
+        "input_ids": input_ids,
+        "position_ids": to_device(tree.positions, device)[None],
+        # Without a mask, transformers searches the positions for packed rows, which waits for the device.
+        "attention_mask": torch.ones_like(input_ids),
+        "tree_attention": TreeAttention(tree, may_fuse),
+    }
+    nodes = [path[sequence.scored_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
+    return Layout(inputs, np.concatenate(nodes))
+
+
+def as_padded_rows(rows: list[np.ndarray], sequences: list[TokenSequence], device: torch.device) -> Layout:
+    input_ids, mask = _pad(rows, device)
+    nodes = [number * mask.shape[1] + sequence.scored_positions - 1 for number, sequence in enumerate(sequences)]
+    return Layout({"input_ids": input_ids, "attention_mask": mask}, np.concatenate(nodes))
+
+
+def as_encoder_and_decoder_rows(sequences: list[TokenSequence], device: torch.device, start_token: int) -> Layout:
+    """The encoder reads all that precedes the first scored token."""
+    sources, answers, positions = [], [], []
+    for sequence in sequences:
+        scored = sequence.scored_positions
+        sources.append(sequence.tokens[: scored[0]])
+        answers.append(np.append(start_token, sequence.tokens[scored[0] : scored[-1]]))
+        positions.append(scored - scored[0])
+    input_ids, mask = _pad(sources, device)
+    decoder_input_ids, _ = _pad(answers, device)
+    nodes = [number * decoder_input_ids.shape[1] + scored for number, scored in enumerate(positions)]
+    inputs = {"input_ids": input_ids, "attention_mask": mask, "decoder_input_ids": decoder_input_ids}
+    return Layout(inputs, np.concatenate(nodes))
+
+
+def _pad(rows: list[np.ndarray], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """On the right, where padding cannot reach a causal model's real tokens whatever it does with the mask."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    tokens = np.zeros(mask.shape, dtype=np.int64)
+    tokens[mask] = np.concatenate(rows)
+    return to_device(tokens, device), to_device(mask, device)

@@ -1,0 +1,173 @@
+"""Log-probabilities from hidden states, without ever holding all the logits.
+
+Shapes: N positions, H hidden size, V vocabulary, W width of a tile.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from trl_ext.engine.scores import COLUMNS
+
+# Logits held at once: within the cache on a CPU, and enough to keep an accelerator busy.
+CPU_TILE = 2**20
+DEVICE_TILE = 2**26
+# Logits kept for the backward pass, which computes the others again.
+KEPT_LOGITS = 2**26
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: `cap * tanh(scale * logits / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+    def slope(self, transformed: Tensor) -> Tensor | float:
+        return self.scale if self.cap is None else self.scale * (1 - (transformed / self.cap) ** 2)
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix multiply with this tensor would run."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def score_linear(
+    head: torch.nn.Linear, hidden: Tensor, targets: Tensor, transform: LogitTransform, stats: bool
+) -> Tensor:
+    """The score table of a plain linear head, one slice of the vocabulary at a time."""
+    dtype = compute_dtype(head.weight)
+    kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
+    return _LinearScores.apply(hidden, head.weight, head.bias, targets, transform, stats, dtype, kept)
+
+
+def score_in_chunks(
+    project: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    targets: Tensor,
+    transform: LogitTransform,
+    stats: bool,
+    chunks: int,
+) -> Tensor:
+    """The score table of any other head. `project` is called exactly `chunks` times, however few the positions."""
+
+    def score(hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = transform(project(hidden).float())
+        target_logits = logits.gather(1, targets[:, None])[:, 0]
+        logps = target_logits - logits.logsumexp(1)
+        table = _table([_summarise(logits.detach().clone(), stats)], target_logits.detach(), logits.shape[1])
+        return torch.cat([logps[:, None], table[:, 1:]], dim=1)
+
+    count = len(targets)
+    rows = torch.arange(max(count, chunks), device=hidden.device).clamp(max=count - 1)
+    parts = zip(hidden[rows].tensor_split(chunks), targets[rows].tensor_split(chunks), strict=True)
+    return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])[:count]
+
+
+def _summarise(logits_NW: Tensor, stats: bool) -> Tensor:
+    """Sums over one tile, from which `_table` derives those over the vocabulary. Overwrites the tile."""
+    peak = logits_NW.amax(1)
+    if not stats:
+        return torch.stack([peak, logits_NW.sub_(peak[:, None]).exp_().sum(1)])
+    total = logits_NW.sum(1)
+    weights = logits_NW.sub_(peak[:, None]).exp()
+    squares = torch.linalg.vector_norm(weights, dim=1).square()
+    return torch.stack([peak, weights.sum(1), logits_NW.mul_(weights).sum(1), squares, total])
+
+
+def _table(summaries: list[Tensor], target_logits: Tensor, vocabulary: int) -> Tensor:
+    peaks, masses, *others = torch.stack(summaries, dim=1)  # each [tiles, N]
+    peak = peaks.amax(0)
+    offsets = peaks - peak
+    rescale = offsets.exp()
+    mass = (masses * rescale).sum(0)
+    logps = target_logits - peak - mass.log()
+    if not others:
+        return F.pad(logps[:, None], (0, COLUMNS - 1))
+    weighted, squares, totals = others
+    entropies = mass.log() - ((weighted + masses * offsets) * rescale).sum(0) / mass
+    log_sum_sq = (squares * rescale.square()).sum(0).log() - 2 * mass.log()
+    return torch.stack([logps, entropies, (target_logits >= peak).float(), totals.sum(0) / vocabulary, log_sum_sq], 1)
+
+
+def _tiles(positions: int, vocabulary: int, device: torch.device) -> list[slice]:
+    width = max(128, (CPU_TILE if device.type == "cpu" else DEVICE_TILE) // positions // 128 * 128)
+    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
+
+
+def _put_targets(values_NW: Tensor, tile: slice, targets: Tensor, target_values: Tensor) -> Tensor:
+    """Overwrite each row's target column, where it lies in this tile."""
+    columns = (targets - tile.start).clamp(0, values_NW.shape[1] - 1)[:, None]
+    inside = columns == (targets - tile.start)[:, None]
+    return values_NW.scatter_(1, columns, torch.where(inside, target_values[:, None], values_NW.gather(1, columns)))
+
+
+def _project(hidden_NH: Tensor, weight_WH: Tensor, bias_V: Tensor | None, tile: slice) -> Tensor:
+    return F.linear(hidden_NH, weight_WH, None if bias_V is None else bias_V[tile].to(hidden_NH.dtype))
+
+
+class _LinearScores(torch.autograd.Function):
+    """Tiles run over the vocabulary, not the positions, so each row of the weight's gradient is written once."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        stats: bool,
+        dtype: torch.dtype,
+        kept: int,
+    ) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            # The target's logit matters most and is cheap, so it is spared the rounding of half precision.
+            exact = (hidden.float() * weight[targets].float()).sum(1)
+            target_logits = transform(exact if bias is None else exact + bias[targets].float())
+            ctx.hidden_dtype, hidden = hidden.dtype, hidden.to(dtype)
+            summaries, kept_tiles = [], []
+            for tile in _tiles(len(hidden), len(weight), hidden.device):
+                raw = _project(hidden, weight[tile].to(dtype), bias, tile)
+                if tile.stop * len(hidden) <= kept:
+                    kept_tiles.append(raw)
+                logits = transform(raw.to(torch.float32, copy=True))
+                summaries.append(_summarise(_put_targets(logits, tile, targets, target_logits), stats))
+            table = _table(summaries, target_logits, len(weight))
+        ctx.transform = transform
+        ctx.save_for_backward(hidden, weight, bias, targets, target_logits, table[:, 0].clone(), *kept_tiles)
+        return table
+
+    @staticmethod
+    def backward(ctx: Any, grad_table: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, target_logits, logps, *kept_tiles = ctx.saved_tensors
+        transform, grad = ctx.transform, grad_table[:, 0]
+        log_norms = (target_logits - logps)[:, None]
+        grad_targets = -grad * logps.expm1() * transform.slope(target_logits)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for number, tile in enumerate(_tiles(len(hidden), len(weight), hidden.device)):
+            weight_WH = weight[tile].to(hidden.dtype)
+            raw = kept_tiles[number] if number < len(kept_tiles) else _project(hidden, weight_WH, bias, tile)
+            logits = transform(raw.to(torch.float32, copy=True))
+            factor = -grad[:, None] * transform.slope(logits)
+            grad_logits = _put_targets(logits.sub_(log_norms).exp_().mul_(factor), tile, targets, grad_targets)
+            if grad_bias is not None:
+                grad_bias[tile] = grad_logits.sum(0)
+            grad_logits = grad_logits.to(hidden.dtype)
+            grad_hidden += grad_logits @ weight_WH
+            if grad_weight is not None:
+                grad_weight[tile] = grad_logits.T @ hidden
+        return grad_hidden.to(ctx.hidden_dtype), grad_weight, grad_bias, None, None, None, None, None

@@ -1,0 +1,43 @@
+"""The engine's output."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+COLUMNS = 5
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Float32 values for the scored tokens of some sequences, one sequence after the other.
+
+    Only `logps` has a gradient. The other columns are zero unless statistics were asked for.
+    """
+
+    table: Tensor  # [tokens, COLUMNS]; one tensor, so that one collective moves it
+    lengths: list[int]  # scored tokens in each sequence
+    router_loss: Tensor | None = None  # the load-balancing loss of a mixture of experts
+
+    @property
+    def logps(self) -> Tensor:
+        return self.table[:, 0]
+
+    @property
+    def entropies(self) -> Tensor:
+        return self.table[:, 1].detach()
+
+    @property
+    def is_top1(self) -> Tensor:
+        return self.table[:, 2].detach()
+
+    @property
+    def mean_logits(self) -> Tensor:
+        return self.table[:, 3].detach()
+
+    @property
+    def log_sum_sq(self) -> Tensor:
+        """The log of the summed squared probabilities over the vocabulary."""
+        return self.table[:, 4].detach()
+
+    def by_sequence(self, values: Tensor) -> tuple[Tensor, ...]:
+        return values.split(self.lengths)

@@ -1,0 +1,34 @@
+"""A tiny tree, and whether a model gives on it what it gives on plain rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_ext.engine.tree import MIN_SHARED_PREFIX
+from trl_ext.sequences import TokenSequence
+
+# The typical error allowed, as a share of the spread of the log-probabilities.
+FLOAT32_TOLERANCE = 1e-3
+HALF_TOLERANCE = 0.06
+
+
+def probe_sequences(vocabulary: int) -> list[TokenSequence]:
+    """Rows of one length, so that the plain pass has no padding.
+
+    The branches are short, so that most scored tokens lie just after a stranger, where any leak is largest.
+    """
+    low = vocabulary // 4  # special tokens sit at either end
+    tokens = np.random.default_rng(0).integers(low, 2 * low + 1, size=(6, MIN_SHARED_PREFIX + 4))
+    tokens[1:4, :MIN_SHARED_PREFIX] = tokens[0, :MIN_SHARED_PREFIX]
+    tokens[5, :MIN_SHARED_PREFIX] = tokens[4, :MIN_SHARED_PREFIX]
+    return [TokenSequence.of(row, np.arange(len(row)) > MIN_SHARED_PREFIX) for row in tokens]
+
+
+def disagreement(logps: Tensor, plain_logits: Tensor, sequences: list[TokenSequence], in_half: bool) -> str | None:
+    plain = plain_logits[:, MIN_SHARED_PREFIX:].float().log_softmax(-1).to(logps.device)
+    targets = torch.tensor(np.stack([sequence.tokens[sequence.scored] for sequence in sequences]), device=logps.device)
+    errors = (logps - plain.gather(2, targets.long()[..., None]).flatten()).abs()
+    # Rounding can flip a router's choice of expert, which moves a few tokens a lot.
+    error = (errors.median() if in_half else errors.mean()).item()
+    allowed = (HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * plain.std(-1).mean().item() + 1e-6
+    return None if error <= allowed else f"a tree's log-probabilities differ from plain rows' by {error:.2g}"

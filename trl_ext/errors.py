@@ -1,0 +1,40 @@
+"""Errors that the user can mend, and the logger for everything short of an error."""
+
+import importlib
+import logging
+import os
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A fault in the user's data, options or files. The message names the cause and the fix."""
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that suggests the closest known word, with a leading space, or nothing."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean `{prefix}{close[0]}`?" if close else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the `{module}` package. In the trl-ext checkout, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+logger = logging.getLogger("trl_ext")
+logger.addFilter(lambda _: is_main_process())  # every process sees the same rows, so one speaks for all
+if not logging.getLogger().handlers:
+    _handler = logging.StreamHandler()
+    _handler.setFormatter(logging.Formatter("trl-ext: %(message)s"))
+    logger.addHandler(_handler)
+logger.setLevel(logging.INFO)

@@ -1,0 +1,52 @@
+"""What the data layer hands to the engine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class TokenSequence:
+    """Token ids, and which of them to score given all that precedes them. The first is never scored."""
+
+    tokens: np.ndarray  # [length] int32
+    scored: np.ndarray  # [length] bool
+
+    @classmethod
+    def of(cls, tokens: Iterable[int], scored: Iterable[int]) -> "TokenSequence":
+        mask = np.array(scored, dtype=bool)
+        mask[:1] = False
+        return cls(np.array(tokens, dtype=np.int32), mask)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, part: slice) -> "TokenSequence":
+        return TokenSequence.of(self.tokens[part], self.scored[part])
+
+    @property
+    def num_scored(self) -> int:
+        return int(np.count_nonzero(self.scored))
+
+    @property
+    def scored_positions(self) -> np.ndarray:
+        return np.flatnonzero(self.scored)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One unit of a batch: the two sides of a pair, or the branches of a conversation."""
+
+    sequences: tuple[TokenSequence, ...]
+    row: int  # in its source, counted from 1
+
+
+def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
+    return [sequence for example in examples for sequence in example.sequences]
+
+
+def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
