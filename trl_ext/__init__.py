@@ -3,41 +3,44 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from trl_ext.methods import METHODS
+
 __version__ = "0.1.0"
 
+# TRL's own, so that a TRL script needs only its import line changed.
+_FROM_TRL = [
+    "DatasetMixtureConfig",
+    "ModelConfig",
+    "ScriptArguments",
+    "TrlParser",
+    "get_dataset",
+    "get_peft_config",
+    "get_quantization_config",
+]
 # Imported on first use, so that `import trl_ext` and `trl-ext --help` do not wait for torch.
 _HOMES = {
-    "trl_ext.errors": ["InputError"],
-    "trl_ext.trainers.dpo": ["DPOConfig", "DPOTrainer"],
-    "trl_ext.trainers.sft": ["SFTConfig", "SFTTrainer"],
-    "trl_ext.cli.script": ["DataArguments", "parse_arguments", "script"],
-    # TRL's own, so that a TRL script needs only its import line changed.
-    "trl": [
-        "DatasetMixtureConfig",
-        "ModelConfig",
-        "ScriptArguments",
-        "TrlParser",
-        "get_dataset",
-        "get_peft_config",
-        "get_quantization_config",
-    ],
+    "InputError": "trl_ext.errors",
+    "command_line": "trl_ext.cli.script",
+    **dict.fromkeys(_FROM_TRL, "trl"),
+    **{
+        method.stem + kind: f"trl_ext.trainers.{method.module}"
+        for method in METHODS.values()
+        for kind in ("Trainer", "Config")
+    },
 }
-__all__ = sorted(name for names in _HOMES.values() for name in names)  # noqa: PLE0605
+__all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
-    from trl import *  # noqa: F403
-
-    from trl_ext.cli.script import *  # noqa: F403
+    from trl_ext.cli.script import command_line as command_line
     from trl_ext.errors import InputError as InputError
     from trl_ext.trainers.dpo import *  # noqa: F403
     from trl_ext.trainers.sft import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(home), name)
-    raise AttributeError(f"module 'trl_ext' has no attribute '{name}'")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trl_ext' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

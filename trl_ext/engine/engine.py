@@ -15,7 +15,7 @@ from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.head import measure_transform, scoring_head
 from trl_ext.engine.packs import Packer, Plan
 from trl_ext.engine.scores import Scores
-from trl_ext.engine.self_check import disagreement, probe_sequences
+from trl_ext.engine.self_check import disagreement, first_root_poisoned, probe_sequences
 from trl_ext.errors import logger
 from trl_ext.sequences import TokenSequence
 
@@ -142,13 +142,16 @@ class Engine:
         try:
             with self.active():
                 logps = self._score(layout, sequences, False, False, 0).logps
+                calls = layout.inputs["tree_attention"].calls
+                with first_root_poisoned(self.model, layout) as healthy:
+                    poisoned = self._score(layout, sequences, False, False, 0).logps
         except Exception as error:  # whatever a model's code makes of a tree, padded rows remain
             fault: str | None = f"a tree fails in it ({type(error).__name__}: {error})"
         else:
             in_half = self.autocast is not None or any(p.dtype.itemsize < 4 for p in self.model.parameters())
             fault = disagreement(logps, logits, sequences, in_half)
-            if layout.inputs["tree_attention"].calls < self.config.num_hidden_layers:
-                fault = "some of its layers are not attention"
+            if calls < self.config.num_hidden_layers or poisoned[healthy].isnan().any():
+                fault = "it mixes tokens by other means than attention"
         if self.wrapped is not self.model and dist.is_initialized():
             faults: list[str | None] = [None] * dist.get_world_size()
             dist.all_gather_object(faults, fault)

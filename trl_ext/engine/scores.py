@@ -41,3 +41,8 @@ class Scores:
 
     def by_sequence(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.split(self.lengths)
+
+    def detach(self) -> "Scores":
+        return Scores(
+            self.table.detach(), self.lengths, None if self.router_loss is None else self.router_loss.detach()
+        )

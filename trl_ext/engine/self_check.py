@@ -1,9 +1,14 @@
 """A tiny tree, and whether a model gives on it what it gives on plain rows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from trl_ext.engine.layouts import Layout
 from trl_ext.engine.tree import MIN_SHARED_PREFIX
 from trl_ext.sequences import TokenSequence
 
@@ -32,3 +37,18 @@ def disagreement(logps: Tensor, plain_logits: Tensor, sequences: list[TokenSeque
     error = (errors.median() if in_half else errors.mean()).item()
     allowed = (HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * plain.std(-1).mean().item() + 1e-6
     return None if error <= allowed else f"a tree's log-probabilities differ from plain rows' by {error:.2g}"
+
+
+@contextmanager
+def first_root_poisoned(model: Any, layout: Layout) -> Iterator[Tensor]:
+    """Embed the first root and its branches as NaN, and yield which scores must not notice.
+
+    This finds a leak between neighbours however far it lies below the rounding of half precision.
+    """
+    second_root = int(np.flatnonzero(layout.inputs["tree_attention"].tree.positions == 0)[1])
+
+    def poison(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(1, torch.arange(second_root, device=embeddings.device), torch.nan)
+
+    with model.get_input_embeddings().register_forward_hook(poison):
+        yield torch.from_numpy(layout.nodes >= second_root)

@@ -1,0 +1,3 @@
+from trl_ext.cli.main import main
+
+main()

@@ -1,0 +1,153 @@
+"""Parse flags as TRL's users write them, and YAML files, with tyro."""
+
+import json
+import types
+import typing
+from dataclasses import MISSING, Field, dataclass, field, fields, make_dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+import yaml
+
+from trl_ext.errors import InputError, did_you_mean
+
+BOOLEANS = dict.fromkeys(("true", "yes", "1"), "True") | dict.fromkeys(("false", "no", "0"), "False")
+LAUNCHER_FLAGS = ("num_processes", "num_machines", "accelerate_config", "config_file", "mixed_precision")
+
+Words = dict[str, list[str]]  # the words given for each option
+
+
+@dataclass(frozen=True)
+class Option:
+    field: Field[Any]
+    annotation: Any
+
+    @property
+    def members(self) -> tuple[Any, ...]:
+        is_union = typing.get_origin(self.annotation) in (typing.Union, types.UnionType)
+        return typing.get_args(self.annotation) if is_union else (self.annotation,)
+
+    def allows(self, kind: type) -> bool:
+        return any((typing.get_origin(member) or member) is kind for member in self.members)
+
+    @property
+    def default(self) -> Any:
+        value = self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
+        return value.value if isinstance(value, Enum) else value
+
+    def for_tyro(self) -> tuple[str, Any, Any]:
+        """One plain type in place of the unions that configs accept in Python."""
+        lists = [member for member in self.members if typing.get_origin(member) is list]
+        if lists and (self.field.name != "debug"):
+            kind = lists[0]
+        else:
+            kind = next((kind for kind in (bool, int, float) if self.allows(kind) and not self.allows(str)), str)
+        default = self.default
+        if kind is float and default is not None:
+            default = float(default)
+        elif lists and kind is not str and isinstance(default, str):
+            default = [default]
+        text = "Required." if default is MISSING else ""
+        hint = tyro.conf.arg(
+            help=f"{self.field.metadata.get('help', '')} {text}".strip(), metavar="JSON" if self.allows(dict) else None
+        )
+        kind = Annotated[kind | None if self.allows(types.NoneType) or default is MISSING else kind, hint]
+        return self.field.name, kind, field(default_factory=lambda: None if default is MISSING else default)
+
+
+def options_of(cls: type) -> dict[str, Option]:
+    hints = typing.get_type_hints(cls)
+    return {item.name: Option(item, hints[item.name]) for item in fields(cls) if item.init}
+
+
+def parse(groups: dict[str, dict[str, Option]], argv: list[str], prog: str, description: str) -> dict[str, Any]:
+    """The values of the options that were given. `groups` are the sections of the help, in order."""
+    options = {name: option for group in groups.values() for name, option in group.items()}
+    wants_help = "--help" in argv or "-h" in argv
+    words = {} if wants_help else _read_flags(argv, options)
+    if (files := words.pop("config", None)) is not None:
+        if len(files) != 1:
+            raise InputError("`--config` takes one YAML file.")
+        words = _read_yaml(Path(files[0]), options) | words
+    for name, option in options.items():
+        if option.default is MISSING and name not in words and not wants_help:
+            raise InputError(f"`--{name}` is required.")
+    sections = {
+        title: make_dataclass(title, [option.for_tyro() for option in group.values()], namespace={"__doc__": " "})
+        for title, group in groups.items()
+    }
+    parsed = tyro.cli(
+        make_dataclass("Options", list(sections.items())),
+        prog=prog,
+        description=f"{description}\n\n--config FILE.yaml reads options from a file. Flags override it.",
+        args=["--help"]
+        if wants_help
+        else [word for name in words for word in _spell(name, words[name], options[name])],
+        use_underscores=True,
+        config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff),
+    )
+    values = {
+        name: value for section in vars(parsed).values() for name, value in vars(section).items() if name in words
+    }
+    return {name: _from_json(name, value) if options[name].allows(dict) else value for name, value in values.items()}
+
+
+def _read_flags(argv: list[str], options: dict[str, Option]) -> Words:
+    words: Words = {}
+    name = None
+    for word in argv:
+        if not word.startswith("--"):
+            if name is None:
+                raise InputError(f"`{word}` follows no flag. Write `--name value`.")
+            words[name].append(word)
+            continue
+        flag, equals, value = word[2:].partition("=")
+        name = flag.replace("-", "_")
+        if name not in options and name.startswith("no_") and name[3:] in options and options[name[3:]].allows(bool):
+            words[name := name[3:]] = ["False"]
+        elif name in options or name == "config":
+            words[name] = [value] if equals else []
+        elif name in LAUNCHER_FLAGS:
+            raise InputError(f"`--{flag}` is for the launcher: accelerate launch --{flag} ... -m trl_ext METHOD ...")
+        else:
+            raise InputError(f"There is no option `--{flag}`.{did_you_mean(name, [*options, 'config'], '--')}")
+    return words
+
+
+def _read_yaml(path: Path, options: dict[str, Option]) -> Words:
+    """As words, so that a file's values pass the same checks as flags. YAML also reads `5e-7` as text."""
+    try:
+        settings = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold `option: value` lines.")
+    words = {}
+    for key, value in settings.items():
+        name = str(key).replace("-", "_")
+        if name not in options:
+            raise InputError(f"{path} has the unknown key `{key}`.{did_you_mean(name, options)}")
+        if value is False and not options[name].allows(bool):
+            value = "no"  # what YAML makes of `eval_strategy: no`
+        items = value if isinstance(value, list) else [value]
+        words[name] = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+    return words
+
+
+def _spell(name: str, words: list[str], option: Option) -> list[str]:
+    if option.allows(bool) or name == "resume_from_checkpoint":
+        words = [BOOLEANS.get(word.lower(), word) for word in words] or ["True"]
+    if option.allows(types.NoneType) and not option.allows(str):
+        words = ["None" if word.lower() in ("none", "null") else word for word in words]
+    return [f"--{name}={words[0]}"] if len(words) == 1 else [f"--{name}", *words]
+
+
+def _from_json(name: str, value: str | None) -> Any:
+    if value is None or not value.lstrip().startswith("{"):
+        return value  # some of these also take a path
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise InputError(f"`--{name}` is not valid JSON: {error}") from None

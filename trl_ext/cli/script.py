@@ -1,0 +1,102 @@
+"""The command line of a training script."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from transformers import TrainingArguments
+from trl import ModelConfig
+
+from trl_ext.cli.exits import clean_exit
+from trl_ext.cli.flags import Option, options_of, parse
+from trl_ext.data import load_dataset
+from trl_ext.errors import InputError
+from trl_ext.trainers.config import BaseConfig, option
+
+Config = TypeVar("Config", bound=BaseConfig)
+
+
+@dataclass
+class DataArguments:
+    dataset_name: str = field(metadata={"help": "A file, a folder or a data set on the Hub."})
+    dataset_config: str | None = option(None, "The configuration of a Hub data set.")
+    dataset_train_split: str = option("train", "The split to train on.")
+    dataset_test_split: str = option("test", "The split to evaluate on.")
+    dataset_streaming: bool = option(False, "Read the data as training goes. Needs `max_steps`.")
+    eval_dataset_name: str | None = option(None, "Evaluation data, if it is not a split of `dataset_name`.")
+
+    def load_train(self) -> Any:
+        return self._load(self.dataset_name, self.dataset_train_split)
+
+    def load_eval(self, config: BaseConfig) -> Any:
+        """The evaluation data, or `None` if `config` asks for no evaluation."""
+        if not (self.eval_dataset_name or config.do_eval or config.eval_on_start):
+            return None
+        if not self.eval_dataset_name and Path(self.dataset_name).is_file():
+            raise InputError("A single file has no evaluation split. Name one with `--eval_dataset_name`.")
+        return self._load(self.eval_dataset_name or self.dataset_name, self.dataset_test_split)
+
+    def _load(self, name: str, split: str) -> Any:
+        config = self.dataset_config if name == self.dataset_name else None
+        return load_dataset(name, config=config, split=split, streaming=self.dataset_streaming)
+
+
+@contextmanager
+def command_line(
+    config_class: type[Config], argv: list[str] | None = None, prog: str | None = None
+) -> Iterator[tuple[DataArguments, Config, ModelConfig]]:
+    """Parse a script's flags into data arguments, a config and TRL's `ModelConfig`.
+
+    The model's loading options are put into `config.model_init_kwargs`. Inside the block, wrong input ends the
+    program with its message and status 2.
+    """
+    with clean_exit():
+        data, training, model = (options_of(cls) for cls in (DataArguments, config_class, ModelConfig))
+        groups = _group(config_class, training, data, model)
+        summary = (inspect.getdoc(config_class) or "").partition("\n")[0]
+        values = parse(groups, sys.argv[1:] if argv is None else argv, prog or Path(sys.argv[0]).name, summary)
+        if not values.get("model_name_or_path"):
+            raise InputError("`--model_name_or_path` is required.")
+        for_adapter = [name for name in values if name.startswith("lora_") or name in ("use_dora", "use_rslora")]
+        if for_adapter and not values.get("use_peft"):
+            raise InputError(f"`--{for_adapter[0]}` needs `--use_peft`.")
+        try:
+            data_arguments, config, model_config = (
+                cls(**{name: values[name] for name in names if name in values})
+                for cls, names in ((DataArguments, data), (config_class, training), (ModelConfig, model))
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        config.model_init_kwargs = {
+            "revision": model_config.model_revision,
+            "attn_implementation": model_config.attn_implementation,
+            "dtype": model_config.dtype,
+            **(config.model_init_kwargs or {}),
+        }
+        yield data_arguments, config, model_config
+
+
+def _group(
+    config_class: type, training: dict[str, Option], data: dict[str, Option], model: dict[str, Option]
+) -> dict[str, dict[str, Option]]:
+    """The sections of the help: the method's own options first, the most specific class at the top."""
+
+    def declared_in(classes: list[type]) -> dict[str, Option]:
+        return {
+            name: remaining.pop(name) for cls in classes for name in inspect.get_annotations(cls) if name in remaining
+        }
+
+    idle = {name: item for name, item in training.items() if {"refused", "needless"} & item.field.metadata.keys()}
+    remaining = {name: item for name, item in training.items() if name not in idle}
+    own = [cls for cls in config_class.__mro__ if issubclass(cls, BaseConfig) and cls is not BaseConfig]
+    return {
+        "method": declared_in(own),
+        "data": data,
+        "model": model,
+        "training": declared_in([BaseConfig, TrainingArguments]),
+        "compatibility": idle,
+    }

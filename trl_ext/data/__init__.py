@@ -1,0 +1,5 @@
+"""Files and data sets, to checked examples, to token sequences."""
+
+from trl_ext.data.sources import load_dataset
+
+__all__ = ["load_dataset"]

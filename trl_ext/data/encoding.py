@@ -1,0 +1,225 @@
+"""Turn checked rows into token sequences."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trl_ext.data.chat import Chat, MarkedText
+from trl_ext.data.examples import is_conversational
+from trl_ext.data.layouts import Row
+from trl_ext.data.problems import RowError, UnusableRow
+from trl_ext.sequences import TokenSequence, common_prefix_length
+
+
+@dataclass(frozen=True)
+class EncodingOptions:
+    max_length: int | None = None
+    truncation_mode: str = "keep_start"
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool = False
+    vocabulary: int | None = None  # the size of the model's
+    encoder_decoder: bool = False
+
+
+@dataclass
+class EncodedRow:
+    sequences: list[TokenSequence] = field(default_factory=list)
+    tokens_cut: int = 0
+    notes: set[str] = field(default_factory=set)  # things worth telling, which do not stop the row
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, options: EncodingOptions) -> None:
+        self.tokenizer = tokenizer
+        self.options = options
+        with_special, without = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        self._opening = with_special[: with_special.index(without[0])] if without else []
+        self._eos = tokenizer.eos_token_id
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    def encode(self, rows: list[Row]) -> list[EncodedRow | RowError]:
+        """Encode many rows with one call of the tokenizer."""
+        results: list[EncodedRow | RowError] = [EncodedRow() for _ in rows]
+        marked: list[list[MarkedText]] = []
+        for index, (row, result) in enumerate(zip(rows, results, strict=True)):
+            assert isinstance(result, EncodedRow)
+            try:
+                marked.append(self._mark(row, result.notes))
+            except RowError as error:
+                marked.append([])
+                results[index] = error
+        sequences = iter(self._tokenise([text for texts in marked for text in texts]))
+        for index, (row, result, texts) in enumerate(zip(rows, results, marked, strict=True)):
+            if isinstance(result, EncodedRow):
+                try:
+                    self._finish(row, [next(sequences) for _ in texts], result)
+                except RowError as error:
+                    results[index] = error
+        return results
+
+    def prompt_tokens(self, row: Row) -> list[int]:
+        """A row's `prompt` as it is given to the model for generation."""
+        if is_conversational(row):
+            text = self.chat.renderer(row)(row["prompt"], add_generation_prompt=True)
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.tokenizer.encode(row["prompt"])
+
+    def _mark(self, row: Row, notes: set[str]) -> list[MarkedText]:
+        if "input_ids" in row:
+            return []
+        if self.options.assistant_only_loss and not is_conversational(row):
+            raise RowError("`assistant_only_loss` needs messages, and this is plain text")
+        if self.options.completion_only_loss and "prompt" not in row:
+            raise RowError(
+                "`completion_only_loss` needs `prompt` and `completion`; for messages use `assistant_only_loss`"
+            )
+        if self.options.encoder_decoder and not isinstance(row.get("prompt"), str):
+            raise RowError("an encoder-decoder model needs a plain-text `prompt`")
+        answers = [row[name] for name in ("completion", "chosen", "rejected") if name in row]
+        if is_conversational(row):
+            texts = self._mark_chat(row, answers, notes)
+        elif "text" in row:
+            texts = [MarkedText(row["text"], [(0, len(row["text"]))])]
+        else:
+            prompt = row["prompt"] + (self.tokenizer.eos_token if self.options.encoder_decoder else "")
+            start = 0 if self.options.completion_only_loss is False else len(prompt)
+            texts = [MarkedText(prompt + answer, [(start, len(prompt + answer))]) for answer in answers]
+        try:
+            for text in texts:
+                text.text.encode()
+        except UnicodeEncodeError:
+            raise RowError("it holds half of a surrogate pair, as from an emoji cut in two; remove it") from None
+        return texts
+
+    def _mark_chat(self, row: Row, answers: list[Any], notes: set[str]) -> list[MarkedText]:
+        render, options = self.chat.renderer(row), self.options
+        prompt = row.get("prompt", [])
+        texts = []
+        for answer in answers or [row["messages"]]:
+            messages = prompt + answer
+            self._check_control_tokens(messages)
+            first = 0 if options.completion_only_loss is False else len(prompt)
+            if first == 0 and not options.assistant_only_loss:
+                marked = self.chat.mark_everything(render, messages, notes)
+            else:
+                marked = self.chat.mark_replies(
+                    render, messages, first, notes, to_the_end=not options.assistant_only_loss
+                )
+            marked = [text for text in marked if text.spans]
+            if "chosen" in row and len(marked) > 1:
+                raise UnusableRow("the chat template rewrites the earlier turns of an answer; move them to `prompt`")
+            texts += marked
+        names = [tool.get("function", tool).get("name", "") for tool in row.get("tools", ())]
+        if any(str(name) not in texts[0].text for name in names):
+            notes.add("the chat template leaves out `tools`")
+        return texts
+
+    def _check_control_tokens(self, messages: list[dict[str, Any]]) -> None:
+        """Such a tokenizer serves these as ordinary text, which tokenising the rendered text cannot imitate."""
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            for token in self.tokenizer.all_special_tokens:
+                if any(token in message["content"] for message in messages):
+                    raise UnusableRow(f"a message quotes the control token `{token}`; remove it")
+
+    def _tokenise(self, texts: list[MarkedText]) -> list[TokenSequence]:
+        """A token carries loss if it reaches into a span, so one that straddles the prompt's end does."""
+        if not texts:
+            return []
+        batch = self.tokenizer(
+            [text.text for text in texts], add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        sequences = []
+        for number, text in enumerate(texts):
+            tokens = np.array(batch["input_ids"][number], dtype=np.int32)
+            scored = np.zeros(len(tokens), dtype=bool)
+            encoding = batch.encodings[number] if batch.encodings else None
+            for span in text.spans:
+                start, end = (self._tokens_before(text.text, place, tokens, encoding) for place in span)
+                scored[start:end] = True
+            sequences.append(TokenSequence(tokens, scored))
+        return sequences
+
+    def _tokens_before(self, text: str, place: int, tokens: np.ndarray, encoding: Any) -> int:
+        if place >= len(text):
+            return len(tokens)
+        if encoding is None:  # no offsets outside the `tokenizers` library
+            return common_prefix_length(tokens, np.array(self.tokenizer.encode(text[:place], add_special_tokens=False)))
+        return bisect_left(range(len(tokens)), True, key=lambda index: encoding.token_to_chars(index)[1] > place)
+
+    def _finish(self, row: Row, sequences: list[TokenSequence], result: EncodedRow) -> None:
+        if "input_ids" in row:
+            sequences = [self._from_ids(row)]
+        elif not is_conversational(row):
+            sequences = [self._with_bos_and_eos(sequence) for sequence in sequences]
+        if "chosen" in row:
+            sequences = _with_one_prompt(*sequences)
+        sequences = [sequence[:] for sequence in sequences]  # which unmarks the first token
+        vocabulary = self.options.vocabulary
+        if vocabulary and any(len(sequence) and sequence.tokens.max() >= vocabulary for sequence in sequences):
+            raise RowError(f"it has a token beyond the model's {vocabulary:,}; resize the model's embeddings")
+        if not any(sequence.num_scored for sequence in sequences):
+            raise UnusableRow("it has no token to train on")
+        result.sequences = self._truncate(sequences, is_pair="chosen" in row)
+        result.tokens_cut = sum(map(len, sequences)) - sum(map(len, result.sequences))
+
+    def _from_ids(self, row: Row) -> TokenSequence:
+        if not all(0 <= token < 2**31 for token in row["input_ids"]):
+            raise RowError("`input_ids` holds a number that is no token")
+        scored = np.array(row.get("labels", row["input_ids"])) != -100
+        if "completion_mask" in row and self.options.completion_only_loss is not False:
+            scored &= np.array(row["completion_mask"], dtype=bool)
+        if "assistant_masks" in row:
+            scored &= np.array(row["assistant_masks"], dtype=bool)
+        return TokenSequence.of(row["input_ids"], scored)
+
+    def _with_bos_and_eos(self, sequence: TokenSequence) -> TokenSequence:
+        """Each exactly once, whether or not the text had it."""
+        tokens, scored = sequence.tokens.tolist(), sequence.scored.tolist()
+        if tokens[: len(self._opening)] != self._opening:
+            tokens, scored = self._opening + tokens, [False] * len(self._opening) + scored
+        if self._eos is not None:
+            while tokens and tokens[-1] == self._eos and scored[-1]:
+                del tokens[-1], scored[-1]
+            tokens, scored = [*tokens, self._eos], [*scored, True]
+        return TokenSequence.of(tokens, scored)
+
+    def _truncate(self, sequences: list[TokenSequence], is_pair: bool) -> list[TokenSequence]:
+        limit, longest = self.options.max_length, max(map(len, sequences))
+        if limit is not None and longest > limit:
+            if self.options.truncation_mode == "keep_start":
+                cut = [sequence[:limit] for sequence in sequences]
+            else:  # both sides of a pair lose the same start, so that they keep one prompt
+                cut = [sequence[max(0, (longest if is_pair else len(sequence)) - limit) :] for sequence in sequences]
+                if is_pair and longest - limit >= sequences[0].scored_positions[0]:
+                    raise UnusableRow(f"an answer fills `max_length` ({limit:,}) and leaves no prompt; raise it")
+            if not any(sequence.num_scored for sequence in cut):
+                start = min(sequence.scored_positions[0] for sequence in sequences if sequence.num_scored)
+                raise UnusableRow(
+                    f"its prompt of {start:,} tokens leaves no room in `max_length` ({limit:,}); raise it"
+                )
+            if is_pair and np.array_equal(cut[0].tokens, cut[1].tokens):
+                raise UnusableRow(
+                    f"`chosen` and `rejected` are the same once cut to `max_length` ({limit:,}); raise it"
+                )
+            sequences = cut
+        if is_pair and not all(sequence.num_scored for sequence in sequences):
+            raise UnusableRow(f"one answer has no token within `max_length` ({limit}); raise it")
+        if is_pair and np.array_equal(sequences[0].tokens, sequences[1].tokens):
+            raise UnusableRow("`chosen` and `rejected` give the same tokens, so there is nothing to prefer")
+        return [sequence for sequence in sequences if sequence.num_scored]
+
+
+def _with_one_prompt(chosen: TokenSequence, rejected: TokenSequence) -> list[TokenSequence]:
+    """If an answer's first token swallows the end of the prompt, the other side is scored from there too."""
+    starts = [int(side.scored.argmax()) for side in (chosen, rejected)]
+    shared = common_prefix_length(chosen.tokens, rejected.tokens)
+    if shared < max(starts) and shared >= min(starts):
+        for side, start in zip((chosen, rejected), starts, strict=True):
+            side.scored[min(starts) : start] = True
+    return [chosen, rejected]

@@ -1,0 +1,69 @@
+"""Bad rows: what is wrong with one, and what a run does about them."""
+
+from dataclasses import dataclass, field
+
+from trl_ext.errors import InputError, logger
+
+MOST_DROPPED = 0.05
+MOST_NAMED = 10
+
+
+class RowError(Exception):
+    """A malformed row. The message names the field and the fix; whoever catches it adds the row."""
+
+
+class UnusableRow(RowError):
+    """A well-formed row that cannot train."""
+
+
+@dataclass
+class BadRows:
+    """Counts the bad rows of one data set and applies the rule on them."""
+
+    skip: bool = False
+    count: int = 0
+    malformed: int = 0
+    named: list[str] = field(default_factory=list)
+
+    def add(self, where: str, error: RowError) -> None:
+        self.count += 1
+        line = f"{where}: {error}"
+        if isinstance(error, UnusableRow):
+            self.named.append(line)
+        else:  # these stop the run, so they must not be crowded out
+            self.named.insert(self.malformed, line)
+            self.malformed += 1
+        del self.named[MOST_NAMED:]
+
+    def stop_if_malformed(self, source: str) -> None:
+        if self.malformed and not self.skip:
+            raise self._error(f"{source} has {count_rows(self.malformed, 'malformed')}")
+
+    def stop_if_too_many(self, source: str, rows: int) -> None:
+        if not rows:
+            raise InputError(f"{source} has no rows.")
+        if self.count == rows:
+            raise InputError(f"No row of {source} can be trained on:\n{self._list()}")
+        if self.count > MOST_DROPPED * rows and not self.skip:
+            raise self._error(f"{self.count:,} of {count_rows(rows)} in {source} cannot train, over {MOST_DROPPED:.0%}")
+
+    def warn(self, source: str, rows: int) -> None:
+        if self.count:
+            logger.warning(f"Dropped {self.count:,} of {count_rows(rows)} in {source}:\n{self._list()}")
+
+    def _error(self, headline: str) -> InputError:
+        return InputError(f"{headline}:\n{self._list()}\nMend them, or set `skip_bad_rows` to go on without them.")
+
+    def _list(self) -> str:
+        more = [f"and {self.count - len(self.named):,} more"] if self.count > len(self.named) else []
+        return "\n".join(f"  {line}" for line in self.named + more)
+
+
+def count_rows(count: int, kind: str = "") -> str:
+    return " ".join(filter(None, [f"{count:,}", kind, "row" if count == 1 else "rows"]))
+
+
+def describe(value: object) -> str:
+    """A value's kind in JSON's words, for messages."""
+    kinds = {type(None): "null", bool: "true or false", int: "a number", float: "a number", str: "text"}
+    return (kinds | {list: "a list", dict: "an object"}).get(type(value), type(value).__name__)

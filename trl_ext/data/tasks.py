@@ -1,0 +1,132 @@
+"""What a row must hold for each kind of training. Rows come out in TRL's layout, with an explicit prompt."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from trl_ext.data.layouts import Row, text_of
+from trl_ext.data.messages import Message, is_empty, is_trained, read_messages, say
+from trl_ext.data.problems import RowError, UnusableRow, describe
+
+Turns = str | list[Message]
+
+
+class MissingField(RowError):
+    """A field is absent, so that the columns found are worth listing."""
+
+
+def sft(row: Row) -> Row:
+    if row.get("input_ids") is not None:
+        return _tokenised(row)
+    if row.get("messages") is not None:
+        messages = _with_system(row, read_messages(row["messages"], "messages"))
+        _check_replies(messages[1:], "messages")
+        return {"messages": messages}
+    if row.get("text") is not None and row.get("completion") is None:
+        return text(row)
+    if not row.keys() & {"prompt", "completion"}:
+        raise MissingField("it needs `messages`, or `prompt` and `completion`, or `text`")
+    prompt, completion = _prompt_and_answers(row, "completion")
+    return {"prompt": prompt, "completion": completion}
+
+
+def text(row: Row) -> Row:
+    _require(row, "text")
+    if not text_of(row, "text").strip():
+        raise UnusableRow("`text` is empty")
+    return {"text": row["text"]}
+
+
+def preference(row: Row) -> Row:
+    _require(row, "chosen", "rejected")
+    chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
+    if isinstance(chosen, str) != isinstance(rejected, str):
+        raise RowError("`chosen` and `rejected` must both be text, or both be messages")
+    if chosen == rejected:
+        raise UnusableRow("`chosen` and `rejected` are the same, so there is nothing to prefer")
+    # UltraFeedback has a `prompt` beside whole conversations, which already hold it.
+    holds_prompt = isinstance(chosen, list) and bool(chosen) and chosen[0]["role"] in ("system", "developer", "user")
+    if holds_prompt or not row.keys() & {"prompt", "messages"}:
+        shared = _shared_start(chosen, rejected)
+        if not shared:
+            raise UnusableRow("there is no `prompt`, and `chosen` and `rejected` do not start with a common one")
+        row = row | {"prompt": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
+    elif "prompt" not in row:
+        row = row | {"prompt": read_messages(row["messages"], "messages")}
+    prompt, chosen, rejected = _prompt_and_answers(row, "chosen", "rejected")
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+TASKS: dict[str, Callable[[Row], Row]] = {"sft": sft, "preference": preference, "text": text}
+
+
+def _require(row: Row, *fields: str) -> None:
+    for field in fields:
+        if field not in row:
+            raise MissingField(f"`{field}` is missing")
+        if row[field] is None:
+            raise RowError(f"`{field}` is null; fill it in")
+
+
+def _turns(row: Row, field: str) -> Turns:
+    return read_messages(row[field], field) if isinstance(row[field], list | dict) else text_of(row, field)
+
+
+def _prompt_and_answers(row: Row, *fields: str) -> list[Turns]:
+    """All plain text, or all messages if any is, or if there is a system prompt to place."""
+    _require(row, "prompt", *fields)
+    prompt, *answers = (_turns(row, field) for field in ("prompt", *fields))
+    if not prompt or (not prompt.strip() if isinstance(prompt, str) else all(map(is_empty, prompt))):
+        raise UnusableRow("`prompt` is empty")
+    if "system" in row or any(isinstance(part, list) for part in (prompt, *answers)):
+        prompt = _with_system(row, [say("user", prompt)] if isinstance(prompt, str) else prompt)
+        answers = [[say("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
+    for field, answer in zip(fields, answers, strict=True):
+        if not answer or (isinstance(answer, str) and not answer.strip()):
+            raise UnusableRow(f"`{field}` is empty")
+        if isinstance(answer, list):
+            _check_replies(answer, field)
+    return [prompt, *answers]
+
+
+def _with_system(row: Row, messages: list[Message]) -> list[Message]:
+    if row.get("system") in (None, "") or (messages and messages[0]["role"] == "system"):
+        return messages
+    return [say("system", text_of(row, "system")), *messages]
+
+
+def _check_replies(messages: list[Message], field: str) -> None:
+    replies = [message for message in messages if is_trained(message)]
+    if not replies:
+        raise UnusableRow(f"`{field}` has no assistant turn to train on")
+    if any(map(is_empty, replies)):
+        raise UnusableRow(f"an assistant turn in `{field}` is empty")
+
+
+def _shared_start(chosen: Any, rejected: Any) -> int:
+    """The length of an implicit prompt: whole messages or whole words, leaving each side something to say."""
+    most = max(0, min(len(chosen), len(rejected)) - 1)
+    shared = next((index for index in range(most) if chosen[index] != rejected[index]), most)
+    if isinstance(chosen, list):
+        while shared and chosen[shared - 1]["role"] == "assistant":
+            shared -= 1
+        return shared
+    if chosen[shared : shared + 1].isspace() and rejected[shared : shared + 1].isspace():
+        return shared
+    last_space = re.search(r"\s", chosen[:shared][::-1])
+    # A script without spaces is cut at the character, and then at a token when it is tokenised.
+    return shared - last_space.end() if last_space and last_space.end() < shared else shared
+
+
+def _tokenised(row: Row) -> Row:
+    fields = [name for name in ("input_ids", "labels", "completion_mask", "assistant_masks") if row.get(name)]
+    if "input_ids" not in fields:
+        raise UnusableRow("`input_ids` is empty")
+    for field in fields:
+        if not isinstance(row[field], list) or not all(isinstance(value, int) for value in row[field]):
+            raise RowError(f"`{field}` is {describe(row[field])}; it must be a list of whole numbers")
+        if len(row[field]) != len(row["input_ids"]):
+            raise RowError(f"`{field}` and `input_ids` differ in length")
+    if any(label not in (-100, token) for label, token in zip(row.get("labels") or [], row["input_ids"], strict=False)):
+        raise RowError("`labels` must repeat `input_ids` unshifted, with -100 where there is no loss")
+    return {field: row[field] for field in fields}

@@ -1,0 +1,1 @@
+"""Loading and adapting models, and the reference that they are compared with."""

@@ -1,0 +1,92 @@
+"""Load a model and its tokenizer, and make them fit for training."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import PartialState
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from trl_ext.errors import InputError, import_extra
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
+
+
+@contextmanager
+def _loading(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"Cannot load {what} from `{name}`: {error}") from error
+
+
+def load_model(name: str, options: dict[str, Any]) -> Any:
+    """`options` go to `from_pretrained`. Weights are float32 and remote code is off unless they say otherwise."""
+    options = {"dtype": "float32", "trust_remote_code": False} | {k: v for k, v in options.items() if v is not None}
+    if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
+        peft = import_extra("peft", "peft")
+        base = load_model(peft.PeftConfig.from_pretrained(name).base_model_name_or_path, options)
+        return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
+    with _loading("a model", name):
+        config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
+        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        # These formats have no backward pass.
+        if unpack := {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}.get(method or ""):
+            options.setdefault("quantization_config", unpack(dequantize=True))
+        elif method or "quantization_config" in options:
+            options.setdefault("device_map", {"": PartialState().device})
+        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        return loader.from_pretrained(name, **options)
+
+
+def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
+    if not name:
+        raise InputError("The model was not loaded from anywhere, so pass its tokenizer as `processing_class`.")
+    hub_options = {"trust_remote_code": False} | {key: options[key] for key in HUB_OPTIONS if options.get(key)}
+    with _loading("a tokenizer", name):
+        return AutoTokenizer.from_pretrained(name, **hub_options)
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def add_adapter(model: Any, peft_config: Any, new_tokens: list[int]) -> Any:
+    if has_adapter(model):
+        raise InputError("The model already has an adapter. Leave out `peft_config` to train it, or merge it first.")
+    if new_tokens:  # their embeddings are random, and no low-rank update reaches them
+        peft_config = copy.deepcopy(peft_config)
+        embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in embeddings]
+        peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *names})
+    try:
+        return import_extra("peft", "peft").get_peft_model(model, peft_config)
+    except ValueError as error:
+        raise InputError(f"Cannot add the adapter: {error}") from error
+
+
+def check_adapters(model: Any) -> None:
+    for config in model.peft_config.values() if has_adapter(model) else ():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise InputError("Adapters that add or look for prompt tokens are not supported. Use LoRA or its kin.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no trainable weights. Load an adapter with `is_trainable=True`.")
+
+
+def add_stop_token(model: Any, token: int) -> None:
+    """Without this, a model that has learnt to end its turn with `token` would generate on past it."""
+    stops = model.generation_config.eos_token_id
+    stops = [stops] if isinstance(stops, int) else list(stops or ())
+    if token not in stops:
+        model.generation_config.eos_token_id = [*stops, token]
+
+
+def raise_trainable_to_float32(model: Any) -> None:
+    """In bf16, 1.0 + 0.001 is 1.0, so small updates would vanish."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.float()

@@ -1,0 +1,84 @@
+"""The order of the examples. Every process reads all of them, and takes its share when a step is packed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Any
+
+import torch
+
+from trl_ext.data.prepared import batched
+from trl_ext.errors import InputError
+from trl_ext.sequences import Example
+
+
+@dataclass
+class Loader:
+    """Micro-batches, each for all processes together. No row is repeated to fill one."""
+
+    dataset: Any
+    batch_size: int
+    accumulation: int = 1
+    seed: int | None = None  # None keeps the data set's order
+    drop_last: bool = False
+    skipped: int = 0
+    epoch: int = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def skipping(self, batches: int) -> "Loader":
+        return replace(self, skipped=batches)
+
+
+class FixedLoader(Loader):
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.dataset), self.batch_size)
+        return whole + bool(rest and not self.drop_last)
+
+    def __iter__(self) -> Iterator[list[Example]]:
+        for indices in self._indices(self.epoch)[self.skipped :]:
+            yield [self.dataset[index] for index in indices]
+
+    def first_visits(self, steps: int) -> list[list[int]]:
+        """The indices of those of the first `steps` steps that bring a row not seen before."""
+        unseen, visits = set(range(len(self.dataset))), []
+        every_step = (step for epoch in count() for step in batched(self._indices(epoch), self.accumulation))
+        for step in islice(every_step, steps):
+            indices = [index for batch in step for index in batch]
+            if not unseen.isdisjoint(indices):
+                visits.append(indices)
+                unseen.difference_update(indices)
+            if not unseen:
+                break
+        return visits
+
+    def _indices(self, epoch: int) -> list[list[int]]:
+        order = list(range(len(self.dataset)))
+        if self.seed is not None:  # the order of Accelerate's sampler, and so of TRL
+            order = torch.randperm(len(order), generator=torch.Generator().manual_seed(self.seed + epoch)).tolist()
+        return list(batched(order, self.batch_size))[: len(self)]
+
+
+class StreamLoader(Loader):
+    """One pass, for evaluation."""
+
+    def __iter__(self) -> Iterator[list[Example]]:
+        batches = batched(self.dataset, self.batch_size)
+        return (batch for batch in batches if len(batch) == self.batch_size or not self.drop_last)
+
+
+class EndlessLoader(StreamLoader):
+    """Passes over a stream, each ending on a step, so that a step's number says where to resume."""
+
+    def __iter__(self) -> Iterator[list[Example]]:
+        return islice(self._passes(), self.skipped, None)
+
+    def _passes(self) -> Iterator[list[Example]]:
+        for epoch in count():
+            self.dataset.set_epoch(epoch)
+            step = None
+            for step in batched(super().__iter__(), self.accumulation):
+                yield from step + [[]] * (self.accumulation - len(step))
+            if step is None:
+                raise InputError("The stream holds less than one batch, which `dataloader_drop_last` drops.")

@@ -1,0 +1,115 @@
+"""Run a step's packs, with the same collectives on every process whatever rows it holds."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, Literal
+
+import torch
+from accelerate import DistributedType
+from torch import Tensor
+
+from trl_ext.engine import Engine, Plan, Scores
+from trl_ext.engine.engine import in_eval_mode
+from trl_ext.engine.scores import COLUMNS
+from trl_ext.sequences import TokenSequence
+from trl_ext.step.batch import Batch, Step
+
+# What a loss must see at once.
+Coupling = Literal["sequence", "example", "step"]
+Loss = Callable[[Batch], Tensor]
+Pack = list[int]
+
+FILLER = TokenSequence.of([0, 0], [False, True])
+
+
+@dataclass
+class StepRunner:
+    engine: Engine
+    accelerator: Any
+    coupling: Coupling
+    budget: int | None = None
+    router_weight: float = 0.0
+
+    def plan(self, step: Step, batch_size: int) -> Plan:
+        groups = [[number] for number in range(len(step.sequences))] if self.coupling == "sequence" else step.groups
+        return self.engine.plan(
+            step.sequences,
+            groups,
+            min_packs=ceil(len(step.examples) / batch_size),
+            budget=self.budget,
+            processes=self.accelerator.num_processes,
+        )
+
+    def score(self, step: Step, batch_size: int, stats: bool = False) -> Scores:
+        """The scores of the whole step, on every process, without gradients."""
+        with self.engine.active(), in_eval_mode(self.engine.wrapped):
+            return self._score_all(step, self.plan(step, batch_size), stats)
+
+    def backward(self, step: Step, batch_size: int, loss: Loss) -> Scores:
+        """Leave the gradient of the step's loss in the model, and return the whole step's scores.
+
+        `loss` gives a batch's share of the step's loss, so that the shares add up.
+        """
+        plan = self.plan(step, batch_size)
+        with self.engine.active():
+            if plan.groups_are_whole and self.coupling != "step":
+                parts = self._backward_all(step, plan, lambda pack, scores: loss(step.batch(scores, pack)), stats=True)
+                return self._gather(step, plan, parts)
+            # No pack holds all that the loss needs. Score first, then replay with the same random state.
+            device = self.engine.device
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                whole = self._score_all(step, plan, stats=True)
+            table = whole.table.clone().requires_grad_()
+            (slopes,) = torch.autograd.grad(loss(step.batch(Scores(table, whole.lengths))), table)
+            self._backward_all(step, plan, lambda pack, scores: (scores.logps * step.pick(slopes[:, 0], pack)).sum())
+            return whole
+
+    def _score_all(self, step: Step, plan: Plan, stats: bool) -> Scores:
+        with torch.no_grad():
+            return self._gather(step, plan, [self._forward(step, hands, stats) for hands in plan.rounds])
+
+    def _backward_all(
+        self, step: Step, plan: Plan, share: Callable[[Pack, Scores], Tensor], stats: bool = False
+    ) -> list[tuple[Pack, Scores]]:
+        accelerator, parts = self.accelerator, []
+        is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
+        for number, hands in enumerate(plan.rounds, 1):
+            # DeepSpeed steps the optimiser inside `backward` whenever this is set.
+            accelerator.sync_gradients = is_last = number == len(plan.rounds)
+            with nullcontext() if is_last or is_deepspeed else accelerator.no_sync(self.engine.wrapped):
+                pack, scores = self._forward(step, hands, stats)
+                loss = share(pack, scores) if pack else 0 * scores.logps.sum()
+                if scores.router_loss is not None:
+                    loss = loss + scores.router_loss * (self.router_weight / _count_packs(plan) if pack else 0)
+                # Back ends average over processes, and shares must be summed.
+                options = {"scale_wrt_gas": False} if is_deepspeed else {}
+                accelerator.backward(loss * accelerator.num_processes, **options)
+            parts.append((pack, scores.detach()))
+        return parts
+
+    def _forward(self, step: Step, hands: list[Pack], stats: bool) -> tuple[Pack, Scores]:
+        pack = sorted(hands[self.accelerator.process_index])
+        scores = self.engine.score(
+            [step.sequences[number] for number in pack] or [FILLER],
+            stats=stats,
+            router_loss=self.router_weight != 0,
+            most_scored=max(sum(step.lengths[number] for number in hand) for hand in hands),
+        )
+        return pack, scores
+
+    def _gather(self, step: Step, plan: Plan, parts: list[tuple[Pack, Scores]]) -> Scores:
+        table = torch.zeros(step.num_scored + 1, COLUMNS, device=self.engine.device)  # the last row: the router loss
+        places = table[:-1].split(step.lengths)
+        for pack, scores in parts:
+            for number, values in zip(pack, scores.by_sequence(scores.table), strict=False):
+                places[number].copy_(values)
+            if pack and scores.router_loss is not None:
+                table[-1] += scores.router_loss / _count_packs(plan)
+        table = self.accelerator.reduce(table, "sum")
+        return Scores(table[:-1], step.lengths, table[-1, 0] if self.router_weight else None)
+
+
+def _count_packs(plan: Plan) -> int:
+    return sum(bool(pack) for hands in plan.rounds for pack in hands)

@@ -1,0 +1,312 @@
+"""The trainer under every method: `transformers.Trainer`, with each step run through the engine."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from accelerate.utils import clear_device_cache
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from trl_ext.data.encoding import Encoder, EncodingOptions
+from trl_ext.data.examples import Reader
+from trl_ext.data.prepared import prepare
+from trl_ext.data.sources import as_source
+from trl_ext.data.streams import StreamedData
+from trl_ext.engine import Engine
+from trl_ext.errors import InputError, logger
+from trl_ext.models import dropout
+from trl_ext.models.loading import add_stop_token
+from trl_ext.sequences import Example
+from trl_ext.step.batch import Batch, Step
+from trl_ext.step.loader import EndlessLoader, FixedLoader, Loader, StreamLoader
+from trl_ext.step.metrics import Means
+from trl_ext.step.runner import Coupling, StepRunner
+from trl_ext.trainers.config import BaseConfig
+from trl_ext.trainers.run import RunTrainer
+from trl_ext.trainers.setup import load_policy, tokenizer_of
+from trl_ext.trainers.summary import STEPS_PLANNED, describe_data
+
+UNSUPPORTED_ARGUMENTS = {
+    "data_collator": "Rows are packed, never collated. For loss on answers alone, see `assistant_only_loss`.",
+    "compute_metrics": "Evaluation keeps no logits. `SFTTrainer` can score generated answers with `eval_score_func`.",
+    "preprocess_logits_for_metrics": "Evaluation keeps no logits.",
+    "compute_loss_func": "Training keeps no logits. Override `batch_loss`, which is given log-probabilities.",
+}
+
+
+class BaseTrainer(RunTrainer):
+    """A method names its config and its kind of data, and gives `batch_loss` and `batch_metrics`."""
+
+    config_class: ClassVar[type[BaseConfig]]
+    task: ClassVar[str]
+    coupling: Coupling = "example"
+
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        **unsupported: Any,
+    ) -> None:
+        self.args = self._resolve_config(model, args)
+        self._check_arguments(train_dataset, eval_dataset, unsupported)
+        model, processing_class = load_policy(model, self.args, processing_class, quantization_config, peft_config)
+        self.model = model
+        self.encoder = Encoder(tokenizer_of(processing_class), self.encoding_options())
+        self._prepared: list[Any] = []
+        train_dataset = self._prepare_once(train_dataset, "train_dataset")
+        if not hasattr(train_dataset, "__len__") and self.args.max_steps < 0:
+            raise InputError("A stream has no length, so set `max_steps`.")
+        if train_dataset.conversational and (end_of_turn := self.encoder.chat.end_of_turn):
+            add_stop_token(model, self.encoder.tokenizer.convert_tokens_to_ids(end_of_turn))
+        use_cache = vars(model.config).get("use_cache", True)
+        super().__init__(
+            model=model,
+            args=self.args,
+            train_dataset=train_dataset,
+            eval_dataset=self._prepare_eval(eval_dataset),
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+        )
+        model.config.use_cache = use_cache  # `Trainer` turns it off, and would save it so
+        if self.args.n_gpu > 1:
+            raise InputError(
+                "Several GPUs are visible. Use them with `accelerate launch`, or set CUDA_VISIBLE_DEVICES."
+            )
+        self.router_weight = self._router_weight()
+        self._dropout = dropout.dropout_rates(model) if self.args.disable_dropout else []
+        if self._dropout:
+            logger.info("Dropout is off while training. Set `disable_dropout` to false to keep it.")
+        self._runner: StepRunner | None = None
+        self._train_means, self._eval_means = Means(), Means()
+        self._num_tokens = 0
+
+    # What a method defines
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        """The summed loss of a batch. It is divided by `normaliser` of the whole step."""
+        raise NotImplementedError
+
+    def normaliser(self, step: Step) -> float:
+        return len(step.examples)
+
+    def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
+        """Values to average, for a whole step."""
+        return {"entropy": batch.scores.entropies, "mean_token_accuracy": batch.scores.is_top1}
+
+    def make_step(self, examples: list[Example], batch_size: int) -> Step:
+        return Step(examples)
+
+    # Data
+
+    def reader(self) -> Reader:
+        return Reader(self.task)
+
+    def encoding_options(self) -> EncodingOptions:
+        return EncodingOptions(
+            self.args.max_length,
+            self.args.truncation_mode,
+            vocabulary=self.model.config.get_text_config(decoder=True).vocab_size,
+            encoder_decoder=self.model.config.is_encoder_decoder,
+        )
+
+    def prepare_data(self, dataset: Any, name: str) -> Any:
+        source = as_source(dataset, name)
+        return (StreamedData if source.is_stream else prepare)(
+            source, self.reader(), self.encoder, self.args.skip_bad_rows
+        )
+
+    def _prepare_once(self, dataset: Any, name: str) -> Any:
+        if not any(dataset is known for known in self._prepared):
+            self._prepared.append(dataset := self.prepare_data(dataset, name))
+        return dataset
+
+    def _prepare_eval(self, dataset: Any) -> Any:
+        if isinstance(dataset, dict):
+            return {name: self._prepare_once(part, f"eval_dataset[{name!r}]") for name, part in dataset.items()}
+        return None if dataset is None else self._prepare_once(dataset, "eval_dataset")
+
+    def get_train_dataloader(self) -> Loader:
+        args = self.args
+        seed = args.seed if args.data_seed is None else args.data_seed
+        loader = (FixedLoader if hasattr(self.train_dataset, "__len__") else EndlessLoader)(
+            self.train_dataset,
+            args.per_device_train_batch_size * args.world_size,
+            args.gradient_accumulation_steps,
+            seed if args.train_sampling_strategy == "random" else None,
+            args.dataloader_drop_last,
+        )
+        if isinstance(loader, FixedLoader) and not len(loader):
+            raise InputError("The data holds less than one batch, which `dataloader_drop_last` drops.")
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        return dataloader.skipping(num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Loader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        data = self._prepare_eval(self.eval_dataset if eval_dataset is None else eval_dataset)
+        if data is None:
+            raise InputError("There is nothing to evaluate on. Pass an `eval_dataset`.")
+        kind = FixedLoader if hasattr(data, "__len__") else StreamLoader
+        return kind(data, self.args.per_device_eval_batch_size * self.args.world_size)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Loader:
+        return self.get_eval_dataloader(test_dataset)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: Any
+    ) -> tuple[list[dict[str, Any]], None]:
+        """Hand the whole step to its last micro-batch. The others only keep `Trainer`'s counters right."""
+        batches = list(islice(epoch_iterator, num_batches))
+        samples: list[dict[str, Any]] = [{"examples": [], "input_ids": torch.empty(0)} for _ in batches]
+        for batch in batches:
+            samples[-1]["examples"] += batch
+        return samples, None
+
+    # Training and evaluation
+
+    @property
+    def runner(self) -> StepRunner:
+        """Built on first use and after each wrapping, since a sharded model cannot run any earlier."""
+        if self._runner is None or self._runner.engine.wrapped is not self.model_wrapped:
+            engine = Engine(self.model, self.model_wrapped, self.autocast_dtype)
+            self._runner = StepRunner(
+                engine, self.accelerator, self.coupling, self.args.max_tokens_per_pack, self.router_weight
+            )
+        return self._runner
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        if self.is_deepspeed_enabled:
+            return None
+        if self.accelerator.mixed_precision in ("bf16", "fp16"):
+            return torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else torch.float16
+        # Frozen half-precision weights beside float32 trainable ones can only run together under autocast.
+        dtypes = {parameter.dtype for parameter in self.model.parameters()}
+        return next(iter(dtypes & {torch.bfloat16, torch.float16}), None) if torch.float32 in dtypes else None
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        if not inputs["examples"]:
+            return torch.zeros((), device=self.args.device)
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimisers
+            self.optimizer.train()
+        if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
+            clear_device_cache()
+        step = self.make_step(inputs["examples"], self.args.per_device_train_batch_size)
+        with dropout.switched_off(self._dropout):
+            scores = self.runner.backward(step, self.args.per_device_train_batch_size, self._loss_share)
+        tokens = sum(map(len, step.sequences))
+        self._num_tokens += tokens
+        if self.args.include_num_input_tokens_seen != "no":
+            self.state.num_input_tokens_seen += tokens
+        return self._measure(step.batch(scores), self._train_means, loss_weight=1).to(self.args.device)
+
+    def prediction_step(self, model: Any, inputs: list[Example], *_: Any, **__: Any) -> tuple[None, None, None]:
+        step = self.make_step(inputs, self.args.per_device_eval_batch_size)
+        scores = self.runner.score(step, self.args.per_device_eval_batch_size, stats=True)
+        self._measure(step.batch(scores), self._eval_means, loss_weight=self.normaliser(step))
+        return None, None, None
+
+    def evaluation_loop(
+        self, dataloader: Loader, *arguments: Any, metric_key_prefix: str = "eval", **options: Any
+    ) -> Any:
+        self._eval_means = Means()
+        output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
+        metrics = (
+            self._eval_means.take() | {"num_tokens": self._num_tokens} | self.extra_eval_metrics(dataloader.dataset)
+        )
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output._replace(num_samples=dataloader.dataset.summary.rows)
+
+    def extra_eval_metrics(self, data: Any) -> dict[str, float]:
+        return {}
+
+    def _loss_share(self, batch: Batch) -> Tensor:
+        return self.batch_loss(batch) / self.normaliser(batch.step)
+
+    @torch.no_grad()
+    def _measure(self, batch: Batch, means: Means, loss_weight: float) -> Tensor:
+        loss, metrics = self._loss_share(batch), self.batch_metrics(batch)
+        if batch.scores.router_loss is not None:
+            loss = loss + self.router_weight * batch.scores.router_loss
+            metrics["aux_loss"] = batch.scores.router_loss
+        means.add({"loss": loss}, loss_weight)
+        means.add(metrics)
+        return loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self._train_means.take(), num_tokens=self._num_tokens)
+        super().log(logs, start_time)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        tokens = sum(len(sequence) for example in inputs["examples"] for sequence in example.sequences)
+        return tokens and 6 * tokens * self.model.num_parameters(exclude_embeddings=True) // self.args.world_size
+
+    # The run
+
+    def describe_run(self) -> dict[str, Any]:
+        data = self.train_dataset
+        return super().describe_run() | {"data": {"fingerprint": data.fingerprint, **vars(data.summary)}}
+
+    def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
+        self._num_tokens, self._train_means = state.get("num_tokens", 0), Means(state.get("unlogged", {}))
+
+    def begin_training(self) -> None:
+        if isinstance(loader := self.get_train_dataloader(), FixedLoader):
+            steps = list(self.steps_of(loader, min(self.state.max_steps, STEPS_PLANNED)))
+        else:
+            steps = [Step(self.get_batch_samples(iter(loader), loader.accumulation, None)[0][-1]["examples"])]  # type: ignore[call-overload]
+        batch_size = self.args.per_device_train_batch_size
+        logger.info(describe_data(self.train_dataset, steps, self.runner, batch_size, self.args.max_length))
+
+    @staticmethod
+    def steps_of(loader: FixedLoader, count: int) -> Iterator[Step]:
+        return (Step([loader.dataset[index] for index in indices]) for indices in loader.first_visits(count))
+
+    def save_state(self, checkpoint: Path) -> dict[str, Any]:
+        return {"num_tokens": self._num_tokens, "unlogged": self._train_means.totals}
+
+    # Checks
+
+    def _resolve_config(self, model: Any, args: TrainingArguments | None) -> Any:
+        if args is not None:
+            return self.config_class.adopt(args)
+        name = Path(model if isinstance(model, str | Path) else model.name_or_path).name
+        return self.config_class(f"{name}-{type(self).__name__.removesuffix('Trainer')}".lstrip("-"))
+
+    def _check_arguments(self, train_dataset: Any, eval_dataset: Any, unsupported: dict[str, Any]) -> None:
+        for name, value in unsupported.items():
+            if name not in UNSUPPORTED_ARGUMENTS:
+                raise TypeError(f"{type(self).__name__} got an unexpected keyword argument '{name}'")
+            if value is not None:
+                raise InputError(f"`{name}` is not supported. {UNSUPPORTED_ARGUMENTS[name]}")
+        if type(self).compute_loss is not Trainer.compute_loss:
+            raise InputError("`compute_loss` is never called, as no logits are kept. Override `batch_loss` instead.")
+        if train_dataset is None:
+            raise InputError("`train_dataset` is required.")
+        if eval_dataset is None and self.args.eval_strategy != "no":
+            raise InputError("`eval_strategy` is set, but there is no `eval_dataset`.")
+
+    def _router_weight(self) -> float:
+        config, weight = self.model.config.get_text_config(decoder=True), self.args.router_aux_loss_coef
+        if not hasattr(config, "output_router_logits"):
+            if weight:
+                raise InputError("`router_aux_loss_coef` is set, but the model is no mixture of experts.")
+            return 0.0
+        return getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight

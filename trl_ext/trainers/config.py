@@ -1,0 +1,159 @@
+"""The options that all trainers share."""
+
+import os
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, Self
+
+import torch
+from transformers import TrainingArguments
+
+from trl_ext.errors import InputError, did_you_mean, logger
+
+
+def option(default: Any, help: str) -> Any:
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata={"help": help})
+    return field(default=default, metadata={"help": help})
+
+
+def refused(default: Any, advice: str = "") -> Any:
+    """An option of TRL or transformers that is not supported. It exists in order to be refused by name."""
+    return field(default=default, metadata={"help": f"Not supported. {advice}".strip(), "refused": True})
+
+
+def needless(default: Any, reason: str) -> Any:
+    """An option that is accepted, and that has nothing left to do here. Setting it says so."""
+    return field(default=default, metadata={"help": f"Has no effect: {reason}.", "needless": True})
+
+
+NO_PADDING = "nothing is padded"
+NO_WORKERS = "rows are tokenised in batches, on all cores, and then read from a mapped file"
+NO_LOGITS = "evaluation keeps no logits"
+
+
+@dataclass
+class BaseConfig(TrainingArguments):
+    """transformers' `TrainingArguments` with TRL's defaults, except that precision follows the device."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+
+    max_length: int | None = option(1024, "Rows are cut to this many tokens. None keeps them whole.")
+    truncation_mode: str = option("keep_start", "Which end of a long row to keep: keep_start or keep_end.")
+    skip_bad_rows: bool = option(False, "Drop and name bad rows, however many, instead of stopping.")
+    max_tokens_per_pack: int | None = option(
+        None, "The most tokens in one forward pass. Lower it to save memory; the update stays the same."
+    )
+    chat_template_path: str | None = option(None, "A .jinja file, or a model whose chat template to take.")
+    eos_token: str | None = option(None, "The token that ends a completion, if not the tokenizer's.")
+    pad_token: str | None = option(None, "The pad token to save with the model. Training never uses one.")
+    disable_dropout: bool = option(True, "Switch dropout off in the model and its adapter while training.")
+    float32_weights: bool = option(True, "Keep trainable weights in float32, so that small updates are not lost.")
+    router_aux_loss_coef: float | None = option(
+        None, "The weight of a mixture of experts' load-balancing loss. None takes the model's."
+    )
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to `from_pretrained`.")
+    trust_remote_code: bool = option(False, "Run code that comes with the model.")
+    bf16: bool | None = option(None, "Compute in bf16. None does so on accelerators that support it.")
+    logging_steps: float = option(10, "Log after this many steps, or after this share of them if below 1.")
+
+    padding_free: bool = needless(False, NO_PADDING)
+    pad_to_multiple_of: int | str | None = needless("auto", NO_PADDING)
+    dataset_num_proc: int | None = needless(None, NO_WORKERS)
+    dataloader_num_workers: int = needless(0, NO_WORKERS)
+    remove_unused_columns: bool = needless(True, "only the columns that the method uses reach the model")
+    eval_accumulation_steps: int | None = needless(None, NO_LOGITS)
+
+    activation_offloading: bool = refused(False, "Use `activation_checkpointing_kwargs={'offload': True}`.")
+    auto_find_batch_size: bool = refused(False, "Set `max_tokens_per_pack`, which leaves the update as it is.")
+    average_tokens_across_devices: bool = refused(True, "Token counts are always those of the whole step.")
+    batch_eval_metrics: bool = refused(False, f"{NO_LOGITS.capitalize()}.")
+    ddp_static_graph: bool | None = refused(None, "The graph changes from pack to pack.")
+    label_smoothing_factor: float = refused(0.0, "For noisy preferences, use `label_smoothing`.")
+    neftune_noise_alpha: float | None = refused(None, "Its noise would depend on how rows are packed.")
+    torch_compile: bool = refused(False, "Packs change shape from step to step.")
+    use_liger_kernel: bool = refused(False, "The engine has its own chunked head.")
+
+    def __post_init__(self) -> None:
+        if not torch.accelerator.is_available():
+            self.use_cpu = True  # without it, transformers refuses bf16 and runs several processes unconnected
+        if self.bf16 is None:
+            wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+            self.bf16 = (
+                not (wants_fp16 or self.use_cpu) and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
+            )
+        if self.gradient_checkpointing is None and self.activation_checkpointing is None:
+            self.activation_checkpointing = True
+        self.torch_compile |= bool(self.torch_compile_backend or self.torch_compile_mode)
+        self._check_declared_options()
+        try:
+            super().__post_init__()
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        self.validate()
+
+    def validate(self) -> None:
+        """Refuse invalid values. Subclasses extend this."""
+        self.require("max_length", self.max_length is None or self.max_length > 1, "at least 2, or None")
+        self.require(
+            "max_tokens_per_pack", self.max_tokens_per_pack is None or self.max_tokens_per_pack > 0, "positive"
+        )
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+            self.require(name, getattr(self, name) > 0, "positive")
+        self.require("learning_rate", self.learning_rate >= 0, "zero or more")
+        self.require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "positive")
+        self.require("max_steps", self.max_steps != 0, "positive, or -1 to go by epochs")
+        self.require("model_init_kwargs", not isinstance(self.model_init_kwargs, str), "a JSON object")
+        self.require_one_of("truncation_mode", ("keep_start", "keep_end"))
+        self.require_one_of("train_sampling_strategy", ("random", "sequential"))
+        steps_in_backward = "lomo" in self.optim.value or "layerwise" in self.optim.value
+        self.require("optim", not steps_in_backward, "one that steps after the backward pass, as a step has several")
+        for name, is_set in {
+            "fsdp": self.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
+            "parallelism_config": self.parallelism_config
+            or os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG") == "true",
+        }.items():
+            if is_set:
+                raise InputError(f"`{name}` is not supported. Use DDP or DeepSpeed ZeRO.")
+        if self.accelerator_config.split_batches or self.include_for_metrics:
+            name = "include_for_metrics" if self.include_for_metrics else "accelerator_config.split_batches"
+            raise InputError(f"`{name}` is not supported. Leave it out.")
+        if "selective" in (self.activation_checkpointing_kwargs or {}):
+            raise InputError(
+                "`selective` checkpointing is not supported. `every_n_layers` trades memory for speed too."
+            )
+
+    def require(self, name: str, holds: bool, what: str) -> None:
+        if not holds:
+            raise InputError(f"`{name}` must be {what}, not {getattr(self, name)!r}.")
+
+    def require_one_of(self, name: str, choices: tuple[str, ...]) -> None:
+        if (value := getattr(self, name)) not in choices:
+            raise InputError(
+                f"`{name}` must be one of {', '.join(choices)}, not {value!r}.{did_you_mean(str(value), choices)}"
+            )
+
+    @classmethod
+    def adopt(cls, args: TrainingArguments) -> Self:
+        """Take over a config of TRL or transformers."""
+        if isinstance(args, cls):
+            return args
+        known, values = {item.name for item in fields(cls)}, {}
+        for item in fields(args):
+            value = getattr(args, item.name)
+            default = item.default if item.default_factory is MISSING else item.default_factory()
+            if item.name in known:
+                values[item.name] = value
+            elif value != default:
+                raise InputError(
+                    f"`{item.name}` is set in the {type(args).__name__}, and {cls.__name__} has no such option."
+                )
+        return cls(**values)
+
+    def _check_declared_options(self) -> None:
+        for item in fields(self):
+            if getattr(self, item.name) in (item.default, None):
+                continue
+            if item.metadata.get("refused"):
+                raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
+            if item.metadata.get("needless"):
+                logger.info(f"`{item.name}` h{item.metadata['help'][1:]}")

@@ -1,0 +1,164 @@
+"""Trainers that compare the policy with a reference model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import TrainerCallback, TrainingArguments
+
+from trl_ext.engine import Engine
+from trl_ext.errors import InputError
+from trl_ext.models.loading import load_model
+from trl_ext.models.reference import Reference
+from trl_ext.sequences import Example
+from trl_ext.step.batch import Step
+from trl_ext.step.loader import FixedLoader
+from trl_ext.step.reference_scores import ReferenceScores
+from trl_ext.step.runner import StepRunner
+from trl_ext.trainers.base import BaseTrainer
+from trl_ext.trainers.config import BaseConfig, needless, option
+from trl_ext.trainers.setup import load_options
+
+
+@dataclass
+class ReferenceConfig(BaseConfig):
+    sync_ref_model: bool = option(False, "Move the reference toward the policy at intervals (TR-DPO).")
+    ref_model_mixup_alpha: float = option(0.6, "How far each sync moves the reference, from 0 to 1.")
+    ref_model_sync_steps: int = option(512, "Steps between syncs.")
+    precompute_ref_log_probs: bool = needless(False, "a frozen reference is always scored ahead, on a fixed data set")
+    precompute_ref_batch_size: int | None = needless(None, "the reference is scored in the packs that training uses")
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("ref_model_mixup_alpha", 0 <= self.ref_model_mixup_alpha <= 1, "from 0 to 1")
+        self.require("ref_model_sync_steps", self.ref_model_sync_steps > 0, "positive")
+        if self.sync_ref_model and self.precompute_ref_log_probs:
+            raise InputError("`sync_ref_model` moves the reference, so `precompute_ref_log_probs` would be stale.")
+
+
+class ReferenceTrainer(BaseTrainer):
+    """Adds the reference's log-probabilities to each batch. The arguments are those of TRL's `DPOTrainer`."""
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: TrainingArguments | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        super().__init__(
+            model,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            quantization_config=quantization_config,
+            peft_config=peft_config,
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+        )
+        options = load_options(self.args, quantization_config)
+        if isinstance(ref_model, str | Path):
+            ref_model = load_model(str(ref_model), options)
+        elif ref_model is not None and ref_model is model:
+            ref_model = self.model  # to be refused, even if an adapter has been put around it
+        if ref_model is not None and ref_model.config.get_text_config().vocab_size < len(self.encoder.tokenizer):
+            raise InputError("`ref_model` has a smaller vocabulary than the tokenizer. They must share their tokens.")
+        self.ref_model = ref_model
+        self.reference = Reference(self.model, ref_model, options, self.args.sync_ref_model)
+        self._scores: ReferenceScores | None = None
+        self._second_runner: StepRunner | None = None
+
+    def make_step(self, examples: list[Example], batch_size: int) -> Step:
+        step = Step(examples)
+        step.reference = (self._scores or self._open_reference()).logps(step, batch_size)
+        return step
+
+    def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
+        super().before_training(checkpoint, state)
+        self.reference.begin()
+        if checkpoint:
+            if "reference" not in state:
+                raise InputError(f"{checkpoint} is from a method with no reference. Pass it as the model instead.")
+            self.reference.restore(checkpoint, state["reference"])
+        scores = self._open_reference()
+        # The checkpoint is about to replace the weights that any missing scores need.
+        if scores.is_live or (checkpoint and any(scores.cached(step) is None for step, _ in self._fixed_steps())):
+            self.reference.keep()
+        self.reference.policy_has_moved |= checkpoint is not None
+
+    def begin_training(self) -> None:
+        super().begin_training()
+        assert self._scores is not None
+        if not self._scores.is_live:
+            steps = self._fixed_steps()
+            total = sum(len(visits) for _, visits, _ in self._visits())
+            quiet = self.args.disable_tqdm or not self.is_world_process_zero()
+            for step, batch_size in tqdm(steps, "Scoring the reference", total, delay=1, disable=quiet):
+                self._scores.logps(step, batch_size)
+            self.reference.release()
+            self._second_runner = self._second_runner if self.ref_model is not None else None
+
+    def after_step(self) -> None:
+        self.reference.policy_has_moved = True
+        if self.args.sync_ref_model and self.state.global_step % self.args.ref_model_sync_steps == 0:
+            self.reference.blend(self.args.ref_model_mixup_alpha)
+
+    def save_state(self, checkpoint: Path) -> dict[str, Any]:
+        return super().save_state(checkpoint) | {"reference": self.reference.save(checkpoint, self.args.should_save)}
+
+    def _open_reference(self) -> ReferenceScores:
+        self.reference.begin()
+        args = self.args
+        is_fixed = all(hasattr(data, "__len__") for data in (self.train_dataset, *self._eval_sets()))
+        dtypes = sorted({str(parameter.dtype) for parameter in (self.ref_model or self.model).parameters()})
+        precision = (args.device.type, self.accelerator.mixed_precision, args.tf32, self.is_deepspeed_enabled or dtypes)
+        key = str(precision) if is_fixed and not args.sync_ref_model else None
+        self._scores = ReferenceScores(self.reference, self._runner_for, self.accelerator, key)
+        return self._scores
+
+    def _runner_for(self, model: Any) -> StepRunner:
+        if model is self.model:
+            return replace(self.runner, router_weight=0.0)
+        if self._second_runner is None or self._second_runner.engine.model is not model:
+            if self.is_deepspeed_enabled:
+                from trl.models import prepare_deepspeed
+
+                wrapped = prepare_deepspeed(model, self.accelerator)
+            else:
+                wrapped = model if hasattr(model, "hf_device_map") else model.to(self.args.device)
+            engine = Engine(model, wrapped, self.autocast_dtype)
+            self._second_runner = replace(self.runner, engine=engine, router_weight=0.0)
+        return self._second_runner
+
+    def _eval_sets(self) -> list[Any]:
+        data = self.eval_dataset
+        return list(data.values()) if isinstance(data, dict) else [] if data is None else [data]
+
+    def _visits(self) -> Iterator[tuple[Any, list[list[int]], int]]:
+        """For each data set, the batches that the run will score, and their size on one device."""
+        args, loader = self.args, self.get_train_dataloader()
+        assert isinstance(loader, FixedLoader)
+        steps = self.set_initial_training_values(args, loader)[-1]
+        yield loader.dataset, loader.first_visits(steps), args.per_device_train_batch_size
+        for data in self._eval_sets():
+            loader = self.get_eval_dataloader(data)
+            assert isinstance(loader, FixedLoader)
+            yield loader.dataset, loader.first_visits(len(loader)), args.per_device_eval_batch_size
+
+    def _fixed_steps(self) -> Iterator[tuple[Step, int]]:
+        for data, visits, batch_size in self._visits():
+            for indices in visits:
+                yield Step([data[index] for index in indices]), batch_size

@@ -1,0 +1,75 @@
+"""From a trainer's constructor arguments to a model and a tokenizer that agree with each other."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import set_seed
+
+from trl_ext.errors import InputError
+from trl_ext.models import loading
+from trl_ext.trainers.config import BaseConfig
+
+
+def load_options(args: BaseConfig, quantization_config: Any = None) -> dict[str, Any]:
+    options = {"trust_remote_code": args.trust_remote_code, **dict(args.model_init_kwargs or {})}  # type: ignore[arg-type]
+    if quantization_config is not None:
+        if "quantization_config" in options:
+            raise InputError("`quantization_config` is also in `model_init_kwargs`. Give it once.")
+        options["quantization_config"] = quantization_config
+    return options
+
+
+def load_policy(
+    model: Any, args: BaseConfig, processing_class: Any, quantization_config: Any, peft_config: Any
+) -> tuple[Any, Any]:
+    set_seed(args.seed)
+    options = load_options(args, quantization_config)
+    if isinstance(model, str | Path):
+        name = str(model)
+        model = loading.load_model(name, options)
+        name = name if (Path(name) / "tokenizer_config.json").exists() else model.name_or_path
+    elif quantization_config is not None or args.model_init_kwargs:
+        given = "model_init_kwargs" if args.model_init_kwargs else "quantization_config"
+        raise InputError(f"`{given}` cannot apply to a model that is already loaded. Pass its name instead.")
+    else:
+        name = model.name_or_path
+    if processing_class is None:
+        processing_class = loading.load_tokenizer(name, options)
+    new_tokens = _set_up_tokens(model, tokenizer_of(processing_class), args)
+    if peft_config is not None:
+        model = loading.add_adapter(model, peft_config, new_tokens)
+    if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
+        raise InputError("Quantised weights cannot be trained. Add an adapter, with `--use_peft` or `peft_config`.")
+    loading.check_adapters(model)
+    if args.float32_weights and args.deepspeed_plugin is None:  # DeepSpeed keeps its own float32 copy
+        loading.raise_trainable_to_float32(model)
+    return model, processing_class
+
+
+def tokenizer_of(processing_class: Any) -> Any:
+    return processing_class if hasattr(processing_class, "get_vocab") else processing_class.tokenizer
+
+
+def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
+    """Apply the template and token options. Returns the ids of any tokens that were added."""
+    new_tokens = []
+    if path := args.chat_template_path:
+        try:
+            if path.endswith((".jinja", ".j2")):
+                tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
+            else:
+                from trl import clone_chat_template
+
+                _, _, new_tokens = clone_chat_template(model, tokenizer, path)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot take a chat template from `chat_template_path`: {error}") from error
+    for name in ("eos_token", "pad_token"):
+        if (token := getattr(args, name)) is not None:
+            if token not in tokenizer.get_vocab():
+                raise InputError(f"The `{name}` {token!r} is not in the tokenizer's vocabulary.")
+            setattr(tokenizer, name, token)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if tokenizer.eos_token_id is not None:
+        loading.add_stop_token(model, tokenizer.eos_token_id)
+    return new_tokens

@@ -1,0 +1,154 @@
+"""Supervised fine-tuning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback, TrainingArguments
+
+from trl_ext.data.encoding import EncodingOptions
+from trl_ext.data.examples import Reader
+from trl_ext.data.packing import PackedData, PackedStream
+from trl_ext.data.sources import as_source
+from trl_ext.errors import InputError
+from trl_ext.objectives import dft, nll
+from trl_ext.step.batch import Batch, Step
+from trl_ext.trainers.answers import AnswerScorer, ScoreFunction, load_function
+from trl_ext.trainers.base import BaseTrainer
+from trl_ext.trainers.config import BaseConfig, option
+
+__all__ = ["SFTConfig", "SFTTrainer"]
+
+LOSSES = {"nll": nll, "chunked_nll": nll, "dft": dft}
+
+
+@dataclass
+class SFTConfig(BaseConfig):
+    """The options of `SFTTrainer`, named as in TRL."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*BaseConfig._VALID_DICT_FIELDS, "dataset_kwargs"]
+
+    learning_rate: float = option(2e-5, "The peak learning rate.")
+    completion_only_loss: bool | None = option(None, "Leave the prompt out of the loss. None does if there is one.")
+    assistant_only_loss: bool = option(False, "In conversations, train on the assistant's turns alone.")
+    loss_type: str = option("nll", "nll, or dft for dynamic fine-tuning.")
+    dataset_text_field: str = option("text", "The column that holds plain text.")
+    packing: bool = option(False, "Count batches in blocks of `max_length` tokens instead of rows.")
+    packing_strategy: str = option("bfd", "How rows are put into blocks. Only bfd is supported.")
+    eval_packing: bool | None = option(None, "`packing` for evaluation. None follows `packing`.")
+    shuffle_dataset: bool = option(False, "Shuffle the rows, even under `train_sampling_strategy=sequential`.")
+    dataset_kwargs: dict[str, Any] | str | None = option(None, "Only `skip_prepare_dataset`, for rows of `input_ids`.")
+    eval_score_func: str | None = option(None, "file.py:function. Evaluation then generates answers and scores them.")
+    eval_max_new_tokens: int = option(256, "The longest answer that evaluation generates.")
+    eval_num_answers: int | None = option(64, "How many evaluation rows to answer. None answers all.")
+
+    def validate(self) -> None:
+        super().validate()
+        self.require_one_of("loss_type", tuple(LOSSES))
+        self.require_one_of("packing_strategy", ("bfd",))
+        self.require(
+            "max_length", bool(self.max_length) or not (self.packing or self.eval_packing), "set for `packing`"
+        )
+        self.require(
+            "dataset_kwargs", set(self.dataset_kwargs or ()) <= {"skip_prepare_dataset"}, "`skip_prepare_dataset` alone"
+        )
+        self.require("eval_max_new_tokens", self.eval_max_new_tokens > 0, "positive")
+        self.require("eval_num_answers", self.eval_num_answers is None or self.eval_num_answers > 0, "positive")
+        if self.shuffle_dataset:
+            self.train_sampling_strategy = "random"
+
+
+class SFTTrainer(BaseTrainer):
+    """Trains on text, completions or conversations. The arguments are those of TRL's `SFTTrainer`, and one more.
+
+    Args:
+        eval_score_func: Called as `f(prompts=..., completions=..., references=..., **columns)` with answers that
+            evaluation generates. Returns a number for each, or a dict of such lists.
+    """
+
+    config_class = SFTConfig
+    task = "sft"
+    coupling = "sequence"
+
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingArguments | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_loss_func: None = None,
+        compute_metrics: None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: None = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        formatting_func: Callable[[dict[str, Any]], str] | None = None,
+        eval_score_func: ScoreFunction | None = None,
+    ) -> None:
+        named = getattr(args, "eval_score_func", None)
+        if named and eval_score_func:
+            raise InputError("`eval_score_func` is given both in the config and as an argument. Give it once.")
+        self._formatting_func = formatting_func
+        self._score_func = load_function(named) if named else eval_score_func
+        self._scorers: dict[int, AnswerScorer] = {}
+        super().__init__(
+            model,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            optimizer_cls_and_kwargs,
+            quantization_config,
+            peft_config,
+            data_collator=data_collator,
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        return LOSSES[self.args.loss_type](batch.scores.logps).sum()
+
+    def normaliser(self, step: Step) -> float:
+        return step.num_scored
+
+    def reader(self) -> Reader:
+        return replace(super().reader(), text_field=self.args.dataset_text_field, formatting_func=self._formatting_func)
+
+    def encoding_options(self) -> EncodingOptions:
+        return replace(
+            super().encoding_options(),
+            completion_only_loss=self.args.completion_only_loss,
+            assistant_only_loss=self.args.assistant_only_loss,
+        )
+
+    def prepare_data(self, dataset: Any, name: str) -> Any:
+        args, source, is_training = self.args, as_source(dataset, name), name == "train_dataset"
+        if source.is_stream and args.shuffle_dataset and is_training:
+            raise InputError("`shuffle_dataset` cannot shuffle a stream. Call its own `shuffle` first.")
+        if (args.dataset_kwargs or {}).get("skip_prepare_dataset") and "input_ids" not in next(source.rows())[1]:
+            raise InputError("`skip_prepare_dataset` needs rows of `input_ids`, as there is no collator to make them.")
+        data = super().prepare_data(source, name)
+        if args.packing if is_training or args.eval_packing is None else args.eval_packing:
+            data = (PackedStream if source.is_stream else PackedData)(data, args.max_length)
+        if self._score_func and not is_training:
+            self._scorers[id(data)] = AnswerScorer(
+                self._score_func, source, self.reader(), self.encoder, args.eval_num_answers
+            )
+        return data
+
+    def extra_eval_metrics(self, data: Any) -> dict[str, float]:
+        if id(data) not in self._scorers:
+            return {}
+        args = self.args
+        return self._scorers[id(data)].score(
+            self.runner.engine, args.per_device_eval_batch_size, args.eval_max_new_tokens
+        )

@@ -1,0 +1,28 @@
+"""What a run says about its data before the first step."""
+
+from typing import Any
+
+from trl_ext.data.prepared import batched
+from trl_ext.data.problems import count_rows
+from trl_ext.step.batch import Step
+from trl_ext.step.runner import StepRunner
+
+STEPS_PLANNED = 100
+
+
+def describe_data(data: Any, steps: list[Step], runner: StepRunner, batch_size: int, max_length: int | None) -> str:
+    computed = sum(runner.plan(step, batch_size).tokens for step in steps)
+    padded = 0
+    for step in steps:
+        for examples in batched(step.examples, batch_size):
+            lengths = [len(sequence) for example in examples for sequence in example.sequences]
+            padded += len(lengths) * max(lengths)
+    summary = data.summary
+    rows = count_rows(summary.rows) if hasattr(data, "__len__") else f"The stream's first {count_rows(summary.rows)}"
+    cut = f"`max_length` ({max_length}) cut {summary.tokens_cut:,} tokens from {count_rows(summary.rows_cut)}"
+    span = "The first step computes" if len(steps) == 1 else f"The first {len(steps)} steps compute"
+    return (
+        f"{rows}, with {summary.scored_tokens:,} of {summary.tokens:,} tokens scored; "
+        f"{cut if summary.rows_cut else 'truncation cut nothing'}. "
+        f"{span} {computed:,} tokens, where padded rows would take {padded:,} ({padded / computed:.1f} times as many)."
+    )
