@@ -1,0 +1,130 @@
+"""Race the installed TRL through both libraries' public trainers. docs/performance.md gives the method."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+import tyro
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer
+
+from benchmarks.entry import ENTRIES
+from benchmarks.workloads import MODEL, WORKLOADS, Row
+from trl_ext.data.encoding import EncodedRow, Encoder, EncodingOptions
+from trl_ext.engine.tree import fold
+
+
+def matmul_rate() -> float:
+    """The best bf16 rate of this machine, in FLOP a second."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    size = 8192 if device == "cuda" else 2048
+    matrix, seconds = torch.randn(size, size, device=device).bfloat16(), []
+    for _ in range(20):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def useful_flop(rows: list[Row], tokenizer: Any, has_reference: bool) -> float:
+    """The weight multiplies that the result needs: each row's prompt once, and the head at scored tokens alone."""
+    config = AutoConfig.from_pretrained(MODEL)
+    width = config.hidden_size
+    attention = 2 * width * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
+    body = config.num_hidden_layers * (attention + 3 * width * config.intermediate_size)
+    weights = 0
+    for row in Encoder(tokenizer, EncodingOptions()).encode(rows):
+        assert isinstance(row, EncodedRow)
+        weights += body * len(fold([sequence.tokens for sequence in row.sequences]).tokens)
+        weights += width * config.vocab_size * sum(sequence.num_scored for sequence in row.sequences)
+    return (8 if has_reference else 6) * weights
+
+
+def run_entry(workload: str, entry: str, rows: list[Row], memory_cap: float) -> dict[str, float] | None:
+    """With a cold cache. Returns `None` if the entry passes the memory cap."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
+        command = [sys.executable, "-m", "benchmarks.entry", workload, entry, folder / "rows.json", folder / "out.json"]
+        # The model is on disk by now, so no entry waits for the network.
+        environment = os.environ | {"TRL_EXT_CACHE": name, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        peak = 0
+        with (folder / "log").open("wb") as log:
+            process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            while process.poll() is None:
+                if (peak := max(peak, process.memory_info().rss)) > memory_cap * 1e9:
+                    process.kill()
+                    process.wait()
+                    return None
+                time.sleep(0.02)
+        if process.returncode:
+            sys.exit(f"{entry} failed:\n{(folder / 'log').read_text(encoding='utf-8')}")
+        result = json.loads((folder / "out.json").read_bytes())
+        return result | {"gigabytes": (result["cuda_bytes"] or peak) / 1e9}
+
+
+def report(results: dict[str, list[Any]], flop: float, rate: float) -> None:
+    times = {entry: [run["seconds"] for run in runs] for entry, runs in results.items() if all(runs)}
+    best = min((median(seconds) for entry, seconds in times.items() if ENTRIES[entry].library == "trl"), default=None)
+    print(
+        "| Entry | Seconds (range) | Against TRL's best | Peak GB | Share of matmul rate | Loss |\n" + "|---" * 6 + "|"
+    )
+    for entry, runs in results.items():
+        if entry not in times:
+            print(f"| {entry} | over the memory cap | | | | |")
+            continue
+        seconds = median(times[entry])
+        spread = f" ({min(times[entry]):.1f} to {max(times[entry]):.1f})" if len(runs) > 1 else ""
+        print(
+            f"| {entry} | {seconds:.1f}{spread} | {f'{best / seconds:.2f}' if best else ''} "
+            f"| {max(run['gigabytes'] for run in runs):.1f} | {flop / seconds / rate:.0%} | {runs[0]['loss']:.4f} |",
+            flush=True,
+        )
+
+
+def main(
+    data: Path,
+    workloads: tuple[str, ...] = tuple(WORKLOADS),
+    entries: tuple[str, ...] = tuple(ENTRIES),
+    repeats: int = 1,
+    memory_cap: float = 11.0,
+) -> None:
+    """Print a table for each workload.
+
+    Args:
+        data: The folder with the data files.
+        workloads: Which to run.
+        entries: Which to run.
+        repeats: How often to go through the entries, in turn.
+        memory_cap: In GB. An entry that passes it is ended.
+    """
+    if missing := [WORKLOADS[name].file for name in workloads if not (data / WORKLOADS[name].file).exists()]:
+        sys.exit(f"{data} lacks {', '.join(missing)}. docs/performance.md says where to get them.")
+    snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    tokenizer, rate = AutoTokenizer.from_pretrained(MODEL), matmul_rate()
+    print(f"bf16 matrix multiply: {rate / 1e9:.0f} GFLOP/s")
+    for name in workloads:
+        workload = WORKLOADS[name]
+        rows = workload.rows(data, tokenizer)
+        results: dict[str, list[Any]] = {
+            entry: [] for entry in entries if ENTRIES[entry].method in (None, workload.method)
+        }
+        for _ in range(repeats):
+            for entry, runs in results.items():
+                if all(runs):
+                    runs.append(run_entry(name, entry, rows, memory_cap))
+                    print(f"{name}: {entry}: {runs[-1]}", file=sys.stderr)
+        print(f"\n{workload.method}, {name}\n")
+        report(results, useful_flop(rows, tokenizer, workload.method == "DPO"), rate)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

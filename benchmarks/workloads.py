@@ -1,0 +1,67 @@
+"""The rows that the benchmarks train on. docs/performance.md says where the files come from."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_LENGTH = 1024
+STEPS = 2
+
+Row = dict[str, Any]
+
+
+def say(role: str, content: str) -> Row:
+    return {"role": role, "content": content}
+
+
+def math_pairs(path: Path) -> Iterator[Row]:
+    """A right and a wrong solution to one question."""
+    for line in path.read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        solutions = {value["is_correct"]: value["solution"] for value in row.values() if isinstance(value, dict)}
+        if len(solutions) == 2:
+            right, wrong = [say("assistant", solutions[True])], [say("assistant", solutions[False])]
+            yield {"prompt": [say("user", row["question"])], "chosen": right, "rejected": wrong}
+
+
+def dialogue_pairs(path: Path) -> Iterator[Row]:
+    roles = {"human": "user", "gpt": "assistant", "system": "system"}
+    for row in json.loads(path.read_bytes()):
+        prompt = [say(roles[turn["from"]], turn["value"]) for turn in row["conversations"]]
+        if any(message["role"] == "assistant" for message in prompt):
+            yield {"prompt": prompt} | {side: [say("assistant", row[side]["value"])] for side in ("chosen", "rejected")}
+
+
+def instructions(path: Path) -> Iterator[Row]:
+    for row in json.loads(path.read_bytes()):
+        question = "\n\n".join(filter(None, (row["instruction"], row["input"])))
+        yield {"prompt": [say("user", question)], "completion": [say("assistant", row["output"])]}
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str
+    file: str
+    read: Callable[[Path], Iterator[Row]]
+    rows_per_step: int
+
+    def rows(self, folder: Path, tokenizer: Any) -> list[Row]:
+        """The first rows that fit whole."""
+        fitting = (row for row in self.read(folder / self.file) if max(lengths(row, tokenizer)) <= MAX_LENGTH)
+        return list(islice(fitting, STEPS * self.rows_per_step))
+
+
+def lengths(row: Row, tokenizer: Any) -> list[int]:
+    answers = [value for name, value in row.items() if name != "prompt"]
+    return [len(tokenizer.apply_chat_template(row["prompt"] + answer, return_dict=False)) for answer in answers]
+
+
+WORKLOADS = {
+    "math": Workload("DPO", "gsm8k_model_solutions.jsonl", math_pairs, 8),
+    "dialogue": Workload("DPO", "dpo_en_demo.json", dialogue_pairs, 8),
+    "alpaca": Workload("SFT", "alpaca_en_demo.json", instructions, 32),
+}
