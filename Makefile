@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The folder with the benchmark's data files; see docs/performance.md.
+DATA ?= ../shared/data
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: quickstart test test-real test-gpu lint format bench bench-gpu
+
+quickstart: .venv/base
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not real_model"
+
+test-real: .venv/dev
+	$(BIN)/pytest -m real_model
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: .venv/base
+	$(BIN)/python -m benchmarks.race --data $(DATA) $(FLAGS)
+	$(BIN)/python -m benchmarks.precision --data $(DATA)
+
+# These two use the Python at hand, which needs only torch and transformers (and pytest).
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/engine
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.engine
+
+# torch goes first, so that no other package pulls in another build of it.
+.venv/base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	$(PIP) --editable ".[dev,peft,quantization,deepspeed]"
+	touch $@

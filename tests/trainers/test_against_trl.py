@@ -1,0 +1,110 @@
+import dataclasses
+import inspect
+
+import pytest
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+
+import trl_ext
+from tests.text import make_rows
+from tests.tiny import relative_error
+from tests.training import SETTINGS, assert_same_update, build, logged, save_tiny, weights
+from trl_ext import InputError
+
+ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0, "lr_scheduler_type": "linear"}
+LORA = {"r": 4, "target_modules": "all-linear"}
+CASES = [
+    ("DPO", "pair", {}),
+    ("DPO", "chat_pair", ADAM),
+    ("DPO", "chat_pair", {"peft_config": LORA}),
+    ("DPO", "pair", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+    ("DPO", "pair", {"max_length": 18, "beta": 0.5}),
+    ("SFT", "text", {}),
+    ("SFT", "completion", {"loss_type": "dft", "learning_rate": 5.0}),
+    ("SFT", "completion", {"completion_only_loss": False}),
+    ("SFT", "chat_completion", ADAM),
+    ("SFT", "messages", {"peft_config": LORA}),
+    ("SFT", "messages", {"max_length": 40}),
+]
+
+
+@pytest.mark.parametrize(("method", "kind", "options"), CASES)
+def test_three_steps_equal_trls(method, kind, options, tmp_path):
+    path, runs = save_tiny(tmp_path / "model"), []
+    for library in (trl_ext, trl):
+        adapter = {"peft_config": LoraConfig(**options["peft_config"])} if "peft_config" in options else {}
+        held_out = Dataset.from_list(make_rows(kind, 5, seed=1))
+        trainer = build(
+            method, tmp_path, make_rows(kind, 24), path, library, eval_dataset=held_out, **options | adapter
+        )
+        start = weights(trainer.model)
+        trainer.train()
+        trainer.evaluate()
+        runs.append(trainer)
+    ours, theirs = runs
+    assert len(logged(theirs, "loss")) == 3
+    assert_same_update(weights(ours.model), weights(theirs.model), start, tolerance=1e-3)
+    for key in {key for line in theirs.state.log_history for key in line}:
+        if not any(word in key for word in ("time", "second", "flos")):
+            assert logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-4, abs=1e-5), key
+
+
+def test_the_router_loss_equals_trls_where_nothing_is_shared(tmp_path):
+    path = save_tiny(tmp_path / "model", "qwen3_moe", router_aux_loss_coef=0.5)
+    # The last token is never computed here, so TRL gets rows without the unscored one that ours end with.
+    rows = [
+        {"input_ids": list(range(start, start + 12)), "labels": [*range(start, start + 11), -100]} for start in (10, 30)
+    ]
+    ours = build("SFT", tmp_path, rows, path)
+    theirs = build("SFT", tmp_path, [{"input_ids": row["input_ids"][:10]} for row in rows], path, trl)
+    plain = build("SFT", tmp_path, rows, path, router_aux_loss_coef=0.0)
+    for trainer in (ours, theirs, plain):
+        trainer.train()
+    assert logged(ours, "aux_loss") == pytest.approx(logged(theirs, "aux_loss"), rel=1e-5)
+    assert logged(ours, "loss")[0] == pytest.approx(logged(plain, "loss")[0] + 0.5 * logged(ours, "aux_loss")[0])
+    routers = [trainer.model.model.layers[0].mlp.gate.weight for trainer in (ours, plain)]
+    assert relative_error(*routers) > 1e-4
+
+
+def default_of(field):
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method):
+    ours = {field.name: field for field in dataclasses.fields(getattr(trl_ext, f"{method}Config"))}
+    inherited = {field.name for field in dataclasses.fields(trl.SFTConfig.__mro__[-2])}
+    classes = [*getattr(trl_ext, f"{method}Trainer").__mro__[:-2]]
+    modules = {inspect.getmodule(cls) for cls in classes} | {trl_ext.trainers.setup}
+    source = "".join(inspect.getsource(module) for module in modules)
+    for field in dataclasses.fields(getattr(trl, f"{method}Config")):
+        assert default_of(ours[field.name]) == default_of(field), field.name
+        if field.name not in inherited and not {"refused", "needless"} & ours[field.name].metadata.keys():
+            assert f".{field.name}" in source or f'"{field.name}"' in source, field.name
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_constructor_arguments_stand_in_trls_order(method):
+    ours, theirs = (
+        list(inspect.signature(getattr(library, f"{method}Trainer")).parameters) for library in (trl_ext, trl)
+    )
+    assert ours[: len(theirs)] == theirs
+
+
+def test_refused_options_are_named():
+    refused = [field for field in dataclasses.fields(trl_ext.DPOConfig) if field.metadata.get("refused")]
+    assert refused
+    for field in refused:
+        with pytest.raises(InputError, match=f"`{field.name}` is not supported"):
+            trl_ext.DPOConfig(**{field.name: not field.default if isinstance(field.default, bool) else 0.125})
+
+
+def test_a_trl_config_is_accepted(tmp_path):
+    path, rows = save_tiny(tmp_path / "model"), make_rows("pair")
+    trainer = trl_ext.DPOTrainer(path, args=trl.DPOConfig(str(tmp_path), beta=0.3, **SETTINGS), train_dataset=rows)
+    assert isinstance(trainer.args, trl_ext.DPOConfig) and trainer.args.beta == 0.3
+    with pytest.raises(InputError, match="activation_offloading"):
+        trl_ext.DPOTrainer(path, args=trl.DPOConfig(activation_offloading=True, **SETTINGS), train_dataset=rows)
+    with pytest.raises(InputError, match="`packing` is set in the SFTConfig"):
+        trl_ext.DPOTrainer(path, args=trl.SFTConfig(packing=True, **SETTINGS), train_dataset=rows)

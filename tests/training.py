@@ -1,0 +1,72 @@
+"""Build and run trainers on tiny models."""
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+
+import trl_ext
+from tests.text import make_rows, tiny_tokenizer
+from tests.tiny import relative_error, tiny_model
+
+# Plain SGD without clipping, because Adam and clipping both hide the scale of a gradient.
+SETTINGS = {
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "max_grad_norm": 0.0,
+    "lr_scheduler_type": "constant",
+    "num_train_epochs": 1,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "use_cpu": True,
+    "bf16": False,
+}
+KINDS = {"SFT": "chat_completion", "DPO": "chat_pair"}
+ARGUMENTS = ("ref_model", "eval_dataset", "peft_config", "callbacks", "formatting_func", "quantization_config")
+
+
+def build(method, folder, rows=None, model=None, library=trl_ext, tokenizer=None, **options):
+    arguments = {name: options.pop(name) for name in ARGUMENTS if name in options}
+    rows = make_rows(KINDS[method]) if rows is None else rows
+    return getattr(library, f"{method}Trainer")(
+        model=tiny_model() if model is None else model,
+        args=getattr(library, f"{method}Config")(str(folder), **SETTINGS | options),
+        train_dataset=Dataset.from_list(rows) if isinstance(rows, list) else rows,
+        processing_class=tokenizer or tiny_tokenizer(),
+        **arguments,
+    )
+
+
+def trained(*arguments, **options):
+    trainer = build(*arguments, **options)
+    trainer.train()
+    return trainer
+
+
+def save_tiny(folder, name="llama", **overrides):
+    tiny_model(name, **overrides).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def logged(trainer, key):
+    return [line[key] for line in trainer.state.log_history if key in line]
+
+
+def assert_same_update(got, want, start=None, tolerance=1e-4):
+    """Compares what training changed, which is a far sharper test than comparing the weights."""
+    start = weights(tiny_model()) if start is None else start
+    assert relative_error(got - start, want - start) < tolerance
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            control.should_save = control.should_training_stop = True
