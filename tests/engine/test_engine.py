@@ -75,9 +75,10 @@ def test_gradient_checkpointing(name, reentrant):
     assert_matches_plain(Engine(model), random_tree(1))
 
 
+@pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("budget", [1, 40])
-def test_a_tree_over_the_budget_is_split_with_the_same_result(budget):
-    assert_matches_plain(Engine(tiny_model()), random_tree(2), budget=budget)
+def test_a_tree_over_the_budget_is_split_with_the_same_result(budget, tied):
+    assert_matches_plain(Engine(tiny_model(tie_word_embeddings=tied)), random_tree(2), budget=budget)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])

@@ -41,6 +41,7 @@ def results(folder):
         {key: value for key, value in json.loads(line).items() if not any(w in key for w in ("time", "second", "flos"))}
         for line in lines
     ]
+    metrics[0].pop("rewards/accuracies", None)  # in the first step all pairs tie, and rounding picks the winners
     return load_file(file), metrics
 
 

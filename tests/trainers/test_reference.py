@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
+from transformers import FalconConfig, FalconForCausalLM
 
 from tests.text import OTHER_END, make_rows, tiny_tokenizer
-from tests.tiny import plain_logps, tiny_model
+from tests.tiny import VOCABULARY, plain_logps, tiny_model
 from tests.training import assert_same_update, build, logged, save_tiny, trained, weights
 from trl_ext import InputError
 from trl_ext.step.batch import Step
@@ -56,7 +57,16 @@ def test_the_loss_against_an_explicit_reference(smoothing, tmp_path):
     [
         lambda: tiny_model(attention_dropout=0.1),
         lambda: tiny_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1),
-        lambda: tiny_model("falcon", attention_dropout=0.1, hidden_dropout=0.1, head_dim=None),
+        lambda: FalconForCausalLM(
+            FalconConfig(
+                hidden_size=32,
+                num_attention_heads=4,
+                num_hidden_layers=1,
+                vocab_size=VOCABULARY,
+                attention_dropout=0.1,
+                hidden_dropout=0.1,
+            )
+        ),
         lambda: trained_adapter(lora_dropout=0.1),
     ],
 )

@@ -30,7 +30,7 @@ def metrics(folder):
 
 
 def forget_cache(tmp_path):
-    shutil.rmtree(tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # a stream has none
 
 
 @pytest.mark.parametrize("stop", [3, 4])  # at the end of an epoch, and inside one with metrics not yet logged

@@ -81,3 +81,22 @@ def test_evaluation_does_not_depend_on_its_batch_size(method, tmp_path):
     )
     for key in ("eval_loss", "eval_entropy", "eval_mean_token_accuracy"):
         assert one[key] == pytest.approx(other[key], rel=1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("budget", [None, 1])
+def test_bf16_casts_kept_across_packs_lose_no_gradient(budget, reentrant, tmp_path):
+    options = {"activation_checkpointing_kwargs": {"use_reentrant": reentrant}, "max_tokens_per_pack": budget}
+    half, exact = (
+        trained(
+            "DPO",
+            tmp_path,
+            bf16=bf16,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=4,
+            max_steps=2,
+            **options,
+        )
+        for bf16 in (True, False)
+    )
+    assert_same_update(weights(half.model), weights(exact.model), tolerance=0.05)

@@ -78,7 +78,7 @@ def parse(groups: dict[str, dict[str, Option]], argv: list[str], prog: str, desc
         title: make_dataclass(title, [option.for_tyro() for option in group.values()], namespace={"__doc__": " "})
         for title, group in groups.items()
     }
-    parsed = tyro.cli(
+    parsed: Any = tyro.cli(
         make_dataclass("Options", list(sections.items())),
         prog=prog,
         description=f"{description}\n\n--config FILE.yaml reads options from a file. Flags override it.",

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,13 +64,8 @@ def command_line(
         for_adapter = [name for name in values if name.startswith("lora_") or name in ("use_dora", "use_rslora")]
         if for_adapter and not values.get("use_peft"):
             raise InputError(f"`--{for_adapter[0]}` needs `--use_peft`.")
-        try:
-            data_arguments, config, model_config = (
-                cls(**{name: values[name] for name in names if name in values})
-                for cls, names in ((DataArguments, data), (config_class, training), (ModelConfig, model))
-            )
-        except ValueError as error:
-            raise InputError(str(error)) from error
+        data_arguments, model_config = _build(DataArguments, values), _build(ModelConfig, values)
+        config = _build(config_class, values)
         config.model_init_kwargs = {
             "revision": model_config.model_revision,
             "attn_implementation": model_config.attn_implementation,
@@ -78,6 +73,13 @@ def command_line(
             **(config.model_init_kwargs or {}),
         }
         yield data_arguments, config, model_config
+
+
+def _build(cls: type, values: dict[str, Any]) -> Any:
+    try:
+        return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})
+    except ValueError as error:
+        raise InputError(str(error)) from error
 
 
 def _group(

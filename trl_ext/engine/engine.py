@@ -71,6 +71,11 @@ class Engine:
         """The context for `score` and its backward pass. Outside it the model is as it was found."""
         return tree_attention_in(self.model) if self.uses_trees else nullcontext()
 
+    def keeping_casts(self) -> AbstractContextManager[Any]:
+        """Cast each weight to half precision once for several packs. Weights and grad mode must stay as they are."""
+        # Autocast drops its casts when its outermost context ends, even a disabled one.
+        return torch.autocast(self.device.type, enabled=False) if self.autocast else nullcontext()
+
     def score(
         self, sequences: list[TokenSequence], *, stats: bool = False, router_loss: bool = False, most_scored: int = 0
     ) -> Scores:
@@ -86,7 +91,11 @@ class Engine:
         nodes, targets_once = to_device(distinct >> 32, self.device), to_device(distinct & 0xFFFFFFFF, self.device)
         options = {"output_router_logits": router_loss} if hasattr(self.config, "output_router_logits") else {}
         most_scored = max(most_scored, len(distinct))
-        with scoring_head(self.model, self._transform, nodes, targets_once, stats=stats, most_scored=most_scored):
+        # On a CPU, fresh memory for vocabulary-sized gradients is a tenth of a step. Wrappers must see each gradient.
+        in_place = self.device.type == "cpu" and self.wrapped is self.model
+        with scoring_head(
+            self.model, self._transform, nodes, targets_once, stats=stats, most_scored=most_scored, in_place=in_place
+        ):
             output = self._forward(**layout.inputs, **options)
         table = output.logits.to(self.device).index_select(0, to_device(copies, self.device))
         balance = getattr(output, "aux_loss", None)

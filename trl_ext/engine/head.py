@@ -1,6 +1,6 @@
 """Make a model's forward pass return scores in place of logits, and then leave it as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from math import ceil
 from typing import Any
@@ -15,7 +15,14 @@ LOGITS_PER_CHUNK = 2**24
 
 @contextmanager
 def scoring_head(
-    model: nn.Module, transform: LogitTransform | None, nodes: Tensor, targets: Tensor, *, stats: bool, most_scored: int
+    model: Any,
+    transform: LogitTransform | None,
+    nodes: Tensor,
+    targets: Tensor,
+    *,
+    stats: bool,
+    most_scored: int,
+    in_place: bool,
 ) -> Iterator[None]:
     """While open, `model(...).logits` is the score table of `targets`, each predicted at its flat index in `nodes`.
 
@@ -23,7 +30,7 @@ def scoring_head(
     largest number of targets on any process: it fixes the number of chunks, and so of collectives, for all.
     Without a `transform` the head is not understood, and the model's own logits are used.
     """
-    chunks = ceil(most_scored * model.config.get_text_config(decoder=True).vocab_size / LOGITS_PER_CHUNK)  # type: ignore
+    chunks = ceil(most_scored * model.config.get_text_config(decoder=True).vocab_size / LOGITS_PER_CHUNK)
     tables: list[Tensor] = []
 
     def select(states: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,18 +49,35 @@ def scoring_head(
         # First among the hooks, since DDP and DeepSpeed find the backward graph through the output.
         stack.enter_context(model.register_forward_hook(hand_back, prepend=True))
         if transform is not None:
-            head = model.get_output_embeddings()  # type: ignore[operator]
+            head = model.get_output_embeddings()
             project = head.forward
             is_plain = type(head) is nn.Linear and "forward" not in vars(head)
 
             def forward(hidden: Tensor) -> Tensor:
                 if is_plain:
-                    return score_linear(head, *select(hidden), transform, stats)
+                    return score_linear(head, *select(hidden), transform, stats, in_place)
                 return score_in_chunks(project, *select(hidden), transform, stats, chunks)
 
             stack.enter_context(_replaced_forward(head, forward))
             stack.enter_context(head.register_forward_hook(set_aside))
+        if in_place:
+            stack.enter_context(_sparse_embedding_gradient(model))
         yield
+
+
+@contextmanager
+def _sparse_embedding_gradient(model: Any) -> Iterator[None]:
+    """Spare a vocabulary-sized gradient of zeros, where there is a dense one for the few rows to be added to."""
+    embedding = model.get_input_embeddings()
+    if not isinstance(embedding, nn.Embedding) or embedding.sparse:
+        yield
+        return
+    is_tied = embedding.weight is getattr(model.get_output_embeddings(), "weight", None)
+    embedding.sparse = is_tied or embedding.weight.grad is not None
+    try:
+        yield
+    finally:
+        embedding.sparse = False
 
 
 @contextmanager
@@ -69,12 +93,12 @@ def _replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
             module.forward = earlier
 
 
-def measure_transform(model: nn.Module, run: Any, positions: int) -> LogitTransform | None:
+def measure_transform(model: Any, run: Callable[[], Any], positions: int) -> LogitTransform | None:
     """Find what the model does to its head's output by feeding it known values. `run` is a plain forward pass.
 
     Models keep their scale and cap under many config names, and some in none. Returns `None` if it is anything else.
     """
-    head = model.get_output_embeddings()  # type: ignore[operator]
+    head = model.get_output_embeddings()
     if head is None:
         return None
     small, huge = 2.0**-10, 2.0**20

@@ -44,12 +44,14 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def score_linear(
-    head: torch.nn.Linear, hidden: Tensor, targets: Tensor, transform: LogitTransform, stats: bool
+    head: torch.nn.Linear, hidden: Tensor, targets: Tensor, transform: LogitTransform, stats: bool, in_place: bool
 ) -> Tensor:
-    """The score table of a plain linear head, one slice of the vocabulary at a time."""
-    dtype = compute_dtype(head.weight)
+    """The score table of a plain linear head, one slice of the vocabulary at a time.
+
+    With `in_place`, the weight's gradient is added straight to any that it has, unseen by autograd's hooks.
+    """
     kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
-    return _LinearScores.apply(hidden, head.weight, head.bias, targets, transform, stats, dtype, kept)
+    return _LinearScores.apply(hidden, head.weight, head.bias, targets, transform, stats, in_place, kept)
 
 
 def score_in_chunks(
@@ -129,9 +131,10 @@ class _LinearScores(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         stats: bool,
-        dtype: torch.dtype,
+        in_place: bool,
         kept: int,
     ) -> Tensor:
+        dtype = compute_dtype(weight)
         with torch.autocast(hidden.device.type, enabled=False):
             # The target's logit matters most and is cheap, so it is spared the rounding of half precision.
             exact = (hidden.float() * weight[targets].float()).sum(1)
@@ -145,7 +148,7 @@ class _LinearScores(torch.autograd.Function):
                 logits = transform(raw.to(torch.float32, copy=True))
                 summaries.append(_summarise(_put_targets(logits, tile, targets, target_logits), stats))
             table = _table(summaries, target_logits, len(weight))
-        ctx.transform = transform
+        ctx.transform, ctx.in_place = transform, in_place
         ctx.save_for_backward(hidden, weight, bias, targets, target_logits, table[:, 0].clone(), *kept_tiles)
         return table
 
@@ -156,7 +159,8 @@ class _LinearScores(torch.autograd.Function):
         log_norms = (target_logits - logps)[:, None]
         grad_targets = -grad * logps.expm1() * transform.slope(target_logits)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        adds_in_place = ctx.in_place and ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and not adds_in_place else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for number, tile in enumerate(_tiles(len(hidden), len(weight), hidden.device)):
             weight_WH = weight[tile].to(hidden.dtype)
@@ -168,6 +172,8 @@ class _LinearScores(torch.autograd.Function):
                 grad_bias[tile] = grad_logits.sum(0)
             grad_logits = grad_logits.to(hidden.dtype)
             grad_hidden += grad_logits @ weight_WH
-            if grad_weight is not None:
+            if adds_in_place:
+                weight.grad[tile].add_(grad_logits.T @ hidden)
+            elif grad_weight is not None:
                 grad_weight[tile] = grad_logits.T @ hidden
         return grad_hidden.to(ctx.hidden_dtype), grad_weight, grad_bias, None, None, None, None, None

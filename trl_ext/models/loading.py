@@ -90,3 +90,10 @@ def raise_trainable_to_float32(model: Any) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
             parameter.data = parameter.data.float()
+
+
+def keep_quantised_layers_differentiable(model: Any) -> None:
+    """On some CPUs, one pass in eval mode makes bitsandbytes repack a layer for good, into a form with no gradient."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False

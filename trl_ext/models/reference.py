@@ -30,7 +30,7 @@ class Reference:
         self.policy_has_moved = False
         self.fingerprint = ""
         self._is_given = given is not None
-        self._second = given
+        self._second: Any = given
         self._swapped: weights.Weights | None = None
         self._origin = policy.name_or_path
         self._load_options = load_options

@@ -12,7 +12,16 @@ from torch import Tensor, nn
 Weights = dict[str, Tensor]
 
 # Config entries that saving, loading or the trainer change, and that no log-probability depends on.
-INCIDENTAL = ("_name_or_path", "_version", "_token_id", "use_cache", "architectures", "dtype", "inference_mode")
+INCIDENTAL = (
+    "_name_or_path",
+    "_version",
+    "_token_id",
+    "use_cache",
+    "architectures",
+    "dtype",
+    "inference_mode",
+    "auto_mapping",
+)
 
 
 def is_partitioned(model: nn.Module) -> bool:

@@ -67,7 +67,7 @@ class StepRunner:
             return whole
 
     def _score_all(self, step: Step, plan: Plan, stats: bool) -> Scores:
-        with torch.no_grad():
+        with torch.no_grad(), self.engine.keeping_casts():
             return self._gather(step, plan, [self._forward(step, hands, stats) for hands in plan.rounds])
 
     def _backward_all(
@@ -75,18 +75,19 @@ class StepRunner:
     ) -> list[tuple[Pack, Scores]]:
         accelerator, parts = self.accelerator, []
         is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-        for number, hands in enumerate(plan.rounds, 1):
-            # DeepSpeed steps the optimiser inside `backward` whenever this is set.
-            accelerator.sync_gradients = is_last = number == len(plan.rounds)
-            with nullcontext() if is_last or is_deepspeed else accelerator.no_sync(self.engine.wrapped):
-                pack, scores = self._forward(step, hands, stats)
-                loss = share(pack, scores) if pack else 0 * scores.logps.sum()
-                if scores.router_loss is not None:
-                    loss = loss + scores.router_loss * (self.router_weight / _count_packs(plan) if pack else 0)
-                # Back ends average over processes, and shares must be summed.
-                options = {"scale_wrt_gas": False} if is_deepspeed else {}
-                accelerator.backward(loss * accelerator.num_processes, **options)
-            parts.append((pack, scores.detach()))
+        with self.engine.keeping_casts():
+            for number, hands in enumerate(plan.rounds, 1):
+                # DeepSpeed steps the optimiser inside `backward` whenever this is set.
+                accelerator.sync_gradients = is_last = number == len(plan.rounds)
+                with nullcontext() if is_last or is_deepspeed else accelerator.no_sync(self.engine.wrapped):
+                    pack, scores = self._forward(step, hands, stats)
+                    loss = share(pack, scores) if pack else 0 * scores.logps.sum()
+                    if scores.router_loss is not None:
+                        loss = loss + scores.router_loss * (self.router_weight / _count_packs(plan) if pack else 0)
+                    # Back ends average over processes, and shares must be summed.
+                    options = {"scale_wrt_gas": False} if is_deepspeed else {}
+                    accelerator.backward(loss * accelerator.num_processes, **options)
+                parts.append((pack, scores.detach()))
         return parts
 
     def _forward(self, step: Step, hands: list[Pack], stats: bool) -> tuple[Pack, Scores]:

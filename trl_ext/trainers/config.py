@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from trl_ext.errors import InputError, did_you_mean, logger
 
@@ -54,6 +56,7 @@ class BaseConfig(TrainingArguments):
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to `from_pretrained`.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     bf16: bool | None = option(None, "Compute in bf16. None does so on accelerators that support it.")
+    activation_checkpointing: bool | None = option(None, "Trade a third more compute for memory. None means on.")
     logging_steps: float = option(10, "Log after this many steps, or after this share of them if below 1.")
 
     padding_free: bool = needless(False, NO_PADDING)
@@ -103,6 +106,9 @@ class BaseConfig(TrainingArguments):
         self.require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "positive")
         self.require("max_steps", self.max_steps != 0, "positive, or -1 to go by epochs")
         self.require("model_init_kwargs", not isinstance(self.model_init_kwargs, str), "a JSON object")
+        self.require("output_dir", not Path(self.output_dir).is_file(), "a folder")
+        for name in self.report_to:
+            self.require_one_of("report_to", tuple(INTEGRATION_TO_CALLBACK), name)
         self.require_one_of("truncation_mode", ("keep_start", "keep_end"))
         self.require_one_of("train_sampling_strategy", ("random", "sequential"))
         steps_in_backward = "lomo" in self.optim.value or "layerwise" in self.optim.value
@@ -126,8 +132,9 @@ class BaseConfig(TrainingArguments):
         if not holds:
             raise InputError(f"`{name}` must be {what}, not {getattr(self, name)!r}.")
 
-    def require_one_of(self, name: str, choices: tuple[str, ...]) -> None:
-        if (value := getattr(self, name)) not in choices:
+    def require_one_of(self, name: str, choices: tuple[str, ...], item: str | None = None) -> None:
+        """`item` is one member of an option that is a list."""
+        if (value := item or getattr(self, name)) not in choices:
             raise InputError(
                 f"`{name}` must be one of {', '.join(choices)}, not {value!r}.{did_you_mean(str(value), choices)}"
             )

@@ -41,6 +41,7 @@ def load_policy(
     if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
         raise InputError("Quantised weights cannot be trained. Add an adapter, with `--use_peft` or `peft_config`.")
     loading.check_adapters(model)
+    loading.keep_quantised_layers_differentiable(model)
     if args.float32_weights and args.deepspeed_plugin is None:  # DeepSpeed keeps its own float32 copy
         loading.raise_trainable_to_float32(model)
     return model, processing_class
