@@ -4,7 +4,7 @@ BIN := .venv/bin
 DATA ?= ../shared/data
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-real test-gpu lint format bench bench-gpu
+.PHONY: quickstart test test-real test-gpu lint format bench bench-data bench-gpu
 
 quickstart: .venv/base
 	$(BIN)/python examples/quickstart.py
@@ -28,6 +28,9 @@ format: .venv/dev
 bench: .venv/base
 	$(BIN)/python -m benchmarks.race --data $(DATA) $(FLAGS)
 	$(BIN)/python -m benchmarks.precision --data $(DATA)
+
+bench-data: .venv/base
+	$(BIN)/python -m benchmarks.data
 
 # These two use the Python at hand, which needs only torch and transformers (and pytest).
 test-gpu:

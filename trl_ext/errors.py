@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from types import ModuleType
@@ -16,6 +17,11 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the closest known word, with a leading space, or nothing."""
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean `{prefix}{close[0]}`?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Escape what would let quoted data move the cursor, set colours or reorder a line."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

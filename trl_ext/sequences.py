@@ -1,9 +1,13 @@
 """What the data layer hands to the engine."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,7 @@ class Example:
 
     sequences: tuple[TokenSequence, ...]
     row: int  # in its source, counted from 1
+    source: str | None = None  # in a mixture
 
 
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
@@ -50,3 +55,9 @@ def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch

@@ -135,7 +135,9 @@ def test_the_command_trains_evaluates_and_prints_only_its_result(tmp_path, capsy
     flags = (
         f"--dataset_name {tmp_path}/data --output_dir {tmp_path}/run --learning_rate 1e-3 --eval_strategy epoch --json"
     )
-    main(["dpo", "--model_name_or_path", save_tiny(tmp_path / "model"), *flags.split()])
+    model = save_tiny(tmp_path / "model")
+    capsys.readouterr()
+    main(["dpo", "--model_name_or_path", model, *flags.split()])
     result = json.loads(capsys.readouterr().out)
     assert result["steps"] == 3 and result["eval_rewards/accuracies"] == 1
 

@@ -7,9 +7,9 @@ import trl
 from datasets import Dataset
 
 from tests import text
+from tests.reading import checked
 from tests.text import assistant, tiny_tokenizer, user
 from trl_ext.data.encoding import Encoder, EncodingOptions
-from trl_ext.data.examples import Reader
 from trl_ext.data.problems import RowError, UnusableRow
 
 END = "<|im_end|>"
@@ -17,7 +17,7 @@ TWO_TURNS = [user("what"), assistant("<think>sea</think>blue"), user("why"), ass
 
 
 def encode(row, tokenizer=None, **options):
-    values = Reader("preference" if "chosen" in row else "sft").check(row)
+    values = checked(row, "preference" if "chosen" in row else "sft")
     (result,) = Encoder(tokenizer or tiny_tokenizer(), EncodingOptions(**options)).encode([values])
     if isinstance(result, RowError):
         raise result
@@ -213,3 +213,10 @@ def test_rows_that_are_already_tokens():
 def test_what_cannot_be_honoured_is_refused(row, options, words):
     with pytest.raises(RowError, match=words):
         encode(row, **options)
+
+
+def test_every_turn_is_trained_once_where_the_last_one_ends_with_another_token():
+    tokenizer = tiny_tokenizer((Path(trl.__file__).parent / "chat_templates/gptoss.jinja").read_text(encoding="utf-8"))
+    tokenizer.add_tokens(["<|start|>", "<|message|>", "<|channel|>", "<|end|>", "<|return|>"])
+    everything = "".join(labelled({"messages": [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]}, tokenizer))
+    assert [everything.count(part) for part in ("Q1", "A1", "A1<|return|>", "Q2", "A2<|return|>")] == [1] * 5

@@ -17,6 +17,7 @@ from trl_ext.engine import Engine
 from trl_ext.engine.attention import fused
 from trl_ext.engine.attention.spans import Reach, Spans
 from trl_ext.engine.tree import fold
+from trl_ext.sequences import TokenSequence
 
 FUSED = ["llama", "gpt2", "mistral", "gemma3_text", "llama4_text"]
 
@@ -66,6 +67,9 @@ def test_float32_on_cuda_is_exact(name):
     engine = Engine(tiny_model(name).cuda())
     assert engine.uses_trees
     assert_matches_plain(engine, random_tree(0, longest_branch=120))
+    # 64 keys make the mask's strides look aligned, while the shorter branches' corners of it are not.
+    rows = [[*range(10, 30), *[token] * length] for token, length in ((5, 9), (6, 45), (7, 14))]
+    assert_matches_plain(engine, [TokenSequence.of(row, [1] * len(row)) for row in rows])
 
 
 @pytest.mark.gpu

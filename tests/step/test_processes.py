@@ -64,18 +64,22 @@ def test_two_processes_equal_one(backend, tmp_path):
             assert got_line == pytest.approx(want_line, rel=1e-3, abs=1e-5), case
 
 
-def test_an_error_in_one_process_ends_both_with_its_message(tmp_path):
-    (tmp_path / "fail.py").write_text(
-        f"""
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("trainer = build('SFT', folder); trainer.normaliser = lambda step: 1 / (1 - rank)", "division by zero"),
+        ("trainer = build('SFT', folder, make_rows('text', seed=rank))", "different rows"),
+    ],
+)
+def test_a_fault_in_one_process_ends_both_with_its_message(fault, words, tmp_path):
+    script = f"""
 import os, sys
 sys.path.insert(0, {str(Path.cwd())!r})
-from tests.training import build
-trainer = build("SFT", {str(tmp_path)!r}, per_device_train_batch_size=2)
-if os.environ["RANK"] == "1":
-    trainer.batch_loss = lambda batch: 1 / 0
+from tests.training import build, make_rows
+folder, rank = {str(tmp_path)!r}, int(os.environ["RANK"])
+{fault}
 trainer.train()
-""",
-        encoding="utf-8",
-    )
+"""
+    (tmp_path / "fail.py").write_text(script, encoding="utf-8")
     done = launch(tmp_path / "fail.py", cache=tmp_path / "cache")
-    assert done.returncode != 0 and "division by zero" in done.stderr
+    assert done.returncode != 0 and words in done.stderr

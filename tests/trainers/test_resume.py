@@ -5,6 +5,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
 from tests.text import make_rows
 from tests.tiny import tiny_model
@@ -108,3 +109,32 @@ def test_an_old_checkpoint_goes_only_once_its_successor_is_whole(tmp_path, monke
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
     assert checkpoints.find(True, tmp_path).name == "checkpoint-4"
     assert json.loads((tmp_path / "run.json").read_bytes())["status"] == "failed"
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_neox"])
+def test_weights_that_are_saved_under_other_names_come_back(name, tmp_path):
+    options = RUN | {"model": save_tiny(tmp_path / "model", name)}
+    unbroken = trained("SFT", tmp_path / "unbroken", **options)
+    stopped = trained("SFT", tmp_path, callbacks=[StopAt(3)], **options)
+    assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3")), weights(stopped.model))
+    assert torch.equal(
+        weights(trained("SFT", tmp_path, resume_from_checkpoint=True, **options).model), weights(unbroken.model)
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"rows": make_rows("chat_pair", seed=1)}, "other data"),
+        ({"gradient_accumulation_steps": 1}, "rows_per_step was 4 and is 2"),
+        ({"seed": 1}, "seed"),
+        ({"sync_ref_model": False}, "sync_ref_model=True"),
+        ({"resume_from_checkpoint": None}, "of an earlier run"),
+    ],
+)
+def test_what_would_not_be_the_same_run_is_refused(change, words, tmp_path):
+    trained("DPO", tmp_path, callbacks=[StopAt(2)], **RUN, **SYNC)
+    before = metrics(tmp_path), (tmp_path / "run.json").read_bytes()
+    with pytest.raises(InputError, match=words):
+        trained("DPO", tmp_path, **RUN | SYNC | {"resume_from_checkpoint": True} | change)
+    assert before == (metrics(tmp_path), (tmp_path / "run.json").read_bytes())

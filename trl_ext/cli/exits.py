@@ -1,8 +1,9 @@
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, printable
 
 
 @contextmanager
@@ -10,8 +11,11 @@ def clean_exit() -> Iterator[None]:
     """Exit with 2 if the input is wrong and 1 if the system is, without a traceback. A bug keeps its traceback."""
     try:
         yield
+    except BrokenPipeError:  # as in `trl-ext data show ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

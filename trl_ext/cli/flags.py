@@ -33,6 +33,11 @@ class Option:
         return any((typing.get_origin(member) or member) is kind for member in self.members)
 
     @property
+    def takes_json(self) -> bool:
+        items = [typing.get_args(member)[0] for member in self.members if typing.get_origin(member) is list]
+        return self.allows(dict) or any(typing.get_origin(item) is dict for item in items)
+
+    @property
     def default(self) -> Any:
         value = self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
         return value.value if isinstance(value, Enum) else value
@@ -41,7 +46,7 @@ class Option:
         """One plain type in place of the unions that configs accept in Python."""
         lists = [member for member in self.members if typing.get_origin(member) is list]
         if lists and (self.field.name != "debug"):
-            kind = lists[0]
+            kind = list[str] if self.takes_json else lists[0]
         else:
             kind = next((kind for kind in (bool, int, float) if self.allows(kind) and not self.allows(str)), str)
         default = self.default
@@ -51,7 +56,8 @@ class Option:
             default = [default]
         text = "Required." if default is MISSING else ""
         hint = tyro.conf.arg(
-            help=f"{self.field.metadata.get('help', '')} {text}".strip(), metavar="JSON" if self.allows(dict) else None
+            help=f"{self.field.metadata.get('help', '')} {text}".strip(),
+            metavar="JSON" if self.takes_json and self.field.name != "columns" else None,
         )
         kind = Annotated[kind | None if self.allows(types.NoneType) or default is MISSING else kind, hint]
         return self.field.name, kind, field(default_factory=lambda: None if default is MISSING else default)
@@ -91,7 +97,7 @@ def parse(groups: dict[str, dict[str, Option]], argv: list[str], prog: str, desc
     values = {
         name: value for section in vars(parsed).values() for name, value in vars(section).items() if name in words
     }
-    return {name: _from_json(name, value) if options[name].allows(dict) else value for name, value in values.items()}
+    return {name: _from_json(name, value) if options[name].takes_json else value for name, value in values.items()}
 
 
 def _read_flags(argv: list[str], options: dict[str, Option]) -> Words:
@@ -144,7 +150,9 @@ def _spell(name: str, words: list[str], option: Option) -> list[str]:
     return [f"--{name}={words[0]}"] if len(words) == 1 else [f"--{name}", *words]
 
 
-def _from_json(name: str, value: str | None) -> Any:
+def _from_json(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_json(name, item) for item in value]
     if value is None or not value.lstrip().startswith("{"):
         return value  # some of these also take a path
     try:

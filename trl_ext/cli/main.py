@@ -1,5 +1,6 @@
 """`trl-ext COMMAND ...`. A command's module is imported only when it is run, so that help is instant."""
 
+import io
 import sys
 
 from trl_ext import __version__
@@ -7,24 +8,34 @@ from trl_ext.cli.exits import clean_exit
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.methods import METHODS
 
+COMMANDS = {name: method.summary for name, method in METHODS.items()} | {
+    "data": "Convert, check, show or prepare training data"
+}
+
 
 def main(argv: list[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # a pipe on Windows is not UTF-8
     with clean_exit():
         if command in ("-h", "--help"):
             print(_help())
         elif command == "--version":
             print(__version__)
+        elif command == "data":
+            from trl_ext.cli import data
+
+            data.main(flags)
         elif command in METHODS:
             from trl_ext.cli.train import train
 
             train(command, flags)
         else:
-            raise InputError(f"There is no command `{command}`.{did_you_mean(command, METHODS)} See `trl-ext --help`.")
+            raise InputError(f"There is no command `{command}`.{did_you_mean(command, COMMANDS)} See `trl-ext --help`.")
 
 
 def _help() -> str:
-    commands = "\n".join(f"  {name:<10}{method.summary}" for name, method in METHODS.items())
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: trl-ext COMMAND [OPTIONS]\n\nPost-train language models.\n\n"
         f"commands:\n{commands}\n\n`trl-ext COMMAND --help` lists a command's options."

@@ -4,45 +4,20 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 from trl import ModelConfig
 
+from trl_ext.cli.data_arguments import DataArguments
 from trl_ext.cli.exits import clean_exit
 from trl_ext.cli.flags import Option, options_of, parse
-from trl_ext.data import load_dataset
 from trl_ext.errors import InputError
-from trl_ext.trainers.config import BaseConfig, option
+from trl_ext.trainers.config import BaseConfig
 
 Config = TypeVar("Config", bound=BaseConfig)
-
-
-@dataclass
-class DataArguments:
-    dataset_name: str = field(metadata={"help": "A file, a folder or a data set on the Hub."})
-    dataset_config: str | None = option(None, "The configuration of a Hub data set.")
-    dataset_train_split: str = option("train", "The split to train on.")
-    dataset_test_split: str = option("test", "The split to evaluate on.")
-    dataset_streaming: bool = option(False, "Read the data as training goes. Needs `max_steps`.")
-    eval_dataset_name: str | None = option(None, "Evaluation data, if it is not a split of `dataset_name`.")
-
-    def load_train(self) -> Any:
-        return self._load(self.dataset_name, self.dataset_train_split)
-
-    def load_eval(self, config: BaseConfig) -> Any:
-        """The evaluation data, or `None` if `config` asks for no evaluation."""
-        if not (self.eval_dataset_name or config.do_eval or config.eval_on_start):
-            return None
-        if not self.eval_dataset_name and Path(self.dataset_name).is_file():
-            raise InputError("A single file has no evaluation split. Name one with `--eval_dataset_name`.")
-        return self._load(self.eval_dataset_name or self.dataset_name, self.dataset_test_split)
-
-    def _load(self, name: str, split: str) -> Any:
-        config = self.dataset_config if name == self.dataset_name else None
-        return load_dataset(name, config=config, split=split, streaming=self.dataset_streaming)
 
 
 @contextmanager

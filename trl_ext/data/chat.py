@@ -35,20 +35,32 @@ class Chat:
         self._control_token = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
 
     @cached_property
-    def _ending(self) -> tuple[str | None, str]:
-        """The token that ends a reply, and what the template writes after it."""
+    def _tails(self) -> tuple[str, str]:
+        """What the template writes after a reply: if it is the last turn, and if a question follows."""
         render, exchange = self.renderer({}), [say("user", "Hello"), say("assistant", MARKER)]
         try:
-            last, followed = render(exchange), render([*exchange, say("user", "Thanks")])
+            last, followed = render(exchange), render([*exchange, say("user", MARKER)])
         except RowError as error:
             raise InputError(f"A short conversation cannot be rendered: {error}") from None
-        if MARKER not in last:
-            raise InputError("The chat template leaves out the text of assistant turns. Set `chat_template_path`.")
-        tail = last.rpartition(MARKER)[2]
+        if MARKER not in last or followed.count(MARKER) < 2:
+            raise InputError("The chat template leaves out the text of some turns. Set `chat_template_path`.")
+        return last.rpartition(MARKER)[2], followed.split(MARKER)[-2]
+
+    @cached_property
+    def _closing_tokens(self) -> list[str]:
+        """Some templates end the last turn with one token, and earlier turns with another."""
+        if (last := self._ending[0]) is None:
+            return []
+        return [last] if last in self._tails[1] else [last, *self._control_token.findall(self._tails[1])[:1]]
+
+    @cached_property
+    def _ending(self) -> tuple[str | None, str]:
+        """The token that ends a reply, and what the template writes after it."""
+        tail = self._tails[0]
         if not (token := self._control_token.search(tail)):
             return None, tail
         # Some templates close a turn with several tokens. What only the last turn has is not among them.
-        in_every_turn = len(commonprefix([tail, followed.rpartition(MARKER)[2]]))
+        in_every_turn = len(commonprefix(self._tails))
         while token.group() != self.tokenizer.eos_token and (
             following := self._control_token.match(tail, token.end(), in_every_turn)
         ):
@@ -62,13 +74,20 @@ class Chat:
     def renderer(self, row: dict[str, Any]) -> Render:
         options = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {}), "tokenize": False}
 
+        contexts: list[tuple[list[Message], str]] = []  # the two sides of a pair have the same
+
         def render(messages: list[Message], add_generation_prompt: bool = False) -> str:
+            if add_generation_prompt and contexts and contexts[0][0] == messages:
+                return contexts[0][1]
             try:
-                return self.tokenizer.apply_chat_template(
+                text = self.tokenizer.apply_chat_template(
                     messages, add_generation_prompt=add_generation_prompt, **options
                 )
             except Exception as error:  # a template is a program, and may raise anything
                 raise RowError(f"the chat template refuses it: {error}") from None
+            if add_generation_prompt:
+                contexts[:] = [(messages, text)]
+            return text
 
         return render
 
@@ -110,7 +129,7 @@ class Chat:
                     if not any(first <= start < last for first, last in whole.spans):
                         holes.append((start, end))
         starts, ends = [0, *(end for _, end in holes)], [*(start for start, _ in holes), len(whole.text)]
-        return [MarkedText(whole.text, list(zip(starts, ends, strict=True))), *branches]
+        return [MarkedText(whole.text, [*zip(starts, ends, strict=True), *whole.spans]), *branches]
 
     def _serve(self, render: Render, messages: list[Message], context: str, through: str) -> str:
         """The context, and then the last message as the model would have to write it."""
@@ -136,9 +155,8 @@ class Chat:
         marked = render([*messages[:index], stand_in | {"content": MARKER}, *messages[index + 1 :]])
         start = len(commonprefix([whole, marked]))
         end = max(start, len(whole) - len(commonprefix([whole[::-1], marked[::-1]])))
-        token = self._ending[0] or ""
-        found = whole.find(token, end)
-        return start, end if found < 0 else found + len(token)
+        stops = [place + len(token) for token in self._closing_tokens if (place := whole.find(token, end)) >= 0]
+        return start, min(stops, default=end)
 
 
 def ensure_chat_template(tokenizer: Any) -> None:

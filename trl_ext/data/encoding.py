@@ -1,6 +1,7 @@
 """Turn checked rows into token sequences."""
 
 from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from trl_ext.data.chat import Chat, MarkedText
-from trl_ext.data.examples import is_conversational
+from trl_ext.data.examples import CheckedRow, is_conversational
 from trl_ext.data.layouts import Row
-from trl_ext.data.problems import RowError, UnusableRow
-from trl_ext.sequences import TokenSequence, common_prefix_length
+from trl_ext.data.problems import BadRows, RowError, UnusableRow
+from trl_ext.sequences import TokenSequence, batched, common_prefix_length
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,12 @@ class EncodingOptions:
 @dataclass
 class EncodedRow:
     sequences: list[TokenSequence] = field(default_factory=list)
-    tokens_cut: int = 0
+    uncut_lengths: list[int] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)  # things worth telling, which do not stop the row
+
+    @property
+    def tokens_cut(self) -> int:
+        return sum(self.uncut_lengths) - sum(map(len, self.sequences))
 
 
 class Encoder:
@@ -63,6 +68,16 @@ class Encoder:
                     results[index] = error
         return results
 
+    def encode_checked(
+        self, rows: Iterable[CheckedRow], bad_rows: BadRows, batch: int = 512
+    ) -> Iterator[tuple[CheckedRow, EncodedRow]]:
+        for some in batched(rows, batch):
+            for row, result in zip(some, self.encode([row.values for row in some]), strict=True):
+                if isinstance(result, RowError):
+                    bad_rows.add(row.where, result)
+                else:
+                    yield row, result
+
     def prompt_tokens(self, row: Row) -> list[int]:
         """A row's `prompt` as it is given to the model for generation."""
         if is_conversational(row):
@@ -82,7 +97,10 @@ class Encoder:
         if self.options.encoder_decoder and not isinstance(row.get("prompt"), str):
             raise RowError("an encoder-decoder model needs a plain-text `prompt`")
         answers = [row[name] for name in ("completion", "chosen", "rejected") if name in row]
-        if is_conversational(row):
+        if _is_prompt_alone(row):
+            prompt = row["prompt"]
+            texts = [MarkedText(prompt if isinstance(prompt, str) else self.chat.renderer(row)(prompt, True))]
+        elif is_conversational(row):
             texts = self._mark_chat(row, answers, notes)
         elif "text" in row:
             texts = [MarkedText(row["text"], [(0, len(row["text"]))])]
@@ -153,6 +171,12 @@ class Encoder:
         return bisect_left(range(len(tokens)), True, key=lambda index: encoding.token_to_chars(index)[1] > place)
 
     def _finish(self, row: Row, sequences: list[TokenSequence], result: EncodedRow) -> None:
+        if _is_prompt_alone(row):
+            tokens = sequences[0].tokens.tolist() if is_conversational(row) else self.prompt_tokens(row)
+            if (limit := self.options.max_length) and len(tokens) >= limit:
+                raise _no_room(len(tokens), limit)
+            result.sequences, result.uncut_lengths = [TokenSequence.of(tokens, [False] * len(tokens))], [len(tokens)]
+            return
         if "input_ids" in row:
             sequences = [self._from_ids(row)]
         elif not is_conversational(row):
@@ -166,7 +190,7 @@ class Encoder:
         if not any(sequence.num_scored for sequence in sequences):
             raise UnusableRow("it has no token to train on")
         result.sequences = self._truncate(sequences, is_pair="chosen" in row)
-        result.tokens_cut = sum(map(len, sequences)) - sum(map(len, result.sequences))
+        result.uncut_lengths = [len(sequence) for sequence in sequences]
 
     def _from_ids(self, row: Row) -> TokenSequence:
         if not all(0 <= token < 2**31 for token in row["input_ids"]):
@@ -200,9 +224,7 @@ class Encoder:
                     raise UnusableRow(f"an answer fills `max_length` ({limit:,}) and leaves no prompt; raise it")
             if not any(sequence.num_scored for sequence in cut):
                 start = min(sequence.scored_positions[0] for sequence in sequences if sequence.num_scored)
-                raise UnusableRow(
-                    f"its prompt of {start:,} tokens leaves no room in `max_length` ({limit:,}); raise it"
-                )
+                raise _no_room(start, limit)
             if is_pair and np.array_equal(cut[0].tokens, cut[1].tokens):
                 raise UnusableRow(
                     f"`chosen` and `rejected` are the same once cut to `max_length` ({limit:,}); raise it"
@@ -213,6 +235,14 @@ class Encoder:
         if is_pair and np.array_equal(sequences[0].tokens, sequences[1].tokens):
             raise UnusableRow("`chosen` and `rejected` give the same tokens, so there is nothing to prefer")
         return [sequence for sequence in sequences if sequence.num_scored]
+
+
+def _is_prompt_alone(row: Row) -> bool:
+    return "prompt" in row and "completion" not in row and "chosen" not in row
+
+
+def _no_room(prompt_length: int, limit: int) -> UnusableRow:
+    return UnusableRow(f"its prompt of {prompt_length:,} tokens leaves no room in `max_length` ({limit:,}); raise it")
 
 
 def _with_one_prompt(chosen: TokenSequence, rejected: TokenSequence) -> list[TokenSequence]:

@@ -1,51 +1,59 @@
-"""Recognise the layouts that data comes in, and rewrite rows in TRL's own.
+"""Recognise the layouts that data comes in, and rewrite rows with TRL's field names.
 
 Each function in `LAYOUTS` rewrites the rows that it recognises and leaves others alone.
 """
 
+import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from trl_ext.data.columns import ALIASES
 from trl_ext.data.messages import from_json, read_messages, read_transcript, say
-from trl_ext.data.problems import RowError, describe
+from trl_ext.data.problems import RowError, UnusableRow, describe
 
 Row = dict[str, Any]
 
-# For each field, the other names that it goes by, in order of preference.
-ALIASES = {
-    "messages": ("conversations", "conversation"),
-    "prompt": ("question", "problem", "query", "input"),
-    "chosen": ("preferred_output",),
-    "rejected": ("non_preferred_output",),
-    "completion": ("output", "response", "answer"),
-}
-MESSAGES_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:')
+MESSAGES_IN_A_CELL = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
+ANSWER_NAMES = frozenset(("completion", "answer", *ALIASES["completion"]))
+OTHER_NAMES = frozenset(name for names in ALIASES.values() for name in names)
+
+
+@dataclass(frozen=True)
+class Purpose:
+    task: str
+    mapped: frozenset[str] = frozenset()  # fields that the user has named a column for
 
 
 def text_of(row: Row, field: str) -> str:
     if not isinstance(row[field], str):
-        raise RowError(f"`{field}` is {describe(row[field])}; it must be text, so put it in quotes")
+        raise RowError(f"`{field}` is {describe(row[field])}; make it text")
     return row[field]
 
 
-def _json_cells(row: Row) -> None:
-    for field in ("prompt", "completion", "chosen", "rejected"):
-        if isinstance(cell := row.get(field), str) and MESSAGES_AS_JSON.match(cell):
-            try:
-                row[field] = read_messages(cell, field)
-            except RowError:
-                continue  # an answer that merely looks like a message
+def number_of(value: Any, field: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise RowError(f"`{field}` is {value!r:.40}; make it a number such as 0.5")
 
 
-def _openai_preference(row: Row) -> None:
-    if isinstance(row.get("input"), dict) and "messages" in row["input"]:
-        request = row.pop("input")
+def _openai_preference(row: Row, purpose: Purpose) -> None:
+    if "preferred_output" in row and isinstance(request := _object(row.get("input")), dict) and "messages" in request:
+        del row["input"]
         row["prompt"], row["tools"] = request["messages"], request.get("tools")
 
 
-def _alpaca(row: Row) -> None:
-    if "instruction" not in row or row.get("prompt") is not None or "messages" in row:
+def _verl(row: Row, purpose: Purpose) -> None:
+    if isinstance(reward := _object(row.get("reward_model")), dict) and "ground_truth" in reward:
+        row.setdefault("answer", reward["ground_truth"])
+
+
+def _alpaca(row: Row, purpose: Purpose) -> None:
+    if "instruction" not in row or "messages" in row or "prompt" in row:
         return
     parts = [text_of(row, "instruction")]
     parts += [text_of(row, field) for field in ("input", "context") if row.get(field) not in (None, "")]
@@ -53,28 +61,110 @@ def _alpaca(row: Row) -> None:
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise RowError("`history` must be a list of [question, answer] pairs")
     earlier = [say(role, text) for turn in history for role, text in zip(("user", "assistant"), turn, strict=True)]
-    row["prompt"] = [*earlier, say("user", "\n\n".join(parts))]
+    row["prompt"] = [*earlier, say("user", "\n\n".join(filter(None, parts)))]
     for field in ("instruction", "input", "context", "history"):
         row.pop(field, None)
-    if "chosen" not in row and "label" not in row and (answer := _first_of(row, ("output", "response"))):
+    if purpose.task == "sft" and (answer := _only_one(row, "completion", ("output", "response"))):
+        if row[answer] is not None and not text_of(row, answer).strip():
+            raise UnusableRow(f"`{answer}` is empty")
         row["messages"] = [*row.pop("prompt"), say("assistant", text_of(row, answer))]
         del row[answer]
 
 
-def _transcripts(row: Row) -> None:
-    sides = [row.get("chosen"), row.get("rejected")]
-    if "prompt" not in row and all(isinstance(side, str) and side.startswith("\n\nHuman:") for side in sides):
+def _conversation_then_answer(row: Row, purpose: Purpose) -> None:
+    """A conversation that ends with a question is the prompt of an answer in another column."""
+    if purpose.task not in ("sft", "unpaired", "scored") or "prompt" in row or ANSWER_NAMES.isdisjoint(row):
+        return
+    for name in ("messages", *ALIASES["messages"]):
+        if row.get(name) and (messages := read_messages(row[name], name)) and messages[-1]["role"] != "assistant":
+            row["prompt"] = messages
+            del row[name]
+
+
+def _other_names(row: Row, purpose: Purpose) -> None:
+    needs_completion = purpose.task in ("sft", "unpaired", "scored")
+    if not OTHER_NAMES.isdisjoint(row):
+        for field, names in ALIASES.items():
+            is_wanted = needs_completion or field != "completion"
+            if field in ("prompt", "completion") and "messages" in row:
+                is_wanted = False
+            names += ("answer",) * (field == "completion")
+            if is_wanted and field not in row and (name := _only_one(row, field, names)):
+                row[field] = row.pop(name)
+    elif needs_completion and "answer" in row and not row.keys() & {"completion", "messages"}:
+        row["completion"] = row.pop("answer")
+    if "prompt" in row and "messages" not in row and "prompt" not in purpose.mapped:
+        for name in ("instruction", "input", "context"):
+            if row.get(name) not in (None, "") and str(row[name]) not in str(row["prompt"]):
+                raise RowError(
+                    f"it is unclear whether `{name}` is part of the prompt; join the two with `--columns "
+                    f"instruction=FIRST,input=SECOND`, or leave `{name}` out with `--columns prompt=YOUR_PROMPT_COLUMN`"
+                )
+
+
+def _messages_in_cells(row: Row, purpose: Purpose) -> None:
+    for field in ("prompt", "completion", "chosen", "rejected"):
+        if isinstance(cell := row.get(field), str) and (start := MESSAGES_IN_A_CELL.match(cell)):
+            if start[1] == "'" and "'role':" in cell and "'content':" in cell:
+                raise RowError(f"`{field}` holds messages as Python prints them; write the cell with `json.dumps`")
+            try:
+                row[field] = read_messages(cell, field)
+            except RowError:
+                if '"role"' in cell and '"content"' in cell:
+                    raise  # otherwise it is an answer that merely starts like a message
+
+
+def _transcripts(row: Row, purpose: Purpose) -> None:
+    if "prompt" not in row and all(
+        isinstance(row.get(side), str) and row[side].lstrip().startswith("Human:") for side in ("chosen", "rejected")
+    ):
         row["chosen"], row["rejected"] = read_transcript(row["chosen"]), read_transcript(row["rejected"])
 
 
-def _other_names(row: Row) -> None:
-    for field, names in ALIASES.items():
-        if field not in row and (name := _first_of(row, names)):
-            row[field] = row.pop(name)
+def _scored_candidates(row: Row, purpose: Purpose) -> None:
+    """The best against the worst, as in the original UltraFeedback."""
+    if purpose.task != "preference" or "completions" not in row or "chosen" in row:
+        return
+    candidates, scores = (from_json(row.pop(field, None), field) for field in ("completions", "scores"))
+    if not isinstance(candidates, list):
+        raise RowError(f"`completions` is {describe(candidates)}; make it a list")
+    if scores is None and all(isinstance(candidate, dict) for candidate in candidates):
+        scores = [_first(candidate, ("overall_score", "score", "reward")) for candidate in candidates]
+        candidates = [_first(candidate, ("response", "completion", "text", "content")) for candidate in candidates]
+    if not isinstance(scores, list) or len(scores) != len(candidates):
+        raise RowError("`scores` must be a list with a number for each of `completions`")
+    scores = [number_of(score, "scores") for score in scores]
+    if len(set(scores)) < 2:
+        raise UnusableRow("no two of its `completions` differ in score, so there is nothing to prefer")
+    for side, score in (("chosen", max(scores)), ("rejected", min(scores))):
+        row[side], row[f"score_{side}"] = candidates[scores.index(score)], score
 
 
-def _first_of(row: Row, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if name in row), None)
+def _only_one(row: Row, field: str, names: tuple[str, ...]) -> str | None:
+    present = [name for name in names if name in row]
+    filled = [name for name in present if row[name] not in (None, "")]
+    if len(filled) > 1:
+        raise RowError(
+            f"`{filled[0]}` and `{filled[1]}` could be the `{field}`; pick with `--columns {field}={filled[0]}`"
+        )
+    return next(iter(filled or present), None)
 
 
-LAYOUTS: list[Callable[[Row], None]] = [_openai_preference, _alpaca, _other_names, _json_cells, _transcripts]
+def _object(cell: Any) -> Any:
+    return from_json(cell, "a cell") if isinstance(cell, str) and cell.startswith('{"') else cell
+
+
+def _first(values: Row, names: tuple[str, ...]) -> Any:
+    return next((values[name] for name in names if values.get(name) is not None), None)
+
+
+LAYOUTS: list[Callable[[Row, Purpose], None]] = [
+    _openai_preference,
+    _verl,
+    _alpaca,
+    _conversation_then_answer,
+    _other_names,
+    _messages_in_cells,
+    _transcripts,
+    _scored_candidates,
+]

@@ -36,7 +36,7 @@ def read_messages(value: Any, field: str) -> list[Message]:
 
 def read_transcript(text: str) -> list[Message]:
     """Anthropic's `\\n\\nHuman: ...\\n\\nAssistant: ...`."""
-    _, *parts = TRANSCRIPT_TURN.split(text)
+    _, *parts = TRANSCRIPT_TURN.split("\n\n" + text.lstrip())
     turns = zip(parts[::2], parts[1::2], strict=True)
     return [say("user" if speaker == "Human" else "assistant", content) for speaker, content in turns]
 
@@ -64,6 +64,8 @@ def from_json(value: Any, field: str) -> Any:
     """Flat formats hold structures as JSON text."""
     if not isinstance(value, str):
         return value
+    if value.lstrip().startswith(("[{'", "{'")):
+        raise RowError(f"`{field}` is written as Python prints it; write the cell with `json.dumps`")
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
@@ -82,7 +84,7 @@ def _read_message(raw: Any, where: str) -> Message:
         raise RowError(f"{where} is {describe(raw)}; it must be an object with `role` and `content`")
     if len(raw) == 2 and raw.get("role") in ROLES and type(raw.get("content")) is str:
         return say(raw["role"], raw["content"])
-    message = {key: value for key, value in raw.items() if value is not None}
+    message = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
     speaker = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content" if "content" in message else "value", None)
     if not isinstance(speaker, str):

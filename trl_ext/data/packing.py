@@ -4,9 +4,9 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Any
 
-from trl_ext.data.prepared import PreparedData, batched
+from trl_ext.data.prepared import PreparedData
 from trl_ext.data.streams import StreamedData
-from trl_ext.sequences import Example, sequences_of
+from trl_ext.sequences import Example, batched, sequences_of
 
 ROWS_AT_ONCE = 1000
 

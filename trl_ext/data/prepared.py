@@ -2,12 +2,10 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
-from itertools import islice
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,47 +16,27 @@ from tqdm.auto import tqdm
 from trl_ext import __version__
 from trl_ext.cache import cache_folder
 from trl_ext.data.chat import ensure_chat_template
-from trl_ext.data.encoding import EncodedRow, Encoder
+from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import CheckedRow, Reader, is_conversational
-from trl_ext.data.problems import BadRows, RowError, count_rows
+from trl_ext.data.problems import BadRows, count_rows
 from trl_ext.data.sources import Source
+from trl_ext.data.summary import DataSummary
 from trl_ext.errors import is_main_process, logger
-from trl_ext.sequences import Example, TokenSequence
+from trl_ext.sequences import Example, TokenSequence, batched
 
 BATCH = 512
 SCHEMA = pa.schema(
     {"row": pa.int64(), "lengths": pa.list_(pa.int32()), "tokens": pa.list_(pa.int32()), "scored": pa.list_(pa.uint8())}
 )
 
-T = TypeVar("T")
-
-
-@dataclass
-class DataSummary:
-    rows: int = 0  # kept
-    tokens: int = 0
-    scored_tokens: int = 0
-    rows_cut: int = 0
-    tokens_cut: int = 0
-    notes: dict[str, int] = field(default_factory=Counter)
-
-    def add(self, row: EncodedRow) -> None:
-        self.rows += 1
-        self.tokens += sum(map(len, row.sequences))
-        self.scored_tokens += sum(sequence.num_scored for sequence in row.sequences)
-        self.rows_cut += row.tokens_cut > 0
-        self.tokens_cut += row.tokens_cut
-        for note in row.notes:
-            self.notes[note] += 1
-
 
 class PreparedData:
     """Examples by index."""
 
-    def __init__(self, path: Path, summary: DataSummary, conversational: bool) -> None:
+    def __init__(self, path: Path, summary: DataSummary, conversational: bool, fingerprint: str) -> None:
         self.summary = summary
         self.conversational = conversational
-        self.fingerprint = path.stem
+        self.fingerprint = fingerprint  # of the good rows, before tokenising
         reader = pa.ipc.open_file(pa.memory_map(str(path)))
         self._batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
 
@@ -77,9 +55,11 @@ class PreparedData:
 
 def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: bool = False) -> PreparedData:
     """Check every row, apply the rule on bad rows, and encode the rest unless the cache has them."""
-    bad_rows, digest, good, conversational = BadRows(skip_bad_rows), xxhash.xxh3_128(), 0, False
-    for row in reader.read(source, bad_rows):
-        digest.update(ascii((row.number, row.values)).encode())
+    bad_rows, content, places = BadRows(skip_bad_rows), xxhash.xxh3_128(), xxhash.xxh3_128()
+    good, conversational = 0, False
+    for row in _with_progress(reader.read(source, bad_rows), "Checking"):
+        content.update(ascii(row.values).encode())
+        places.update(b"%d " % row.number)
         good, conversational = good + 1, is_conversational(row.values)
     rows = good + bad_rows.count
     if good == 0:
@@ -87,13 +67,20 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
     bad_rows.stop_if_malformed(source.name)
     if conversational:
         ensure_chat_template(encoder.tokenizer)
-    digest.update(ascii((__version__, rows, encoder.options, _describe_tokenizer(encoder.tokenizer))).encode())
-    path = cache_folder("tokens") / f"{digest.hexdigest()}.arrow"
+    elif "prompt" in row.values and encoder.tokenizer.chat_template:
+        logger.info(f"{source.name} is plain text, so the chat template is not used. `as_chat` would make turns of it.")
+    # Messages about bad rows are cached too, so what they say is part of the key.
+    key = (
+        content.digest(),
+        places.digest(),
+        source.name,
+        bad_rows,
+        encoder.options,
+        _describe_tokenizer(encoder.tokenizer),
+    )
+    path = cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii((__version__, key)).encode())}.arrow"
     with FileLock(path.with_suffix(".lock")):
-        record = _read_record(path)
-        # Messages about bad rows name their source, so another source's will not do.
-        if record is None or (record["bad_rows"]["count"] and record["source"] != source.name):
-            record = _write(path, source, reader, encoder, good)
+        record = _read_record(path) or _write(path, source, reader, encoder, good)
     bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})
     summary = DataSummary(**record["summary"])
     bad_rows.stop_if_malformed(source.name)
@@ -101,31 +88,24 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
     bad_rows.warn(source.name, rows)
     for note, count in summary.notes.items():
         logger.warning(f"In {count_rows(count)} of {source.name}, {note}.")
-    return PreparedData(path, summary, conversational)
+    return PreparedData(path, summary, conversational, content.hexdigest())
 
 
 def encode_rows(
     rows: Iterable[CheckedRow], encoder: Encoder, bad_rows: BadRows, summary: DataSummary, batch: int = BATCH
 ) -> Iterator[Example]:
-    for some in batched(rows, batch):
-        for row, result in zip(some, encoder.encode([row.values for row in some]), strict=True):
-            if isinstance(result, RowError):
-                bad_rows.add(row.where, result)
-            else:
-                summary.add(result)
-                yield Example(tuple(result.sequences), row.number)
+    for row, encoded in encoder.encode_checked(rows, bad_rows, batch):
+        summary.add(encoded)
+        yield Example(tuple(encoded.sequences), row.number)
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
+def _with_progress(rows: Iterable[CheckedRow], action: str, total: int | None = None) -> Iterable[CheckedRow]:
+    return tqdm(rows, action, total, unit=" rows", delay=1, disable=not is_main_process())
 
 
 def _write(path: Path, source: Source, reader: Reader, encoder: Encoder, total: int) -> dict[str, Any]:
     bad_rows, summary = BadRows(), DataSummary()
-    quiet = not is_main_process()
-    rows = tqdm(reader.read(source, bad_rows), "Tokenising", total, unit="row", delay=1, disable=quiet)
+    rows = _with_progress(reader.read(source, bad_rows), "Tokenising", total)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
         with pa.ipc.new_file(str(partial), SCHEMA) as writer:
@@ -135,7 +115,6 @@ def _write(path: Path, source: Source, reader: Reader, encoder: Encoder, total: 
     finally:
         partial.unlink(missing_ok=True)
     record = {
-        "source": source.name,
         "summary": vars(summary),
         "bad_rows": asdict(bad_rows),
         "checksum": _checksum(path),

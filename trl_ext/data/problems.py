@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from trl_ext.errors import InputError, logger
+from trl_ext.errors import InputError, logger, printable
 
 MOST_DROPPED = 0.05
 MOST_NAMED = 10
+ADVICE = "Mend them, or set `skip_bad_rows` to go on without them. `trl-ext data check` lists all."
 
 
 class RowError(Exception):
@@ -43,20 +44,27 @@ class BadRows:
         if not rows:
             raise InputError(f"{source} has no rows.")
         if self.count == rows:
-            raise InputError(f"No row of {source} can be trained on:\n{self._list()}")
+            raise InputError(f"No row of {source} can be used:\n{self._list()}")
         if self.count > MOST_DROPPED * rows and not self.skip:
             raise self._error(f"{self.count:,} of {count_rows(rows)} in {source} cannot train, over {MOST_DROPPED:.0%}")
+
+    def stop_if_any(self, source: str, good: int, advice: str = ADVICE) -> None:
+        """The strict rule, for commands that are not training."""
+        if good and self.count and not self.skip:
+            raise self._error(f"{source} has {count_rows(self.count, 'bad')}", advice)
+        self.stop_if_too_many(source, good + self.count)
+        self.warn(source, good + self.count)
 
     def warn(self, source: str, rows: int) -> None:
         if self.count:
             logger.warning(f"Dropped {self.count:,} of {count_rows(rows)} in {source}:\n{self._list()}")
 
-    def _error(self, headline: str) -> InputError:
-        return InputError(f"{headline}:\n{self._list()}\nMend them, or set `skip_bad_rows` to go on without them.")
+    def _error(self, headline: str, advice: str = ADVICE) -> InputError:
+        return InputError(f"{headline}:\n{self._list()}\n{advice}")
 
     def _list(self) -> str:
         more = [f"and {self.count - len(self.named):,} more"] if self.count > len(self.named) else []
-        return "\n".join(f"  {line}" for line in self.named + more)
+        return printable("\n".join(f"  {line}" for line in self.named + more))
 
 
 def count_rows(count: int, kind: str = "") -> str:
@@ -66,4 +74,4 @@ def count_rows(count: int, kind: str = "") -> str:
 def describe(value: object) -> str:
     """A value's kind in JSON's words, for messages."""
     kinds = {type(None): "null", bool: "true or false", int: "a number", float: "a number", str: "text"}
-    return (kinds | {list: "a list", dict: "an object"}).get(type(value), type(value).__name__)
+    return (kinds | {list: "a list", dict: "an object"}).get(type(value), f"a {type(value).__name__}")

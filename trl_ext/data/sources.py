@@ -1,47 +1,78 @@
-"""Where rows come from: files, folders, the Hub, or objects in memory."""
+"""Where rows come from: files, folders, globs, the Hub, or objects in memory."""
 
-import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import glob
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trl_ext.data.problems import RowError
-from trl_ext.errors import InputError
+from trl_ext.data.columns import KNOWN_NAMES, Columns, normalise, parse_columns
+from trl_ext.data.files import READERS, Hints, format_of, read_file
+from trl_ext.data.folders import NoSuchSplit, files_of_split, in_natural_order
+from trl_ext.errors import InputError, did_you_mean
+
+RawRow = tuple[str, int, Any]  # its file, its number in that file, and its fields or a `RowError`
+TEXT_UNITS = ("line", "paragraph", "document")
 
 
 @dataclass(frozen=True)
 class Source:
-    """Rows that can be read any number of times. A row that cannot be parsed comes as a `RowError`."""
+    """Rows that can be read any number of times, and how to understand them."""
 
     name: str
-    rows: Callable[[], Iterator[tuple[str, Any]]]  # each row, after the words that locate it
+    rows: Callable[[], Iterator[RawRow]]
     is_stream: bool = False
     set_epoch: Callable[[int], None] = lambda epoch: None
+    columns: Columns = ()
+    as_chat: bool = False
+    keeps: Callable[[dict[str, Any]], bool] | None = None  # a filter on checked rows
+    reports_bad_rows: bool = True  # false where another view of the same rows does
 
 
 def load_dataset(
-    name: str | Path, *, config: str | None = None, split: str = "train", streaming: bool = False
+    name: Any,
+    *,
+    config: str | None = None,
+    split: str | None = None,
+    streaming: bool = False,
+    columns: str | Mapping[str, str] | None = None,
+    as_chat: bool = False,
+    sample_by: str | None = None,
 ) -> Source:
-    """Open a JSON, JSONL or parquet file, a folder with a file named after `split`, or a data set on the Hub."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        found = [file for suffix in READERS if (file := path / f"{split}{suffix}").exists()]
-        if not found:
-            raise InputError(f"{path} has no file for the split `{split}`, such as {split}.jsonl.")
-        path = found[0]
-    if path.is_file():
-        if path.suffix not in READERS:
-            raise InputError(f"Cannot read {path}. The formats are {', '.join(READERS)}.")
-        return Source(str(path), lambda: _numbered(path.name, READERS[path.suffix](path)), streaming)
-    if path.suffix in READERS:
-        raise InputError(f"There is no file {path}.")
-    import datasets
+    """Open data for a trainer or for `mix`. Rows are read and checked when they are used.
 
-    try:
-        return as_source(datasets.load_dataset(str(name), config, split=split, streaming=streaming), str(name))
-    except Exception as error:
-        raise InputError(f"`{name}` is not a file or folder, and loading it from the Hub failed: {error}") from error
+    Args:
+        name: A file, a folder, a glob, the name of a data set on the Hub, or a data set in memory.
+        config: The configuration of a Hub data set.
+        split: The split of a folder or a Hub data set, by default `train`; or the sheet of a workbook.
+        streaming: Read rows as training goes, instead of checking and tokenising them all first.
+        columns: Which of your columns is which field, as `{"prompt": "Frage"}` or `"prompt=Frage"`.
+        as_chat: Read plain prompts and answers as user and assistant turns, so that the chat template applies.
+        sample_by: What makes a row in a text file: `line`, `paragraph` or `document`.
+    """
+    mapping = parse_columns(columns)
+    if sample_by not in (None, *TEXT_UNITS):
+        raise InputError(f"`sample_by` must be one of {', '.join(TEXT_UNITS)}, not {sample_by!r}.")
+    files = _find_files(Path(name).expanduser(), config, split) if isinstance(name, str | Path) else None
+    if sample_by and not any(format_of(file) in (".txt", ".md") for file in files or ()):
+        raise InputError("`sample_by` is for .txt and .md files.")
+    if files:
+        names = KNOWN_NAMES | {normalise(column) for _, column in mapping}
+        hints = Hints(names, None if Path(name).expanduser().is_dir() else split, sample_by)
+        source = Source(str(name), lambda: _rows_of(files, hints))
+    elif isinstance(name, str | Path):
+        source = as_source(_load_with_datasets(str(name), config, split or "train", streaming), str(name))
+    elif config or (split and not (isinstance(name, dict) and split in name)):
+        raise InputError("A data set in memory has no `config`, and only the splits that are its keys.")
+    else:
+        source = as_source(name[split] if split else name, "dataset")
+    return replace(
+        source,
+        is_stream=streaming or source.is_stream,
+        columns=mapping or source.columns,
+        as_chat=as_chat or source.as_chat,
+    )
 
 
 def as_source(dataset: Any, name: str) -> Source:
@@ -52,6 +83,8 @@ def as_source(dataset: Any, name: str) -> Source:
         return load_dataset(dataset)
     if isinstance(dataset, dict):
         raise InputError(f"{name} holds several splits ({', '.join(dataset)}). Pass one of them.")
+    if hasattr(dataset, "iloc"):  # a pandas frame iterates over its column names
+        dataset = dataset.astype(object).where(dataset.notna(), None).to_dict("records")
     if isinstance(dataset, Iterator) or not (hasattr(dataset, "__iter__") or hasattr(dataset, "__getitem__")):
         raise InputError(
             f"{name} must be a Dataset, an IterableDataset, a list or a path, not {type(dataset).__name__}."
@@ -59,35 +92,71 @@ def as_source(dataset: Any, name: str) -> Source:
     set_epoch = getattr(dataset, "set_epoch", lambda epoch: None)
     if hasattr(dataset, "format") and dataset.format["type"] not in (None, "custom"):
         dataset = dataset.with_format(None)
-    return Source(name, lambda: _numbered(name, iter(dataset)), not hasattr(dataset, "__len__"), set_epoch)
+
+    def rows() -> Iterator[RawRow]:
+        return ((name, number, row) for number, row in enumerate(_iterate(dataset), 1))
+
+    return Source(name, rows, not hasattr(dataset, "__len__"), set_epoch)
 
 
-def _numbered(name: str, rows: Iterator[Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+def _iterate(dataset: Any) -> Iterator[Any]:
+    if hasattr(dataset, "num_rows") and hasattr(dataset, "iter"):  # a `Dataset` is several times as fast in batches
+        for batch in dataset.iter(512):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+    elif hasattr(dataset, "__iter__"):
+        yield from dataset
+    else:
+        yield from (dataset[index] for index in range(len(dataset)))
 
 
-def _read_jsonl(path: Path) -> Iterator[Any]:
-    with path.open("rb") as lines:
-        for line in filter(bytes.strip, lines):
-            try:
-                yield json.loads(line)
-            except ValueError as error:
-                yield RowError(f"it is not valid JSON ({error})")
+def _rows_of(files: list[Path], hints: Hints) -> Iterator[RawRow]:
+    for file in files:
+        name = str(file)
+        for number, row in enumerate(read_file(file, hints), 1):
+            yield name, number, row
 
 
-def _read_json(path: Path) -> Iterator[Any]:
+def _find_files(path: Path, config: str | None, split: str | None) -> list[Path] | None:
+    """Returns `None` for what the `datasets` library must load."""
+    if path.is_dir():
+        return None if config or _is_saved_dataset(path) else files_of_split(path, split or "train")
+    if path.is_file():
+        files = [path]
+    elif re.search(r"[*?\[]", str(path)):
+        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (`Path.glob` takes no absolute pattern)
+        if not (files := in_natural_order([match for match in matches if match.is_file()])):
+            raise InputError(f"No file matches {path}.")
+    elif path.exists():
+        raise InputError(f"{path} is a pipe or a device. Rows are read more than once, so save them to a file.")
+    elif format_of(path) in READERS or path.is_absolute() or len(path.parts) > 2 or path.parts[:1] == ("..",):
+        hint = did_you_mean(path.name, (near.name for near in path.parent.glob("*")))
+        raise InputError(f"There is no file or folder {path}.{hint}")
+    else:
+        return None
+    if unknown := [file for file in files if format_of(file) not in READERS]:
+        raise InputError(f"Cannot read {unknown[0]}. Save it as one of {', '.join(READERS)}.")
+    if config or (split and any(format_of(file) != ".xlsx" for file in files)):
+        raise InputError(f"{path} has no {'configurations' if config else 'splits'}, so leave out `{config or split}`.")
+    return files
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
+
+
+def _load_with_datasets(name: str, config: str | None, split: str, streaming: bool) -> Any:
+    import datasets
+
+    path = Path(name).expanduser()
     try:
-        rows = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    yield from rows if isinstance(rows, list) else [rows]
-
-
-def _read_parquet(path: Path) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
-        yield from batch.to_pylist()
-
-
-READERS = {".jsonl": _read_jsonl, ".json": _read_json, ".parquet": _read_parquet}
+        if not _is_saved_dataset(path):
+            return datasets.load_dataset(str(path) if path.is_dir() else name, config, split=split, streaming=streaming)
+        saved = datasets.load_from_disk(path)
+    except Exception as error:  # each of the Hub's, the network's and the loaders' own
+        kind = NoSuchSplit if re.match("Unknown split|Bad split", str(error)) else InputError
+        place = f"Cannot load {name}" if path.is_dir() else f"`{name}` is no file or folder, and the Hub cannot give it"
+        raise kind(f"{place}: {error}") from error
+    splits = saved if isinstance(saved, dict) else {"train": saved}
+    if config or split not in splits:
+        raise NoSuchSplit(f"{name} has no `{config or split}`, only the splits: {', '.join(splits)}.")
+    return splits[split]

@@ -7,9 +7,10 @@ from itertools import islice
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import Reader, is_conversational
-from trl_ext.data.prepared import DataSummary, encode_rows
+from trl_ext.data.prepared import encode_rows
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
+from trl_ext.data.summary import DataSummary
 from trl_ext.errors import logger
 from trl_ext.sequences import Example
 

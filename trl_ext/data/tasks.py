@@ -10,6 +10,11 @@ from trl_ext.data.problems import RowError, UnusableRow, describe
 
 Turns = str | list[Message]
 
+LABELS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "+1", "t", "y", "good", "desirable"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "-1", "f", "n", "bad", "undesirable"), False),
+}
+
 
 class MissingField(RowError):
     """A field is absent, so that the columns found are worth listing."""
@@ -22,8 +27,10 @@ def sft(row: Row) -> Row:
         messages = _with_system(row, read_messages(row["messages"], "messages"))
         _check_replies(messages[1:], "messages")
         return {"messages": messages}
-    if row.get("text") is not None and row.get("completion") is None:
+    if "text" in row and row.get("completion") is None and (row["text"] is not None or "prompt" not in row):
         return text(row)
+    if "messages" in row and "completion" not in row:
+        _require(row, "messages")
     if not row.keys() & {"prompt", "completion"}:
         raise MissingField("it needs `messages`, or `prompt` and `completion`, or `text`")
     prompt, completion = _prompt_and_answers(row, "completion")
@@ -57,7 +64,42 @@ def preference(row: Row) -> Row:
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
-TASKS: dict[str, Callable[[Row], Row]] = {"sft": sft, "preference": preference, "text": text}
+def unpaired(row: Row) -> Row:
+    _require(row, "label")
+    if (label := LABELS.get(str(row["label"]).strip().lower())) is None:
+        raise RowError(f"`label` is {row['label']!r:.40}; write true or false, yes or no, or 1 or 0")
+    return scored(row) | {"label": label}
+
+
+def scored(row: Row) -> Row:
+    """One answer to a prompt. In a conversation, that is its last turn."""
+    if "completion" not in row and row.get("messages") is not None:
+        messages = read_messages(row["messages"], "messages")
+        row = row | {"prompt": messages[:-1], "completion": messages[-1:]}
+    prompt, completion = _prompt_and_answers(row, "completion")
+    return {"prompt": prompt, "completion": completion}
+
+
+def prompt(row: Row) -> Row:
+    """A conversation's last turn, if it is the assistant's, is the `answer` where there is no other."""
+    answer = next((row[name] for name in ("answer", "ground_truth") if row.get(name) is not None), None)
+    if "prompt" not in row and row.get("messages") is not None:
+        messages = read_messages(row["messages"], "messages")
+        if messages and messages[-1]["role"] == "assistant":
+            last = messages.pop()["content"]
+            answer = last if answer is None else answer
+        row = row | {"prompt": messages}
+    if answer is None:
+        answer = next((row[name] for name in ("completion", "output", "response") if row.get(name) is not None), None)
+    if not isinstance(answer, str | int | float | list | dict | None):
+        raise RowError(f"`answer` is {describe(answer)}; make it text")
+    (turns,) = _prompt_and_answers(row)
+    return {"prompt": turns} if answer is None else {"prompt": turns, "answer": answer}
+
+
+TASKS: dict[str, Callable[[Row], Row]] = {
+    task.__name__: task for task in (sft, preference, unpaired, prompt, text, scored)
+}
 
 
 def _require(row: Row, *fields: str) -> None:

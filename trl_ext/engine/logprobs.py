@@ -66,7 +66,7 @@ def score_in_chunks(
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = transform(project(hidden).float())
-        target_logits = logits.gather(1, targets[:, None])[:, 0]
+        target_logits = logits.gather(1, targets.to(logits.device)[:, None])[:, 0]
         logps = target_logits - logits.logsumexp(1)
         table = _table([_summarise(logits.detach().clone(), stats)], target_logits.detach(), logits.shape[1])
         return torch.cat([logps[:, None], table[:, 1:]], dim=1)

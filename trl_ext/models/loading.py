@@ -51,6 +51,11 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
         return AutoTokenizer.from_pretrained(name, **hub_options)
 
 
+def read_chat_template(path: str) -> str:
+    with _loading("a chat template", path):
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+
+
 def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 

@@ -97,13 +97,22 @@ class Reference:
             stored = weights.read(self._second, weights.trainable_names(self.policy), "cpu")
         if stored is not None and should_write:
             save_file(stored, checkpoint / WEIGHTS_FILE)
-        return {"fingerprint": self.fingerprint, "origin": self._origin}
+        return {
+            "fingerprint": self.fingerprint,
+            "origin": self._origin,
+            "moves": self.moves,
+            "stored": stored is not None,
+        }
 
     def restore(self, checkpoint: Path, record: dict[str, Any]) -> None:
         """Take up the reference of a stopped run. Call this before the checkpoint's weights reach the policy."""
-        stored = load_file(checkpoint / WEIGHTS_FILE) if (checkpoint / WEIGHTS_FILE).exists() else None
-        if self.moves and stored is None:
-            raise InputError(f"{checkpoint} was trained without `sync_ref_model`. Resume it the same way.")
+        if record["moves"] != self.moves:
+            raise InputError(
+                f"{checkpoint} was trained with `sync_ref_model={record['moves']}`. Resume it the same way."
+            )
+        stored = load_file(checkpoint / WEIGHTS_FILE) if record["stored"] else None
+        if stored is not None and not self.moves and self._swapped is None:
+            raise InputError(f"{checkpoint} was trained against another reference. Resume it with the same one.")
         if self._swapped is not None and stored is not None:
             self._swapped = {name: value.to(self.policy.device) for name, value in stored.items()}
             self.fingerprint = weights.fingerprint(self.policy, self._swapped)

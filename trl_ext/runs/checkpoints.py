@@ -57,6 +57,15 @@ def find(request: str | Path | bool | None, run: Path) -> Path | None:
     raise InputError(f"There is no whole checkpoint in {run} to resume from.")
 
 
+def refuse_if_any(run: Path) -> None:
+    """A new run would overwrite them, and a later resume could not tell its checkpoints from theirs."""
+    if found := _in_order(run):
+        raise InputError(
+            f"{run} holds {found[-1].name} of an earlier run. "
+            "Set `resume_from_checkpoint` to go on with it, or choose another `output_dir`."
+        )
+
+
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     """Delete the oldest checkpoints, now that `newest` is whole."""
     if not limit or limit < 0:

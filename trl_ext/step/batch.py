@@ -19,6 +19,14 @@ class Batch:
     reference: Tensor | None  # log-probs, aligned with `scores.logps`
     step: "Step"  # for normalisers, which are taken over the whole step
 
+    def from_source(self, source: str) -> "Batch":
+        """Of a whole step, the examples of one source in a mixture, as a step of their own."""
+        groups = zip(self.examples, self.step.groups, strict=True)
+        numbers = [number for example, group in groups if example.source == source for number in group]
+        step = Step([example for example in self.examples if example.source == source])
+        step.reference = None if self.reference is None else self.step.pick(self.reference, numbers)
+        return step.batch(Scores(self.step.pick(self.scores.table, numbers), step.lengths))
+
 
 class Step:
     """The examples of one optimiser step on all processes. Their sequences are numbered in order."""

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
+from math import ceil
 from typing import Any
 
 import torch
 
-from trl_ext.data.prepared import batched
+from trl_ext.data.mixing import MixedData
 from trl_ext.errors import InputError
-from trl_ext.sequences import Example
+from trl_ext.sequences import Example, batched
 
 
 @dataclass
@@ -24,6 +25,9 @@ class Loader:
     skipped: int = 0
     epoch: int = 0
 
+    def __iter__(self) -> Iterator[list[Example]]:
+        raise NotImplementedError
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
@@ -32,7 +36,14 @@ class Loader:
 
 
 class FixedLoader(Loader):
+    @property
+    def _is_drawn(self) -> bool:
+        """A weighted mixture has an order of its own. Its epoch is its number of rows, rounded up to whole steps."""
+        return isinstance(self.dataset, MixedData) and self.dataset.mixture.weights is not None
+
     def __len__(self) -> int:
+        if self._is_drawn:
+            return ceil(len(self.dataset) / (self.batch_size * self.accumulation)) * self.accumulation
         whole, rest = divmod(len(self.dataset), self.batch_size)
         return whole + bool(rest and not self.drop_last)
 
@@ -54,9 +65,13 @@ class FixedLoader(Loader):
         return visits
 
     def _indices(self, epoch: int) -> list[list[int]]:
-        order = list(range(len(self.dataset)))
-        if self.seed is not None:  # the order of Accelerate's sampler, and so of TRL
-            order = torch.randperm(len(order), generator=torch.Generator().manual_seed(self.seed + epoch)).tolist()
+        if self._is_drawn:
+            length = len(self) * self.batch_size
+            order = self.dataset.draws(epoch * length, (epoch + 1) * length)
+        else:
+            order = list(range(len(self.dataset)))
+            if self.seed is not None:  # the order of Accelerate's sampler, and so of TRL
+                order = torch.randperm(len(order), generator=torch.Generator().manual_seed(self.seed + epoch)).tolist()
         return list(batched(order, self.batch_size))[: len(self)]
 
 

@@ -15,13 +15,13 @@ from accelerate.utils import gather_object
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import CheckedRow, Reader
 from trl_ext.data.messages import say
-from trl_ext.data.prepared import batched
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.engine import Engine
 from trl_ext.engine.engine import in_eval_mode
 from trl_ext.errors import InputError
 from trl_ext.models.weights import is_partitioned
+from trl_ext.sequences import batched
 
 ScoreFunction = Callable[..., Any]
 

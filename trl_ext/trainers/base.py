@@ -1,7 +1,6 @@
 """The trainer under every method: `transformers.Trainer`, with each step run through the engine."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,22 +9,16 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from trl_ext.data.encoding import Encoder, EncodingOptions
-from trl_ext.data.examples import Reader
-from trl_ext.data.prepared import prepare
-from trl_ext.data.sources import as_source
-from trl_ext.data.streams import StreamedData
 from trl_ext.engine import Engine
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
-from trl_ext.models.loading import add_stop_token
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Batch, Step
-from trl_ext.step.loader import EndlessLoader, FixedLoader, Loader, StreamLoader
+from trl_ext.step.loader import Loader
 from trl_ext.step.metrics import Means
 from trl_ext.step.runner import Coupling, StepRunner
 from trl_ext.trainers.config import BaseConfig
-from trl_ext.trainers.run import RunTrainer
+from trl_ext.trainers.feeding import DataTrainer
 from trl_ext.trainers.setup import load_policy, tokenizer_of
 from trl_ext.trainers.summary import STEPS_PLANNED, describe_data
 
@@ -37,11 +30,10 @@ UNSUPPORTED_ARGUMENTS = {
 }
 
 
-class BaseTrainer(RunTrainer):
+class BaseTrainer(DataTrainer):
     """A method names its config and its kind of data, and gives `batch_loss` and `batch_metrics`."""
 
     config_class: ClassVar[type[BaseConfig]]
-    task: ClassVar[str]
     coupling: Coupling = "example"
 
     def __init__(
@@ -62,19 +54,13 @@ class BaseTrainer(RunTrainer):
         self._check_arguments(train_dataset, eval_dataset, unsupported)
         model, processing_class = load_policy(model, self.args, processing_class, quantization_config, peft_config)
         self.model = model
-        self.encoder = Encoder(tokenizer_of(processing_class), self.encoding_options())
-        self._prepared: list[Any] = []
-        train_dataset = self._prepare_once(train_dataset, "train_dataset")
-        if not hasattr(train_dataset, "__len__") and self.args.max_steps < 0:
-            raise InputError("A stream has no length, so set `max_steps`.")
-        if train_dataset.conversational and (end_of_turn := self.encoder.chat.end_of_turn):
-            add_stop_token(model, self.encoder.tokenizer.convert_tokens_to_ids(end_of_turn))
+        train_dataset, eval_dataset = self._prepare_all(train_dataset, eval_dataset, tokenizer_of(processing_class))
         use_cache = vars(model.config).get("use_cache", True)
         super().__init__(
             model=model,
             args=self.args,
             train_dataset=train_dataset,
-            eval_dataset=self._prepare_eval(eval_dataset),
+            eval_dataset=eval_dataset,
             processing_class=processing_class,
             callbacks=callbacks,
             optimizers=optimizers,
@@ -91,7 +77,7 @@ class BaseTrainer(RunTrainer):
             logger.info("Dropout is off while training. Set `disable_dropout` to false to keep it.")
         self._runner: StepRunner | None = None
         self._train_means, self._eval_means = Means(), Means()
-        self._num_tokens = 0
+        self._counts: Counter[str] = Counter()  # since the run began
 
     # What a method defines
 
@@ -108,74 +94,6 @@ class BaseTrainer(RunTrainer):
 
     def make_step(self, examples: list[Example], batch_size: int) -> Step:
         return Step(examples)
-
-    # Data
-
-    def reader(self) -> Reader:
-        return Reader(self.task)
-
-    def encoding_options(self) -> EncodingOptions:
-        return EncodingOptions(
-            self.args.max_length,
-            self.args.truncation_mode,
-            vocabulary=self.model.config.get_text_config(decoder=True).vocab_size,
-            encoder_decoder=self.model.config.is_encoder_decoder,
-        )
-
-    def prepare_data(self, dataset: Any, name: str) -> Any:
-        source = as_source(dataset, name)
-        return (StreamedData if source.is_stream else prepare)(
-            source, self.reader(), self.encoder, self.args.skip_bad_rows
-        )
-
-    def _prepare_once(self, dataset: Any, name: str) -> Any:
-        if not any(dataset is known for known in self._prepared):
-            self._prepared.append(dataset := self.prepare_data(dataset, name))
-        return dataset
-
-    def _prepare_eval(self, dataset: Any) -> Any:
-        if isinstance(dataset, dict):
-            return {name: self._prepare_once(part, f"eval_dataset[{name!r}]") for name, part in dataset.items()}
-        return None if dataset is None else self._prepare_once(dataset, "eval_dataset")
-
-    def get_train_dataloader(self) -> Loader:
-        args = self.args
-        seed = args.seed if args.data_seed is None else args.data_seed
-        loader = (FixedLoader if hasattr(self.train_dataset, "__len__") else EndlessLoader)(
-            self.train_dataset,
-            args.per_device_train_batch_size * args.world_size,
-            args.gradient_accumulation_steps,
-            seed if args.train_sampling_strategy == "random" else None,
-            args.dataloader_drop_last,
-        )
-        if isinstance(loader, FixedLoader) and not len(loader):
-            raise InputError("The data holds less than one batch, which `dataloader_drop_last` drops.")
-        return loader
-
-    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        return dataloader.skipping(num_batches)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Loader:
-        if isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset[eval_dataset]
-        data = self._prepare_eval(self.eval_dataset if eval_dataset is None else eval_dataset)
-        if data is None:
-            raise InputError("There is nothing to evaluate on. Pass an `eval_dataset`.")
-        kind = FixedLoader if hasattr(data, "__len__") else StreamLoader
-        return kind(data, self.args.per_device_eval_batch_size * self.args.world_size)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Loader:
-        return self.get_eval_dataloader(test_dataset)
-
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: Any
-    ) -> tuple[list[dict[str, Any]], None]:
-        """Hand the whole step to its last micro-batch. The others only keep `Trainer`'s counters right."""
-        batches = list(islice(epoch_iterator, num_batches))
-        samples: list[dict[str, Any]] = [{"examples": [], "input_ids": torch.empty(0)} for _ in batches]
-        for batch in batches:
-            samples[-1]["examples"] += batch
-        return samples, None
 
     # Training and evaluation
 
@@ -207,11 +125,13 @@ class BaseTrainer(RunTrainer):
             self.optimizer.train()
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
+        self.check_same_rows(self.train_dataset, inputs["examples"])
         step = self.make_step(inputs["examples"], self.args.per_device_train_batch_size)
         with dropout.switched_off(self._dropout):
             scores = self.runner.backward(step, self.args.per_device_train_batch_size, self._loss_share)
         tokens = sum(map(len, step.sequences))
-        self._num_tokens += tokens
+        self._counts["num_tokens"] += tokens
+        self._counts.update(f"rows/{example.source}" for example in step.examples if example.source)
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += tokens
         return self._measure(step.batch(scores), self._train_means, loss_weight=1).to(self.args.device)
@@ -228,7 +148,9 @@ class BaseTrainer(RunTrainer):
         self._eval_means = Means()
         output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
         metrics = (
-            self._eval_means.take() | {"num_tokens": self._num_tokens} | self.extra_eval_metrics(dataloader.dataset)
+            self._eval_means.take()
+            | {"num_tokens": self._counts["num_tokens"]}
+            | self.extra_eval_metrics(dataloader.dataset)
         )
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output._replace(num_samples=dataloader.dataset.summary.rows)
@@ -247,11 +169,14 @@ class BaseTrainer(RunTrainer):
             metrics["aux_loss"] = batch.scores.router_loss
         means.add({"loss": loss}, loss_weight)
         means.add(metrics)
+        for source in sorted({example.source for example in batch.examples if example.source}):
+            part = batch.from_source(source)
+            means.add({f"loss/{source}": self._loss_share(part)}, self.normaliser(part.step))
         return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs.update(self._train_means.take(), num_tokens=self._num_tokens)
+            logs.update(self._train_means.take(), **self._counts)
         super().log(logs, start_time)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
@@ -260,27 +185,17 @@ class BaseTrainer(RunTrainer):
 
     # The run
 
-    def describe_run(self) -> dict[str, Any]:
-        data = self.train_dataset
-        return super().describe_run() | {"data": {"fingerprint": data.fingerprint, **vars(data.summary)}}
-
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
-        self._num_tokens, self._train_means = state.get("num_tokens", 0), Means(state.get("unlogged", {}))
+        super().before_training(checkpoint, state)
+        self._counts, self._train_means = Counter(state.get("counts", {})), Means(state.get("unlogged", {}))
 
     def begin_training(self) -> None:
-        if isinstance(loader := self.get_train_dataloader(), FixedLoader):
-            steps = list(self.steps_of(loader, min(self.state.max_steps, STEPS_PLANNED)))
-        else:
-            steps = [Step(self.get_batch_samples(iter(loader), loader.accumulation, None)[0][-1]["examples"])]  # type: ignore[call-overload]
+        steps = [Step(examples) for examples in self.first_steps(min(self.state.max_steps, STEPS_PLANNED))]
         batch_size = self.args.per_device_train_batch_size
         logger.info(describe_data(self.train_dataset, steps, self.runner, batch_size, self.args.max_length))
 
-    @staticmethod
-    def steps_of(loader: FixedLoader, count: int) -> Iterator[Step]:
-        return (Step([loader.dataset[index] for index in indices]) for indices in loader.first_visits(count))
-
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        return {"num_tokens": self._num_tokens, "unlogged": self._train_means.totals}
+        return super().save_state(checkpoint) | {"counts": self._counts, "unlogged": self._train_means.totals}
 
     # Checks
 
@@ -300,8 +215,10 @@ class BaseTrainer(RunTrainer):
             raise InputError("`compute_loss` is never called, as no logits are kept. Override `batch_loss` instead.")
         if train_dataset is None:
             raise InputError("`train_dataset` is required.")
-        if eval_dataset is None and self.args.eval_strategy != "no":
-            raise InputError("`eval_strategy` is set, but there is no `eval_dataset`.")
+        if eval_dataset is not None and self.args.eval_split:
+            raise InputError("Give either `eval_split` or an `eval_dataset`.")
+        if eval_dataset is None and not self.args.eval_split and self.args.eval_strategy != "no":
+            raise InputError("`eval_strategy` is set, but there is no `eval_dataset` or `eval_split`.")
 
     def _router_weight(self) -> float:
         config, weight = self.model.config.get_text_config(decoder=True), self.args.router_aux_loss_coef

@@ -1,7 +1,7 @@
 """The options that all trainers share."""
 
 import os
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -10,23 +10,7 @@ from transformers import TrainingArguments
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from trl_ext.errors import InputError, did_you_mean, logger
-
-
-def option(default: Any, help: str) -> Any:
-    if isinstance(default, list):
-        return field(default_factory=default.copy, metadata={"help": help})
-    return field(default=default, metadata={"help": help})
-
-
-def refused(default: Any, advice: str = "") -> Any:
-    """An option of TRL or transformers that is not supported. It exists in order to be refused by name."""
-    return field(default=default, metadata={"help": f"Not supported. {advice}".strip(), "refused": True})
-
-
-def needless(default: Any, reason: str) -> Any:
-    """An option that is accepted, and that has nothing left to do here. Setting it says so."""
-    return field(default=default, metadata={"help": f"Has no effect: {reason}.", "needless": True})
-
+from trl_ext.options import needless, option, refused
 
 NO_PADDING = "nothing is padded"
 NO_WORKERS = "rows are tokenised in batches, on all cores, and then read from a mapped file"
@@ -42,6 +26,9 @@ class BaseConfig(TrainingArguments):
     max_length: int | None = option(1024, "Rows are cut to this many tokens. None keeps them whole.")
     truncation_mode: str = option("keep_start", "Which end of a long row to keep: keep_start or keep_end.")
     skip_bad_rows: bool = option(False, "Drop and name bad rows, however many, instead of stopping.")
+    eval_split: float | None = option(
+        None, "Hold out this share of the rows for evaluation, with no prompt on both sides."
+    )
     max_tokens_per_pack: int | None = option(
         None, "The most tokens in one forward pass. Lower it to save memory; the update stays the same."
     )
@@ -71,6 +58,7 @@ class BaseConfig(TrainingArguments):
     average_tokens_across_devices: bool = refused(True, "Token counts are always those of the whole step.")
     batch_eval_metrics: bool = refused(False, f"{NO_LOGITS.capitalize()}.")
     ddp_static_graph: bool | None = refused(None, "The graph changes from pack to pack.")
+    enable_jit_checkpoint: bool = refused(False, "Its checkpoints lack what an exact resume needs. Lower `save_steps`.")
     label_smoothing_factor: float = refused(0.0, "For noisy preferences, use `label_smoothing`.")
     neftune_noise_alpha: float | None = refused(None, "Its noise would depend on how rows are packed.")
     torch_compile: bool = refused(False, "Packs change shape from step to step.")
@@ -102,6 +90,7 @@ class BaseConfig(TrainingArguments):
         )
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
             self.require(name, getattr(self, name) > 0, "positive")
+        self.require("eval_split", self.eval_split is None or 0 < self.eval_split < 1, "between 0 and 1")
         self.require("learning_rate", self.learning_rate >= 0, "zero or more")
         self.require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "positive")
         self.require("max_steps", self.max_steps != 0, "positive, or -1 to go by epochs")

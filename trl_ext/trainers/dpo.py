@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from trl_ext.objectives import Pairs, dpo
-from trl_ext.trainers.config import option, refused
+from trl_ext.options import option, refused
 from trl_ext.trainers.paired import PairedConfig, PairedTrainer
 
 __all__ = ["DPOConfig", "DPOTrainer"]

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.objectives import Answers, Pairs
+from trl_ext.options import option
 from trl_ext.step.batch import Batch
-from trl_ext.trainers.config import option
 from trl_ext.trainers.referenced import ReferenceConfig, ReferenceTrainer
 
 

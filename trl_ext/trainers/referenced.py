@@ -12,13 +12,14 @@ from trl_ext.engine import Engine
 from trl_ext.errors import InputError
 from trl_ext.models.loading import load_model
 from trl_ext.models.reference import Reference
+from trl_ext.options import needless, option
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Step
 from trl_ext.step.loader import FixedLoader
 from trl_ext.step.reference_scores import ReferenceScores
 from trl_ext.step.runner import StepRunner
 from trl_ext.trainers.base import BaseTrainer
-from trl_ext.trainers.config import BaseConfig, needless, option
+from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.setup import load_options
 
 

@@ -1,9 +1,11 @@
 """A trainer that keeps a run folder, and resumes from it exactly."""
 
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from trl_ext.errors import InputError
 from trl_ext.runs import checkpoints
@@ -41,6 +43,8 @@ class RunTrainer(Trainer):
         state = checkpoints.read_state(checkpoint) if checkpoint else {}
         if state.get("weights_only"):
             raise InputError(f"{checkpoint} was saved with `save_only_model`, so it has no optimiser to resume.")
+        if checkpoint is None and self.state.global_step == 0:
+            checkpoints.refuse_if_any(Path(self.args.output_dir))
         self.before_training(checkpoint, state)
         # `Trainer` would delete old checkpoints before the new one is sealed.
         self._checkpoint_limit, self.args.save_total_limit = self.args.save_total_limit, None
@@ -63,9 +67,15 @@ class RunTrainer(Trainer):
             self._record.log(self.state.log_history[-1])
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
-        if self.args.should_save and output_dir:
-            checkpoints.unseal(Path(output_dir))  # an earlier run's checkpoint is about to be overwritten
-        super().save_model(output_dir, *arguments, **options)
+        with ExitStack() as stack:
+            if output_dir and Path(output_dir) == self._checkpoint():
+                if self.args.should_save:
+                    checkpoints.unseal(self._checkpoint())  # it may be overwritten, after resuming an earlier one
+                if isinstance(self.model, PreTrainedModel):
+                    # `Trainer` loads a checkpoint by the names that weights have in memory, and passes over the others.
+                    self.model.save_pretrained = partial(self.model.save_pretrained, save_original_format=False)
+                    stack.callback(delattr, self.model, "save_pretrained")
+            super().save_model(output_dir, *arguments, **options)
 
     def create_model_card(self, dataset_name: str | None = None, **options: Any) -> None:
         """Takes TRL's `dataset_name` as well."""
@@ -76,8 +86,11 @@ class RunTrainer(Trainer):
             self._record = RunRecord(Path(self.args.output_dir), self.describe_run(), self.state.log_history)
             self._record.set_status("running", self.state.global_step)
 
+    def _checkpoint(self) -> Path:
+        return Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+
     def _seal_checkpoint(self) -> None:
-        checkpoint = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+        checkpoint = self._checkpoint()
         state = self.save_state(checkpoint)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:

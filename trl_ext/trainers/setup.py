@@ -57,7 +57,7 @@ def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
     if path := args.chat_template_path:
         try:
             if path.endswith((".jinja", ".j2")):
-                tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
+                tokenizer.chat_template = loading.read_chat_template(path)
             else:
                 from trl import clone_chat_template
 

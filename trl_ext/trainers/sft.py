@@ -9,15 +9,17 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainingArguments
 
 from trl_ext.data.encoding import EncodingOptions
-from trl_ext.data.examples import Reader
+from trl_ext.data.examples import Reader, fields_of
+from trl_ext.data.mixing import MixedData
 from trl_ext.data.packing import PackedData, PackedStream
-from trl_ext.data.sources import as_source
+from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.objectives import dft, nll
+from trl_ext.options import option
 from trl_ext.step.batch import Batch, Step
 from trl_ext.trainers.answers import AnswerScorer, ScoreFunction, load_function
 from trl_ext.trainers.base import BaseTrainer
-from trl_ext.trainers.config import BaseConfig, option
+from trl_ext.trainers.config import BaseConfig
 
 __all__ = ["SFTConfig", "SFTTrainer"]
 
@@ -130,13 +132,13 @@ class SFTTrainer(BaseTrainer):
             assistant_only_loss=self.args.assistant_only_loss,
         )
 
-    def prepare_data(self, dataset: Any, name: str) -> Any:
-        args, source, is_training = self.args, as_source(dataset, name), name == "train_dataset"
+    def prepare_source(self, source: Source, is_training: bool) -> Any:
+        args = self.args
         if source.is_stream and args.shuffle_dataset and is_training:
             raise InputError("`shuffle_dataset` cannot shuffle a stream. Call its own `shuffle` first.")
-        if (args.dataset_kwargs or {}).get("skip_prepare_dataset") and "input_ids" not in next(source.rows())[1]:
+        if (args.dataset_kwargs or {}).get("skip_prepare_dataset") and "input_ids" not in fields_of(source):
             raise InputError("`skip_prepare_dataset` needs rows of `input_ids`, as there is no collator to make them.")
-        data = super().prepare_data(source, name)
+        data = super().prepare_source(source, is_training)
         if args.packing if is_training or args.eval_packing is None else args.eval_packing:
             data = (PackedStream if source.is_stream else PackedData)(data, args.max_length)
         if self._score_func and not is_training:
@@ -146,6 +148,9 @@ class SFTTrainer(BaseTrainer):
         return data
 
     def extra_eval_metrics(self, data: Any) -> dict[str, float]:
+        if isinstance(data, MixedData):
+            parts = {source: self.extra_eval_metrics(part) for source, part in data.parts.items()}
+            return {f"{name}/{source}": value for source, metrics in parts.items() for name, value in metrics.items()}
         if id(data) not in self._scorers:
             return {}
         args = self.args

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from trl_ext.data.prepared import batched
 from trl_ext.data.problems import count_rows
+from trl_ext.sequences import batched
 from trl_ext.step.batch import Step
 from trl_ext.step.runner import StepRunner
 

@@ -54,7 +54,9 @@ def _blocks(
         end = len(k) - len(q)
         for block in q.split(QUERY_BLOCK):
             start, end = reach.first_visible(end), end + len(block)
-            yield block, k[start:end], v[start:end], _mask(spans, query)[-len(block) :, start - end :]
+            mask = _mask(spans, query)[-len(block) :, start - end :]
+            # CUDA's kernel needs a mask that starts at an aligned address.
+            yield block, k[start:end], v[start:end], mask.clone() if mask.is_cuda else mask
 
 
 def _mask(spans: Spans, like: Tensor) -> Tensor:

@@ -1,0 +1,178 @@
+"""`trl-ext data convert`, `check`, `show` and `prepare`."""
+
+import json
+import sys
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from trl_ext.cli import data_text
+from trl_ext.cli.flags import options_of, parse
+from trl_ext.data.audit import audit
+from trl_ext.data.convert import checked_rows, convert
+from trl_ext.data.examples import guess_task
+from trl_ext.data.problems import BadRows, count_rows
+from trl_ext.data.recipes import RECIPES, prepare_recipe
+from trl_ext.data.sources import Source, load_dataset
+from trl_ext.errors import InputError, did_you_mean, logger
+from trl_ext.options import option, required
+
+TASKS = ("sft", "preference", "unpaired", "prompt", "text")
+
+
+@dataclass
+class Reading:
+    task: str | None = option(None, f"One of {', '.join(TASKS)}. Guessed from the columns if absent.")
+    columns: str | None = option(None, "Which of your columns is which field: prompt=Frage,chosen=Gut.")
+    as_chat: bool = option(False, "Read plain prompts and answers as user and assistant turns.")
+    split: str | None = option(None, "The split of a folder or a Hub data set, or the sheet of a workbook.")
+    dataset_config: str | None = option(None, "The configuration of a Hub data set.")
+    streaming: bool = option(False, "Read a Hub data set without downloading it first.")
+    sample_by: str | None = option(None, "What makes a row in a text file: line, paragraph or document.")
+
+    def open(self, name: str) -> tuple[Source, str]:
+        if self.task not in (None, *TASKS):
+            raise InputError(f"`--task` must be one of {', '.join(TASKS)}.{did_you_mean(str(self.task), TASKS)}")
+        source = load_dataset(
+            name,
+            config=self.dataset_config,
+            split=self.split,
+            streaming=self.streaming,
+            columns=self.columns,
+            as_chat=self.as_chat,
+            sample_by=self.sample_by,
+        )
+        if (task := self.task) is None:
+            logger.info(f"Reading {name} as `--task {(task := guess_task(source))}`.")
+        return source, task
+
+
+@dataclass
+class Tokenising(Reading):
+    model: str | None = option(None, "The model whose tokenizer and chat template to use.")
+    max_length: int | None = option(1024, "As in training. Needs --model.")
+    assistant_only_loss: bool = option(False, "As in training.")
+    completion_only_loss: bool | None = option(None, "As in training.")
+    chat_template_path: str | None = option(None, "A .jinja file to use in place of the model's template.")
+    trust_remote_code: bool = option(False, "Run code that comes with the tokenizer.")
+
+    def encoder(self) -> Any:
+        if self.model is None:
+            for name in Tokenising.__annotations__:
+                if getattr(self, name) != getattr(Tokenising, name):
+                    raise InputError(f"`--{name}` needs `--model`.")
+            return None
+        if self.max_length is not None and self.max_length < 2:
+            raise InputError("`--max_length` must be at least 2.")
+        from trl_ext.data.encoding import Encoder, EncodingOptions
+        from trl_ext.models.loading import load_tokenizer, read_chat_template
+
+        tokenizer = load_tokenizer(self.model, {"trust_remote_code": self.trust_remote_code})
+        if self.chat_template_path:
+            tokenizer.chat_template = read_chat_template(self.chat_template_path)
+        options = {name: getattr(self, name) for name in ("max_length", "completion_only_loss", "assistant_only_loss")}
+        return Encoder(tokenizer, EncodingOptions(**options))
+
+
+@dataclass
+class Convert(Reading):
+    """Write the examples in TRL's layout. Also turns scored candidates into pairs, and pairs into unpaired rows."""
+
+    output: str = required("The .jsonl file to write.")
+    skip_bad_rows: bool = option(False, "Leave out and name bad rows, instead of stopping.")
+    json: bool = option(False, "Print the result as JSON.")
+
+    def run(self, name: str) -> None:
+        output = Path(self.output).expanduser()
+        if output.suffix.lower() != ".jsonl" or output.is_dir():
+            raise InputError("`--output` must be a file name that ends in .jsonl.")
+        if output.exists() and Path(name).exists() and output.samefile(name):
+            raise InputError("`--output` is the file being read. Give another name.")
+        source, task = self.open(name)
+        rows = convert(source, task, output, self.skip_bad_rows)
+        result = {"output": str(output), "task": task, "rows": rows}
+        print(json.dumps(result) if self.json else f"Wrote {count_rows(rows)} to {output}.")
+
+
+@dataclass
+class Check(Tokenising):
+    """List every bad row, and report lengths, duplicates and contradictions. Exits with 2 if a row is bad."""
+
+    eval_file: str | None = option(None, "Evaluation data, to look for prompts that are in both.")
+    json: bool = option(False, "Print the report as JSON.")
+
+    def run(self, name: str) -> None:
+        source, task = self.open(name)
+        evaluation = load_dataset(self.eval_file, columns=self.columns) if self.eval_file else None
+        report = audit(source, task, self.encoder(), evaluation)
+        print(json.dumps(report) if self.json else data_text.describe_audit(report))
+        if bad_rows := report["bad_rows"]:
+            raise InputError(f"{name} has {count_rows(len(bad_rows), 'bad')}. The first is {bad_rows[0]}")
+
+
+@dataclass
+class Show(Tokenising):
+    """Print rows as the trainer will see them, with the tokens that carry loss marked."""
+
+    rows: int = option(3, "How many rows to print.")
+    start: int = option(1, "The number of the first.")
+
+    def run(self, name: str) -> None:
+        if self.model is None or self.rows < 1 or self.start < 1:
+            raise InputError("`--model` is required, and `--rows` and `--start` must be positive.")
+        (source, task), encoder, bad_rows = self.open(name), self.encoder(), BadRows()
+        rows = islice((row for row in checked_rows(task, source, bad_rows) if row.number >= self.start), self.rows)
+        shown = list(encoder.encode_checked(rows, bad_rows))
+        if shown:
+            print(data_text.show_rows(shown, encoder.tokenizer, data_text.wants_colour(sys.stdout)))
+        elif not bad_rows.count:
+            raise InputError(f"{name} has no row {self.start}.")
+        bad_rows.stop_if_any(name, len(shown), advice="`trl-ext data check` lists all bad rows.")
+
+
+@dataclass
+class Prepare:
+    """Write a well-known data set as train.jsonl and test.jsonl."""
+
+    output: str | None = option(None, "The folder to write to. By default data/NAME.")
+    source: str | None = option(None, "A local copy to read instead of the Hub: a file, a folder or a glob.")
+    test_source: str | None = option(None, "A local copy of the test split, if --source does not hold it.")
+    levels: list[int] | None = option(None, "For math: the levels to keep, from 1 to 5.")
+    seed: int = option(0, "For the order of GPQA's choices, and for holding rows out.")
+    skip_bad_rows: bool = option(False, "Leave out and name bad rows, however many.")
+    json: bool = option(False, "Print the result as JSON.")
+
+    def run(self, name: str) -> None:
+        output = Path(self.output or f"data/{name}").expanduser()
+        if any(
+            Path(given).resolve()
+            in (output.resolve(), (output / "train.jsonl").resolve(), (output / "test.jsonl").resolve())
+            for given in (self.source, self.test_source)
+            if given
+        ):
+            raise InputError("`--output` would overwrite the files being read. Give another folder.")
+        counts = prepare_recipe(name, output, self.source, self.test_source, self.levels, self.seed, self.skip_bad_rows)
+        lines = (f"Wrote {count_rows(rows)} to {output / split}.jsonl." for split, rows in counts.items())
+        print(json.dumps({"output": str(output), "rows": counts}) if self.json else "\n".join(lines))
+
+
+COMMANDS: dict[str, Any] = {"convert": Convert, "check": Check, "show": Show, "prepare": Prepare}
+
+
+def main(argv: list[str]) -> None:
+    name, *words = argv or ["--help"]
+    if name in ("-h", "--help"):
+        lines = (f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
+        print("usage: trl-ext data COMMAND FILE [OPTIONS]\n\n" + "\n".join(lines))
+        return
+    if name not in COMMANDS:
+        raise InputError(f"There is no command `data {name}`.{did_you_mean(name, COMMANDS)} See `trl-ext data --help`.")
+    command, subject = COMMANDS[name], f"{{{','.join(RECIPES)}}}" if name == "prepare" else "FILE"
+    target = words.pop(0) if words and not words[0].startswith("-") else None
+    if target is None and not {"-h", "--help"} & set(words):
+        raise InputError(f"Write `trl-ext data {name} {subject}`, and then any options.")
+    if words and not words[0].startswith("-"):
+        raise InputError("Give one file, a folder, or a glob in quotes.")
+    values = parse({name: options_of(command)}, words, f"trl-ext data {name} {subject}", command.__doc__ or "")
+    command(**values).run(target)

@@ -1,0 +1,80 @@
+"""What `trl-ext data` prints."""
+
+import os
+from itertools import groupby
+from typing import IO, Any
+
+from trl_ext.data.examples import CheckedRow
+from trl_ext.data.problems import count_rows
+from trl_ext.errors import printable
+from trl_ext.sequences import TokenSequence
+
+GREEN, RESET = "\x1b[30;42m", "\x1b[0m"
+
+
+def wants_colour(stream: IO[str]) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR")
+
+
+def describe_audit(report: dict[str, Any]) -> str:
+    lines = [*report["bad_rows"], ""] if report["bad_rows"] else []
+    good, bad = count_rows(report["good_rows"], "good"), len(report["bad_rows"])
+    lines.append(f"{report['source']}, for {report['task']}: {good}, {bad:,} bad")
+    facts = {}
+    if lengths := report.get("lengths"):
+        facts[f"Length in {report['unit']}"] = ", ".join(f"{name} {length:,}" for name, length in lengths.items())
+    if "rows_cut" in report:
+        facts["Truncation"] = f"{report['tokens_cut']:,} tokens from {count_rows(report['rows_cut'])}"
+        facts["Tokens that carry loss"] = f"{report['scored_tokens']:,}"
+    for key in ("duplicates", "contradictions", "also_in_evaluation"):
+        if found := report.get(key):
+            examples = "; ".join(found["examples"]).replace(f"{report['source']}, ", "")
+            more = "; ..." if found["count"] > len(found["examples"]) else ""
+            facts[key.replace("_", " ").capitalize()] = f"{found['count']:,}" + (
+                f" ({examples}{more})" if examples else ""
+            )
+    if "longer_answer_wins" in report:
+        facts["Longer answer wins"] = f"{report['longer_answer_wins']:.0%} of pairs of unequal length"
+    if "saved_by_sharing" in report:
+        facts["Saved by sharing"] = f"{report['saved_by_sharing']:.0%} of {report['unit']}, within rows"
+    lines += [f"  {name + ':':<25}{value}" for name, value in facts.items()]
+    lines += [f"  In {count_rows(count)}, {note}." for note, count in report.get("notes", {}).items()]
+    return printable("\n".join(lines))
+
+
+def show_rows(rows: list[tuple[CheckedRow, Any]], tokenizer: Any, colour: bool) -> str:
+    blocks = [f"Tokens that carry loss are {_mark('marked like this', colour)}."]
+    for row, encoded in rows:
+        titles = (
+            ["chosen", "rejected"]
+            if "chosen" in row.values
+            else [f"branch {n + 1}" for n in range(len(encoded.sequences))]
+        )
+        if len(titles) == 1:
+            titles = [f"label {str(row.values['label']).lower()}" if "label" in row.values else ""]
+        for title, sequence in zip(titles, encoded.sequences, strict=True):
+            cut = f"; {encoded.tokens_cut:,} cut from the row" if encoded.tokens_cut else ""
+            heading = printable(", ".join(filter(None, (row.where, title))))
+            counts = f"{len(sequence):,} tokens, {sequence.num_scored:,} with loss{cut}"
+            blocks.append(f"--- {heading} ({counts})\n{_show_tokens(sequence, tokenizer, colour)}")
+        if "answer" in row.values:
+            blocks.append(printable(f"answer: {row.values['answer']}"))
+        blocks += [f"Note: {note}." for note in sorted(encoded.notes)]
+    return "\n\n".join(blocks)
+
+
+def _show_tokens(sequence: TokenSequence, tokenizer: Any, colour: bool) -> str:
+    """Decodes growing prefixes, since a piece decoded alone may lose its leading space."""
+    parts, end, done = [], 0, 0
+    for is_scored, run in groupby(sequence.scored):
+        end += len(list(run))
+        text = tokenizer.decode(sequence.tokens[:end], clean_up_tokenization_spaces=False)
+        text = text if end == len(sequence) else text.rstrip("\ufffd")  # a character that the next run completes
+        piece = printable(text[done:]).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")  # data must not pass for marks
+        parts.append(_mark(piece, colour) if is_scored else piece)
+        done = len(text)
+    return "".join(parts)
+
+
+def _mark(text: str, colour: bool) -> str:
+    return GREEN + text.replace("\n", f"↵{RESET}\n{GREEN}") + RESET if colour else f"⟦{text}⟧"

@@ -1,0 +1,143 @@
+"""Everything worth knowing about a data set before training on it, in one pass and a few bytes a row."""
+
+from array import array
+from bisect import bisect_right
+from collections import Counter
+from itertools import repeat
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from trl_ext.data.convert import checked_rows
+from trl_ext.data.examples import CheckedRow, guess_task, locate
+from trl_ext.data.holdout import prompt_key
+from trl_ext.data.problems import BadRows, RowError
+from trl_ext.data.sources import Source
+from trl_ext.data.summary import DataSummary
+from trl_ext.sequences import common_prefix_length
+
+if TYPE_CHECKING:
+    from trl_ext.data.encoding import EncodedRow, Encoder
+
+EXAMPLES_NAMED = 5
+ANSWERS = ("completion", "chosen", "rejected")
+
+
+class _EveryBadRow(BadRows):
+    def add(self, where: str, error: RowError) -> None:
+        self.count += 1
+        self.named.append(f"{where}: {error}")
+
+
+def audit(
+    source: Source, task: str, encoder: "Encoder | None" = None, evaluation: Source | None = None
+) -> dict[str, Any]:
+    """Lengths are in tokens with an `encoder`, and in characters without."""
+    bad_rows, tally = _EveryBadRow(), _Tally(wants_prompts=evaluation is not None)
+    rows = tqdm(checked_rows(task, source, bad_rows), "Checking", unit=" rows", delay=2)
+    for row, encoded in encoder.encode_checked(rows, bad_rows) if encoder else zip(rows, repeat(None)):
+        tally.add(row, encoded)
+    if not tally.numbers and not bad_rows.count:
+        bad_rows.stop_if_too_many(source.name, 0)
+    report: dict[str, Any] = {
+        "source": source.name,
+        "task": task,
+        "good_rows": len(tally.numbers),
+        "bad_rows": bad_rows.named,
+        "unit": "tokens" if encoder else "characters",
+    }
+    if tally.numbers:
+        report |= tally.report()
+    if encoder:
+        report |= {name: getattr(tally.summary, name) for name in ("rows_cut", "tokens_cut", "scored_tokens", "notes")}
+    if evaluation:
+        report["also_in_evaluation"] = tally.overlap(_prompts_of(evaluation))
+    return report
+
+
+def _prompts_of(source: Source) -> np.ndarray:
+    bad_rows = BadRows(skip=True)
+    keys = array("Q", (prompt_key(row.values) for row in checked_rows(guess_task(source), source, bad_rows)))
+    bad_rows.stop_if_any(source.name, len(keys))
+    return np.array(keys, dtype=np.uint64)
+
+
+class _Tally:
+    def __init__(self, wants_prompts: bool) -> None:
+        self.wants_prompts = wants_prompts
+        self.numbers, self.contents, self.opposites, self.prompts = array("q"), array("q"), array("q"), array("Q")
+        self.files: list[tuple[int, str]] = []  # how many rows precede each file
+        self.lengths: Counter[int] = Counter()
+        self.longer: Counter[bool] = Counter()  # among pairs of unequal length, whether the chosen side is the longer
+        self.total = self.shared = 0
+        self.summary = DataSummary()
+
+    def add(self, row: CheckedRow, encoded: "EncodedRow | None") -> None:
+        values = row.values
+        self.numbers.append(row.number)
+        if not self.files or self.files[-1][1] != row.file:
+            self.files.append((row.number - row.number_in_file, row.file))
+        parts = {name: value if isinstance(value, str) else repr(value) for name, value in values.items()}
+        self.contents.append(hash(tuple(parts.values())))
+        if "chosen" in parts:
+            parts["chosen"], parts["rejected"] = parts["rejected"], parts["chosen"]
+            self.opposites.append(hash(tuple(parts.values())))
+        elif "label" in parts:
+            self.opposites.append(hash(tuple((parts | {"label": repr(not values["label"])}).values())))
+        if self.wants_prompts:
+            self.prompts.append(prompt_key(values))
+        if encoded:
+            self.summary.add(encoded)
+            first, *others = (sequence.tokens for sequence in encoded.sequences)
+            shared = sum(common_prefix_length(first, other) for other in others)
+            lengths, whole = [len(first), *map(len, others)], encoded.uncut_lengths
+        else:
+            start = _text(values.get("prompt") or values.get("messages") or values.get("text") or "")
+            answers = [_text(values[name]) for name in ANSWERS if name in values] or [""]
+            shared = len(start) + len(commonprefix(answers)) if len(answers) > 1 else 0
+            lengths = whole = [len(start) + len(answer) for answer in answers]
+        self.lengths[max(whole)] += 1
+        self.total += sum(lengths)
+        self.shared += shared
+        if "chosen" in values and whole[0] != whole[1]:
+            self.longer[whole[0] > whole[1]] += 1
+
+    def report(self) -> dict[str, Any]:
+        lengths = sorted(self.lengths)
+        ranks = np.cumsum([self.lengths[length] for length in lengths])
+        shares = {"least": 0, "median": 0.5, "p95": 0.95, "most": 1}
+        contents = np.array(self.contents)
+        distinct, firsts = np.unique(contents, return_index=True)
+
+        def matching(keys: np.ndarray) -> dict[str, Any]:
+            """The rows for which an earlier row has this key as its content."""
+            places = np.searchsorted(distinct, keys).clip(max=len(distinct) - 1)
+            rows = np.flatnonzero((distinct[places] == keys) & (firsts[places] < np.arange(len(keys))))
+            named = [f"{self._where(row)} and {self._where(firsts[places[row]])}" for row in rows[:EXAMPLES_NAMED]]
+            return {"count": len(rows), "examples": named}
+
+        report = {
+            "lengths": {name: lengths[np.searchsorted(ranks, share * ranks[-1])] for name, share in shares.items()},
+            "duplicates": matching(contents),
+            "saved_by_sharing": self.shared / max(self.total, 1),
+        }
+        if self.opposites:
+            report["contradictions"] = matching(np.array(self.opposites))
+        if self.longer:
+            report["longer_answer_wins"] = self.longer[True] / self.longer.total()
+        return report
+
+    def overlap(self, others: np.ndarray) -> dict[str, Any]:
+        rows = np.flatnonzero(np.isin(np.array(self.prompts, dtype=np.uint64), others))
+        return {"count": len(rows), "examples": [self._where(row) for row in rows[:EXAMPLES_NAMED]]}
+
+    def _where(self, index: Any) -> str:
+        number = self.numbers[index]
+        before, file = self.files[bisect_right(self.files, number - 1, key=lambda entry: entry[0]) - 1]
+        return locate(file, number - before)
+
+
+def _text(turns: Any) -> str:
+    return turns if isinstance(turns, str) else "".join(message["content"] for message in turns)

@@ -1,0 +1,105 @@
+"""Write any data in TRL's own layout."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from trl_ext.data.examples import CheckedRow, Reader, fields_of
+from trl_ext.data.layouts import Row, number_of
+from trl_ext.data.problems import BadRows, RowError, UnusableRow
+from trl_ext.data.sources import Source
+from trl_ext.errors import InputError
+
+SIDES = ("chosen", "rejected")
+
+
+def convert(source: Source, task: str, output: Path, skip_bad_rows: bool = False) -> int:
+    """Returns the number of rows written. Any bad row stops it, unless they are to be skipped."""
+    bad_rows = BadRows(skip_bad_rows)
+    with new_file(output) as file:
+        written = write_rows(file, examples_for(task, source, bad_rows))
+        bad_rows.stop_if_any(source.name, written)
+    return written
+
+
+def examples_for(task: str, source: Source, bad_rows: BadRows) -> Iterator[Row]:
+    rows = checked_rows(task, source, bad_rows)
+    return (row.values | row.columns for row in rows)
+
+
+def checked_rows(task: str, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
+    """Like a `Reader`, and also where the task's rows are not the source's one for one."""
+    fields = fields_of(source)
+    if task == "unpaired" and "label" not in fields and fields & {"chosen", "completions"}:
+        return _unpaired(Reader("preference").read(source, bad_rows))
+    if task == "preference" and "score" in fields and not fields & {*SIDES, "completions"}:
+        return _paired(Reader("scored").read(source, bad_rows), bad_rows)
+    return Reader(task).read(source, bad_rows)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[IO[str]]:
+    """It takes its name only if all goes well, so that a failure leaves any earlier file as it was."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Half of a surrogate pair cannot be UTF-8. Its escape is the JSON that it was read from.
+        file = partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    try:
+        with file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_rows(file: IO[str], rows: Iterable[Row]) -> int:
+    encode, written = json.JSONEncoder(ensure_ascii=False, default=str).encode, 0
+    for row in rows:
+        file.write(encode(row) + "\n")
+        written += 1
+    return written
+
+
+def _unpaired(pairs: Iterator[CheckedRow]) -> Iterator[CheckedRow]:
+    for pair in pairs:
+        shared = {name: value for name, value in pair.values.items() if name not in SIDES}
+        for side in SIDES:
+            yield pair._replace(values=shared | {"completion": pair.values[side], "label": side == "chosen"})
+
+
+@dataclass
+class _Candidates:
+    first: CheckedRow
+    best: tuple[float, Any]
+    worst: tuple[float, Any]
+
+
+def _paired(rows: Iterator[CheckedRow], bad_rows: BadRows) -> Iterator[CheckedRow]:
+    """From one scored answer a row: each prompt's best against its worst."""
+    groups: dict[str, _Candidates] = {}
+    for row in rows:
+        try:
+            answer = number_of(row.columns.get("score"), "score"), row.values["completion"]
+        except RowError as error:
+            bad_rows.add(row.where, error)
+            continue
+        key = repr([value for name, value in row.values.items() if name != "completion"])
+        group = groups.setdefault(key, _Candidates(row, answer, answer))
+        group.best = answer if answer[0] > group.best[0] else group.best
+        group.worst = answer if answer[0] < group.worst[0] else group.worst
+    for group in groups.values():
+        if group.best[1] == group.worst[1]:
+            bad_rows.add(group.first.where, UnusableRow("its prompt has no other answer with another `score`"))
+            continue
+        shared = {name: value for name, value in group.first.values.items() if name != "completion"}
+        yield group.first._replace(
+            values=shared | {"chosen": group.best[1], "rejected": group.worst[1]},
+            columns={"score_chosen": group.best[0], "score_rejected": group.worst[0]},
+        )

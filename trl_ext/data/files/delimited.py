@@ -1,0 +1,73 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from trl_ext.data.files import limits
+from trl_ext.data.files.hints import Hints
+from trl_ext.data.files.tables import HEADER_WITHIN, Cells, header_score, is_blank, named_rows
+from trl_ext.data.files.text import format_of, lines_of, open_text
+from trl_ext.errors import InputError
+
+EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+
+
+def read_delimited(path: Path, hints: Hints) -> Iterator[Any]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_SIZE))
+    with open_text(path, hints, newline="") as file:
+        dialect = _dialect(file, path, hints)
+        yield from named_rows(_cells(file, path, dialect), str(path), hints)
+
+
+def _cells(file: IO[str], path: Path, dialect: dict[str, Any]) -> Iterator[Cells]:
+    file.seek(0)
+    if not (has_hint := bool(EXCEL_HINT.fullmatch(file.readline(20)))):
+        file.seek(0)
+    reader, line = csv.reader(lines_of(file, path), **dialect), 0
+    try:
+        for cells in reader:
+            yield cells
+            line = reader.line_num
+    except csv.Error as error:
+        # An open quote swallows the rows after it, so this cannot be skipped as one bad row.
+        raise InputError(
+            f"{path}, line {line + 1 + has_hint}: a quoted cell is not closed properly ({error}). "
+            'Write a quote inside a quoted cell as "".'
+        ) from None
+
+
+def _dialect(file: IO[str], path: Path, hints: Hints) -> dict[str, Any]:
+    def start(delimiter: str) -> list[Cells]:
+        with suppress(InputError):
+            rows = (cells for cells in _cells(file, path, {"delimiter": delimiter}) if not is_blank(cells))
+            return list(islice(rows, HEADER_WITHIN))
+        return []
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        scores = [header_score(cells, hints) for cells in start(delimiter)] or [(0, 0)]
+        return max(scores)[0], max(scores)[1] if max(scores)[0] else scores[0][1]
+
+    hint = EXCEL_HINT.fullmatch(file.readline(20))
+    delimiter = hint[1] if hint else max("\t,;|" if format_of(path) == ".tsv" else ",;\t|", key=merit)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    header, *rows = start(delimiter) or [[]]
+    if len(header) > 1 and rows and all(cell.startswith(" ") for cell in header[1:]):
+        second_cells = [cells[1] for cells in rows if len(cells) > 1]
+        if (
+            sum(cell.startswith(" ") for cell in second_cells) > len(second_cells) / 2
+            and header[0] == header[0].strip()
+        ):
+            hints.warn(f"In {path}, a space follows each separator. It is not read as part of the cell.")
+            dialect["skipinitialspace"] = True
+    if delimiter == "\t":
+        try:
+            sum(1 for _ in _cells(file, path, dialect))
+        except InputError:  # many programs write TSV with no quoting, so that a quote is just a character
+            hints.warn(f"In {path}, quotes do not pair up, so they are read as part of the text.")
+            dialect["quoting"] = csv.QUOTE_NONE
+    return dialect

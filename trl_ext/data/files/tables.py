@@ -1,0 +1,63 @@
+"""From rows of cells to rows with named fields, for CSV files and spreadsheets alike."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from trl_ext.data.columns import normalise
+from trl_ext.data.files.hints import Hints
+from trl_ext.data.problems import RowError, count_rows
+from trl_ext.errors import InputError
+
+HEADER_WITHIN = 20
+
+Cells = list[Any]
+
+
+def is_blank(cells: Cells) -> bool:
+    return not any(map(_is_filled, cells))
+
+
+def header_score(cells: Cells, hints: Hints) -> tuple[int, int]:
+    """How many known column names a row has, and then how many cells."""
+    names = {normalise(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+    return len(names & hints.column_names), sum(map(_is_filled, cells))
+
+
+def named_rows(table: Iterator[Cells], name: str, hints: Hints) -> Iterator[Any]:
+    rows = (cells for cells in table if not is_blank(cells))
+    if not (first := list(islice(rows, HEADER_WITHIN))):
+        return
+    place = _find_header(first, hints)
+    if place:
+        hints.warn(f"In {name}, skipped {count_rows(place)} above the header, from {str(first[0][0])[:40]!r}.")
+    header = first[place]
+    names = [str(cell).strip() for cell in header]
+    if repeated := [title for title in names if title and names.count(title) > 1]:
+        raise InputError(f"{name} has two columns named `{repeated[0]}`. Rename or remove one.")
+    for cells in chain(first[place + 1 :], rows):
+        if not is_blank(cells[len(names) :]):
+            yield RowError(f"it has {len(cells)} cells under a header of {len(names)}; quote text that has a separator")
+        elif cells == header:
+            yield RowError("it repeats the header; remove it")
+        else:
+            row = dict.fromkeys(filter(None, names))
+            for number, (title, cell) in enumerate(zip(names, cells, strict=False), 1):
+                if title or (number > 1 and _is_filled(cell)):  # a first column with no name is an index
+                    row[title or f"column {number}"] = cell
+            yield row
+
+
+def _find_header(rows: list[Cells], hints: Hints) -> int:
+    scores = [header_score(cells, hints) for cells in rows]
+    best = max(range(len(rows)), key=lambda place: scores[place][0])
+    # A lone known word below an equally full row is more likely a cell of data.
+    if scores[best][0] > 1 or (scores[best][0] == 1 and all(score[1] < scores[best][1] for score in scores[:best])):
+        return best
+    if scores[best] == (1, 1):
+        return best
+    return next((place for place, (_, filled) in enumerate(scores) if filled > 1), 0) if scores[-1][1] > 1 else 0
+
+
+def _is_filled(cell: Any) -> bool:
+    return not isinstance(cell, str) or bool(cell.strip())

@@ -1,0 +1,175 @@
+"""A trainer's data: prepared once, and handed to each step whole."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import xxhash
+from accelerate.utils import gather_object
+
+from trl_ext.data.encoding import Encoder, EncodingOptions
+from trl_ext.data.examples import Reader
+from trl_ext.data.holdout import hold_out
+from trl_ext.data.mixing import MixedData, MixedStream, Mixture
+from trl_ext.data.prepared import prepare
+from trl_ext.data.sources import Source, as_source
+from trl_ext.data.streams import StreamedData
+from trl_ext.errors import InputError
+from trl_ext.models.loading import add_stop_token
+from trl_ext.sequences import Example, sequences_of
+from trl_ext.step.loader import EndlessLoader, FixedLoader, Loader, StreamLoader
+from trl_ext.trainers.run import RunTrainer
+
+
+class DataTrainer(RunTrainer):
+    task: ClassVar[str]
+
+    def reader(self) -> Reader:
+        return Reader(self.task)
+
+    def encoding_options(self) -> EncodingOptions:
+        return EncodingOptions(
+            self.args.max_length,
+            self.args.truncation_mode,
+            vocabulary=self.model.config.get_text_config(decoder=True).vocab_size,
+            encoder_decoder=self.model.config.is_encoder_decoder,
+        )
+
+    def prepare_source(self, source: Source, is_training: bool) -> Any:
+        how = StreamedData if source.is_stream else prepare
+        return how(source, self.reader(), self.encoder, self.args.skip_bad_rows)
+
+    def prepare_data(self, dataset: Any, name: str, is_training: bool = False) -> Any:
+        if any(dataset is known for known in self._prepared):
+            return dataset
+        if isinstance(dataset, Mixture):
+            if dataset.weights and not is_training:
+                raise InputError("Evaluation takes each row once, so leave out its mixture's weights.")
+            parts = {part: self.prepare_source(source, is_training) for part, source in dataset.sources.items()}
+            kind = MixedData if all(hasattr(part, "__len__") for part in parts.values()) else MixedStream
+            data = kind(parts, dataset, self._data_seed, shuffle=self.args.train_sampling_strategy == "random")
+        else:
+            data = self.prepare_source(as_source(dataset, name), is_training)
+        self._check_processes_agree(data.fingerprint)
+        self._prepared.append(data)
+        return data
+
+    def check_same_rows(self, data: Any, examples: list[Example]) -> None:
+        """A stream has no fingerprint, so its rows are compared step by step."""
+        if self.args.world_size > 1 and not hasattr(data, "__len__"):
+            tokens = b"".join(sequence.tokens.tobytes() for sequence in sequences_of(examples))
+            self._check_processes_agree(xxhash.xxh3_64_hexdigest(tokens))
+
+    def first_steps(self, count: int) -> list[list[Example]]:
+        """The examples of the first steps that bring new rows. Of a stream, only the first step's."""
+        loader = self.get_train_dataloader()
+        if isinstance(loader, FixedLoader):
+            return [[loader.dataset[index] for index in indices] for indices in loader.first_visits(count)]
+        return [[example for batch in islice(loader, loader.accumulation) for example in batch]]
+
+    def get_train_dataloader(self) -> Loader:
+        args = self.args
+        loader = (FixedLoader if hasattr(self.train_dataset, "__len__") else EndlessLoader)(
+            self.train_dataset,
+            args.per_device_train_batch_size * args.world_size,
+            args.gradient_accumulation_steps,
+            self._data_seed if args.train_sampling_strategy == "random" else None,
+            args.dataloader_drop_last,
+        )
+        if isinstance(loader, FixedLoader) and not len(loader):
+            raise InputError("The data holds less than one batch, which `dataloader_drop_last` drops.")
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        return dataloader.skipping(num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Loader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        data = self._prepare_eval(self.eval_dataset if eval_dataset is None else eval_dataset)
+        if data is None:
+            raise InputError("There is nothing to evaluate on. Pass an `eval_dataset`.")
+        kind = FixedLoader if hasattr(data, "__len__") else StreamLoader
+        return kind(data, self.args.per_device_eval_batch_size * self.args.world_size)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Loader:
+        return self.get_eval_dataloader(test_dataset)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: Any
+    ) -> tuple[list[dict[str, Any]], None]:
+        """Hand the whole step to its last micro-batch. The others only keep `Trainer`'s counters right."""
+        batches = list(islice(epoch_iterator, num_batches))
+        samples: list[dict[str, Any]] = [{"examples": [], "input_ids": torch.empty(0)} for _ in batches]
+        for batch in batches:
+            samples[-1]["examples"] += batch
+        return samples, None
+
+    def describe_run(self) -> dict[str, Any]:
+        data = self.train_dataset
+        return super().describe_run() | {"data": {"fingerprint": data.fingerprint, **vars(data.summary)}}
+
+    def save_state(self, checkpoint: Path) -> dict[str, Any]:
+        return super().save_state(checkpoint) | {"order": self._order()}
+
+    def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
+        if checkpoint is None or self.args.ignore_data_skip:
+            return
+        for name, now in self._order().items():
+            if (then := state["order"][name]) != now:
+                difference = "it was trained on other data" if name == "data" else f"{name} was {then} and is {now}"
+                raise InputError(
+                    f"Resuming {checkpoint} would repeat or miss rows: {difference}. "
+                    "Restore that, or set `ignore_data_skip` to start the data afresh."
+                )
+
+    def _order(self) -> dict[str, Any]:
+        """What decides which rows a step holds."""
+        args, data = self.args, self.train_dataset
+        return {
+            "data": data.fingerprint,
+            "examples": len(data) if hasattr(data, "__len__") else None,
+            "rows_per_step": self.get_total_train_batch_size(args),
+            "seed": self._data_seed,
+            "train_sampling_strategy": args.train_sampling_strategy,
+        }
+
+    @property
+    def _data_seed(self) -> int:
+        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    def _prepare_all(self, train_dataset: Any, eval_dataset: Any, tokenizer: Any) -> tuple[Any, Any]:
+        self.encoder = Encoder(tokenizer, self.encoding_options())
+        self._prepared: list[Any] = []
+        if self.args.eval_split:
+            train_dataset, eval_dataset = self._hold_out(train_dataset)
+        data = self.prepare_data(train_dataset, "train_dataset", is_training=True)
+        if not hasattr(data, "__len__") and self.args.max_steps < 0:
+            raise InputError("A stream has no length, so set `max_steps`.")
+        if data.conversational and (end_of_turn := self.encoder.chat.end_of_turn):
+            add_stop_token(self.model, tokenizer.convert_tokens_to_ids(end_of_turn))
+        return data, self._prepare_eval(eval_dataset)
+
+    def _prepare_eval(self, dataset: Any) -> Any:
+        if isinstance(dataset, dict):
+            return {name: self.prepare_data(part, f"eval_dataset[{name!r}]") for name, part in dataset.items()}
+        return None if dataset is None else self.prepare_data(dataset, "eval_dataset")
+
+    def _hold_out(self, dataset: Any) -> tuple[Any, Any]:
+        sources = dataset.sources if isinstance(dataset, Mixture) else {"": as_source(dataset, "train_dataset")}
+        training, held_out = hold_out(list(sources.values()), self.reader(), self.args.eval_split, self._data_seed)
+        if not isinstance(dataset, Mixture):
+            return training[0], held_out[0]
+        evaluation = {name: source for name, source in zip(sources, held_out, strict=True) if source}
+        return Mixture(dict(zip(sources, training, strict=True)), dataset.weights, dataset.strategy), Mixture(
+            evaluation
+        )
+
+    def _check_processes_agree(self, fingerprint: Any) -> None:
+        if self.args.world_size > 1 and any(other != fingerprint for other in gather_object([fingerprint])):
+            raise InputError(
+                "The processes were given different rows. Give each the whole data set in the same order: "
+                "seed any shuffle or split, and do not shard it."
+            )
