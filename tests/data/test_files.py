@@ -111,7 +111,7 @@ def test_a_mapped_header_is_found_below_a_title(tmp_path):
     ("name", "content", "words"),
     [
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", "row 2: it has 3 cells"),
-        ("a.csv", "prompt,completion\na\n", "row 1: `completion` is null"),
+        ("a.csv", "prompt,completion\na\n", "row 1: it ends before its `completion` cell"),
         ("a.csv", "prompt,completion\na,b\nprompt,completion\n", "row 2: it repeats the header"),
         ("a.csv", 'prompt,completion\na,b\nc,"d\ne,f\n', "line 3: a quoted cell"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns named `prompt`"),

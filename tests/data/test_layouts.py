@@ -117,3 +117,8 @@ def test_scored_rows_become_pairs():
     ]
     with pytest.raises(RowError, match="row 2.*no other answer"):
         read(rows[:3], "preference")
+
+
+def test_an_empty_instruction_cannot_train():
+    with pytest.raises(RowError, match="every question is empty"):
+        checked({"instruction": "", "input": "", "output": "a"}, "sft")

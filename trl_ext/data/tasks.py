@@ -26,6 +26,8 @@ def sft(row: Row) -> Row:
     if row.get("messages") is not None:
         messages = _with_system(row, read_messages(row["messages"], "messages"))
         _check_replies(messages[1:], "messages")
+        if all(is_empty(message) for message in messages if message["role"] != "assistant"):
+            raise UnusableRow("`messages` has replies, but every question is empty")
         return {"messages": messages}
     if "text" in row and row.get("completion") is None and (row["text"] is not None or "prompt" not in row):
         return text(row)

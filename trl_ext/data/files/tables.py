@@ -24,7 +24,7 @@ def header_score(cells: Cells, hints: Hints) -> tuple[int, int]:
     return len(names & hints.column_names), sum(map(_is_filled, cells))
 
 
-def named_rows(table: Iterator[Cells], name: str, hints: Hints) -> Iterator[Any]:
+def named_rows(table: Iterator[Cells], name: str, hints: Hints, omits_empty_cells: bool = False) -> Iterator[Any]:
     rows = (cells for cells in table if not is_blank(cells))
     if not (first := list(islice(rows, HEADER_WITHIN))):
         return
@@ -38,10 +38,14 @@ def named_rows(table: Iterator[Cells], name: str, hints: Hints) -> Iterator[Any]
     for cells in chain(first[place + 1 :], rows):
         if not is_blank(cells[len(names) :]):
             yield RowError(f"it has {len(cells)} cells under a header of {len(names)}; quote text that has a separator")
+        elif any(names[len(cells) :]) and not omits_empty_cells:
+            yield RowError(
+                f"it ends before its `{next(filter(None, names[len(cells) :]))}` cell; add the missing cells"
+            )
         elif cells == header:
             yield RowError("it repeats the header; remove it")
         else:
-            row = dict.fromkeys(filter(None, names))
+            row = dict.fromkeys(filter(None, names), "")
             for number, (title, cell) in enumerate(zip(names, cells, strict=False), 1):
                 if title or (number > 1 and _is_filled(cell)):  # a first column with no name is an index
                     row[title or f"column {number}"] = cell

@@ -35,7 +35,9 @@ def read_workbook(path: Path, hints: Hints) -> Iterator[Any]:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
                 workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with closing(workbook):
-                yield from named_rows(_cells(_choose_sheet(workbook, path, hints)), str(path), hints)
+                yield from named_rows(
+                    _cells(_choose_sheet(workbook, path, hints)), str(path), hints, omits_empty_cells=True
+                )
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
