@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import chain, count, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +38,12 @@ class EncodedRow:
         return sum(self.uncut_lengths) - sum(map(len, self.sequences))
 
 
+class _Draft(NamedTuple):
+    row: Row
+    texts: list[MarkedText]
+    result: EncodedRow | RowError
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, options: EncodingOptions) -> None:
         self.tokenizer = tokenizer
@@ -50,33 +58,27 @@ class Encoder:
 
     def encode(self, rows: list[Row]) -> list[EncodedRow | RowError]:
         """Encode many rows with one call of the tokenizer."""
-        results: list[EncodedRow | RowError] = [EncodedRow() for _ in rows]
-        marked: list[list[MarkedText]] = []
-        for index, (row, result) in enumerate(zip(rows, results, strict=True)):
-            assert isinstance(result, EncodedRow)
-            try:
-                marked.append(self._mark(row, result.notes))
-            except RowError as error:
-                marked.append([])
-                results[index] = error
-        sequences = iter(self._tokenise([text for texts in marked for text in texts]))
-        for index, (row, result, texts) in enumerate(zip(rows, results, marked, strict=True)):
-            if isinstance(result, EncodedRow):
-                try:
-                    self._finish(row, [next(sequences) for _ in texts], result)
-                except RowError as error:
-                    results[index] = error
-        return results
+        drafts = [self._draft(row) for row in rows]
+        return self._complete(drafts, self._tokenise(drafts))
 
     def encode_checked(
         self, rows: Iterable[CheckedRow], bad_rows: BadRows, batch: int = 512
     ) -> Iterator[tuple[CheckedRow, EncodedRow]]:
-        for some in batched(rows, batch):
-            for row, result in zip(some, self.encode([row.values for row in some]), strict=True):
-                if isinstance(result, RowError):
-                    bad_rows.add(row.where, result)
-                else:
-                    yield row, result
+        """The tokenizer runs without the GIL, so it works on one batch while the next is read and rendered."""
+        with ThreadPoolExecutor(1) as pool:
+
+            def start(some: list[CheckedRow]) -> tuple[list[CheckedRow], list[_Draft], Future[Any]]:
+                drafts = [self._draft(row.values) for row in some]
+                return some, drafts, pool.submit(self._tokenise, drafts)
+
+            for started, _ in pairwise(chain(map(start, batched(rows, batch)), [None])):
+                assert started is not None
+                some, drafts, tokenised = started
+                for row, result in zip(some, self._complete(drafts, tokenised.result()), strict=True):
+                    if isinstance(result, RowError):
+                        bad_rows.add(row.where, result)
+                    else:
+                        yield row, result
 
     def prompt_tokens(self, row: Row) -> list[int]:
         """A row's `prompt` as it is given to the model for generation."""
@@ -145,23 +147,38 @@ class Encoder:
                 if any(token in message["content"] for message in messages):
                     raise UnusableRow(f"a message quotes the control token `{token}`; remove it")
 
-    def _tokenise(self, texts: list[MarkedText]) -> list[TokenSequence]:
+    def _draft(self, row: Row) -> _Draft:
+        result = EncodedRow()
+        try:
+            return _Draft(row, self._mark(row, result.notes), result)
+        except RowError as error:
+            return _Draft(row, [], error)
+
+    def _tokenise(self, drafts: list[_Draft]) -> Any:
+        texts = [text.text for draft in drafts for text in draft.texts]
+        return texts and self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+
+    def _complete(self, drafts: list[_Draft], tokenised: Any) -> list[EncodedRow | RowError]:
+        results, numbers = [], count()
+        for row, texts, result in drafts:
+            sequences = [self._sequence(text, tokenised, next(numbers)) for text in texts]
+            try:
+                if isinstance(result, EncodedRow):
+                    self._finish(row, sequences, result)
+            except RowError as error:
+                result = error
+            results.append(result)
+        return results
+
+    def _sequence(self, text: MarkedText, tokenised: Any, number: int) -> TokenSequence:
         """A token carries loss if it reaches into a span, so one that straddles the prompt's end does."""
-        if not texts:
-            return []
-        batch = self.tokenizer(
-            [text.text for text in texts], add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        sequences = []
-        for number, text in enumerate(texts):
-            tokens = np.array(batch["input_ids"][number], dtype=np.int32)
-            scored = np.zeros(len(tokens), dtype=bool)
-            encoding = batch.encodings[number] if batch.encodings else None
-            for span in text.spans:
-                start, end = (self._tokens_before(text.text, place, tokens, encoding) for place in span)
-                scored[start:end] = True
-            sequences.append(TokenSequence(tokens, scored))
-        return sequences
+        tokens = np.array(tokenised["input_ids"][number], dtype=np.int32)
+        scored = np.zeros(len(tokens), dtype=bool)
+        encoding = tokenised.encodings[number] if tokenised.encodings else None
+        for span in text.spans:
+            start, end = (self._tokens_before(text.text, place, tokens, encoding) for place in span)
+            scored[start:end] = True
+        return TokenSequence(tokens, scored)
 
     def _tokens_before(self, text: str, place: int, tokens: np.ndarray, encoding: Any) -> int:
         if place >= len(text):
@@ -183,7 +200,8 @@ class Encoder:
             sequences = [self._with_bos_and_eos(sequence) for sequence in sequences]
         if "chosen" in row:
             sequences = _with_one_prompt(*sequences)
-        sequences = [sequence[:] for sequence in sequences]  # which unmarks the first token
+        for sequence in sequences:
+            sequence.scored[:1] = False
         vocabulary = self.options.vocabulary
         if vocabulary and any(len(sequence) and sequence.tokens.max() >= vocabulary for sequence in sequences):
             raise RowError(f"it has a token beyond the model's {vocabulary:,}; resize the model's embeddings")
@@ -204,14 +222,15 @@ class Encoder:
 
     def _with_bos_and_eos(self, sequence: TokenSequence) -> TokenSequence:
         """Each exactly once, whether or not the text had it."""
-        tokens, scored = sequence.tokens.tolist(), sequence.scored.tolist()
-        if tokens[: len(self._opening)] != self._opening:
-            tokens, scored = self._opening + tokens, [False] * len(self._opening) + scored
-        if self._eos is not None:
-            while tokens and tokens[-1] == self._eos and scored[-1]:
-                del tokens[-1], scored[-1]
-            tokens, scored = [*tokens, self._eos], [*scored, True]
-        return TokenSequence.of(tokens, scored)
+        tokens, scored, end = sequence.tokens, sequence.scored, len(sequence)
+        opening = [] if tokens[: len(self._opening)].tolist() == self._opening else self._opening
+        closing = [] if self._eos is None else [self._eos]
+        while end and tokens[end - 1] == self._eos and scored[end - 1]:
+            end -= 1
+        return TokenSequence(
+            np.concatenate([opening, tokens[:end], closing], dtype=np.int32, casting="unsafe"),
+            np.concatenate([[False] * len(opening), scored[:end], [True] * len(closing)], dtype=bool, casting="unsafe"),
+        )
 
     def _truncate(self, sequences: list[TokenSequence], is_pair: bool) -> list[TokenSequence]:
         limit, longest = self.options.max_length, max(map(len, sequences))

@@ -1,8 +1,10 @@
 """Encode a whole data set once, into a file that is mapped rather than loaded."""
 
+import gc
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -79,7 +81,7 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
         _describe_tokenizer(encoder.tokenizer),
     )
     path = cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii((__version__, key)).encode())}.arrow"
-    with FileLock(path.with_suffix(".lock")):
+    with FileLock(path.with_suffix(".lock")), _old_objects_unscanned():
         record = _read_record(path) or _write(path, source, reader, encoder, good)
     bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})
     summary = DataSummary(**record["summary"])
@@ -97,6 +99,19 @@ def encode_rows(
     for row, encoded in encoder.encode_checked(rows, bad_rows, batch):
         summary.add(encoded)
         yield Example(tuple(encoded.sequences), row.number)
+
+
+@contextmanager
+def _old_objects_unscanned() -> Iterator[None]:
+    """Batches of rows set off full garbage collections, each of which would walk all that torch has imported."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _with_progress(rows: Iterable[CheckedRow], action: str, total: int | None = None) -> Iterable[CheckedRow]:
