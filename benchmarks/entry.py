@@ -21,7 +21,7 @@ class Entry:
     batch_size: int = 8
     options: dict[str, Any] = field(default_factory=dict)
     patches: dict[str, Any] = field(default_factory=dict)  # parts of the engine to switch off
-    method: str | None = None  # the only one that this entry applies to
+    methods: tuple[str, ...] = ("DPO", "KTO", "SFT")
 
 
 NO_CHECKPOINTING = {"activation_checkpointing": False}
@@ -29,11 +29,12 @@ NO_SHARING = {"trl_ext.engine.packs.shared_length": lambda *_: 0, "trl_ext.engin
 ALL_LOGITS = {"trl_ext.engine.engine.measure_transform": lambda *_: None}
 ENTRIES = {
     "TRL, defaults": Entry("trl"),
-    "TRL, batch 1": Entry("trl", 1, NO_CHECKPOINTING),
+    "TRL, batch 1": Entry("trl", 1, NO_CHECKPOINTING, methods=("DPO", "SFT")),
+    "TRL, batch 2": Entry("trl", 2, NO_CHECKPOINTING, methods=("KTO",)),  # its KTO refuses batch 1
     "TRL, batch 1, reference ahead": Entry(
-        "trl", 1, NO_CHECKPOINTING | {"precompute_ref_log_probs": True}, method="DPO"
+        "trl", 1, NO_CHECKPOINTING | {"precompute_ref_log_probs": True}, methods=("DPO",)
     ),
-    "TRL, packing": Entry("trl", 1, NO_CHECKPOINTING | {"packing": True}, method="SFT"),
+    "TRL, packing": Entry("trl", 1, NO_CHECKPOINTING | {"packing": True}, methods=("SFT",)),
     "trl-ext, defaults": Entry("trl_ext"),
     "trl-ext, no checkpointing": Entry("trl_ext", 8, NO_CHECKPOINTING),
     "ablation: no sharing": Entry("trl_ext", 8, NO_CHECKPOINTING, NO_SHARING),

@@ -114,16 +114,14 @@ def main(
     for name in workloads:
         workload = WORKLOADS[name]
         rows = workload.rows(data, tokenizer)
-        results: dict[str, list[Any]] = {
-            entry: [] for entry in entries if ENTRIES[entry].method in (None, workload.method)
-        }
+        results: dict[str, list[Any]] = {entry: [] for entry in entries if workload.method in ENTRIES[entry].methods}
         for _ in range(repeats):
             for entry, runs in results.items():
                 if all(runs):
                     runs.append(run_entry(name, entry, rows, memory_cap))
                     print(f"{name}: {entry}: {runs[-1]}", file=sys.stderr)
         print(f"\n{workload.method}, {name}\n")
-        report(results, useful_flop(rows, tokenizer, workload.method == "DPO"), rate)
+        report(results, useful_flop(rows, tokenizer, workload.method != "SFT"), rate)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,16 @@ def math_pairs(path: Path) -> Iterator[Row]:
             yield {"prompt": [say("user", row["question"])], "chosen": right, "rejected": wrong}
 
 
+def math_labels(path: Path) -> Iterator[Row]:
+    """One solution to each question, right and wrong in turn."""
+    for number, pair in enumerate(math_pairs(path)):
+        yield {
+            "prompt": pair["prompt"],
+            "completion": pair["rejected" if number % 2 else "chosen"],
+            "label": not number % 2,
+        }
+
+
 def dialogue_pairs(path: Path) -> Iterator[Row]:
     roles = {"human": "user", "gpt": "assistant", "system": "system"}
     for row in json.loads(path.read_bytes()):
@@ -56,12 +66,13 @@ class Workload:
 
 
 def lengths(row: Row, tokenizer: Any) -> list[int]:
-    answers = [value for name, value in row.items() if name != "prompt"]
+    answers = [value for name, value in row.items() if name not in ("prompt", "label")]
     return [len(tokenizer.apply_chat_template(row["prompt"] + answer, return_dict=False)) for answer in answers]
 
 
 WORKLOADS = {
     "math": Workload("DPO", "gsm8k_model_solutions.jsonl", math_pairs, 8),
     "dialogue": Workload("DPO", "dpo_en_demo.json", dialogue_pairs, 8),
+    "labels": Workload("KTO", "gsm8k_model_solutions.jsonl", math_labels, 8),
     "alpaca": Workload("SFT", "alpaca_en_demo.json", instructions, 32),
 }

@@ -25,9 +25,13 @@ KINDS = {"SFT": "chat_completion", "DPO": "chat_pair"}
 ARGUMENTS = ("ref_model", "eval_dataset", "peft_config", "callbacks", "formatting_func", "quantization_config")
 
 
+def kind_for(method):
+    return KINDS.get(method, "chat_pair")
+
+
 def build(method, folder, rows=None, model=None, library=trl_ext, tokenizer=None, **options):
     arguments = {name: options.pop(name) for name in ARGUMENTS if name in options}
-    rows = make_rows(KINDS[method]) if rows is None else rows
+    rows = make_rows(kind_for(method)) if rows is None else rows
     return getattr(library, f"{method}Trainer")(
         model=tiny_model() if model is None else model,
         args=getattr(library, f"{method}Config")(str(folder), **SETTINGS | options),

@@ -21,6 +21,8 @@ _FROM_TRL = [
 _HOMES = {
     "InputError": "trl_ext.errors",
     "command_line": "trl_ext.cli.script",
+    "PairedConfig": "trl_ext.trainers.paired",
+    "PairedTrainer": "trl_ext.trainers.paired",
     **dict.fromkeys(_FROM_TRL, "trl"),
     **{
         method.stem + kind: f"trl_ext.trainers.{method.module}"
@@ -34,7 +36,17 @@ if TYPE_CHECKING:
     from trl_ext.cli.script import command_line as command_line
     from trl_ext.errors import InputError as InputError
     from trl_ext.trainers.dpo import *  # noqa: F403
+    from trl_ext.trainers.paired import PairedConfig as PairedConfig
+    from trl_ext.trainers.paired import PairedTrainer as PairedTrainer
+    from trl_ext.trainers.preference.anchored import *  # noqa: F403
+    from trl_ext.trainers.preference.coupled import *  # noqa: F403
+    from trl_ext.trainers.preference.length import *  # noqa: F403
+    from trl_ext.trainers.preference.noisy import *  # noqa: F403
+    from trl_ext.trainers.preference.reference_free import *  # noqa: F403
+    from trl_ext.trainers.preference.scored import *  # noqa: F403
+    from trl_ext.trainers.preference.shapes import *  # noqa: F403
     from trl_ext.trainers.sft import *  # noqa: F403
+    from trl_ext.trainers.unpaired import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:

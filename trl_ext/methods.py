@@ -7,10 +7,53 @@ from dataclasses import dataclass
 class Method:
     stem: str  # its classes are `{stem}Trainer` and `{stem}Config`
     module: str  # in `trl_ext.trainers`
-    summary: str
+    paper: str = ""  # with its arXiv number
+    data: str = "preference"
+    reference: bool = True
+    aliases: tuple[str, ...] = ()  # oxRL's names
 
 
 METHODS = {
-    "sft": Method("SFT", "sft", "Supervised fine-tuning on text, completions or conversations"),
-    "dpo": Method("DPO", "dpo", "Direct preference optimisation on chosen and rejected answers"),
+    "sft": Method("SFT", "sft", data="sft", reference=False),
+    "dpo": Method("DPO", "dpo", "Rafailov 2023, 2305.18290"),
+    "cdpo": Method("CDPO", "preference.noisy", "Mitchell 2023"),
+    "robust_dpo": Method("RobustDPO", "preference.noisy", "Chowdhury 2024, 2403.00409"),
+    "exo": Method("EXO", "preference.noisy", "Ji 2024, 2402.00856"),
+    "focalpo": Method("FocalPO", "preference.noisy", "Liu 2025, 2501.06645"),
+    "wpo": Method("WPO", "preference.noisy", "Zhou 2024, 2406.11827"),
+    "ipo": Method("IPO", "preference.shapes", "Azar 2023, 2310.12036"),
+    "hinge": Method("Hinge", "preference.shapes", "Zhao 2023, 2305.10425"),
+    "gpo": Method("GPO", "preference.shapes", "Tang 2024, 2402.05749"),
+    "discopop": Method("DiscoPOP", "preference.shapes", "Lu 2024, 2406.08414"),
+    "f_dpo": Method("FDPO", "preference.shapes", "Wang 2023, 2309.16240", aliases=("fdpo",)),
+    "chi_po": Method("ChiPO", "preference.shapes", "Huang 2024, 2407.13399", aliases=("chipo",)),
+    "h_dpo": Method("HDPO", "preference.shapes", "Omura 2024, 2411.07595", aliases=("hdpo",)),
+    "odpo": Method("ODPO", "preference.scored", "Amini 2024, 2402.10571"),
+    "sppo": Method("SPPO", "preference.scored", "Wu 2024, 2405.00675"),
+    "nca": Method("NCA", "preference.anchored", "Chen 2024, 2402.05369"),
+    "apo": Method("APO", "preference.anchored", "D'Oosterlinck 2024, 2408.06266"),
+    "dpop": Method("DPOP", "preference.anchored", "Pal 2024, 2402.13228"),
+    "dpo_nll": Method("DPNLL", "preference.anchored", "Pang 2024, 2404.19733", aliases=("dpnll",)),
+    "cal_dpo": Method("CalDPO", "preference.anchored", "Xiao 2024, 2412.14516", aliases=("caldpo",)),
+    "dpo_shift": Method("DPOShift", "preference.anchored", "Yang 2025, 2502.07599", aliases=("dposhift",)),
+    "minor_dpo": Method("MinorDPO", "preference.anchored", "Xie 2024, 2408.09834"),
+    "c2_dpo": Method("C2DPO", "preference.anchored", "Asadi 2025, 2502.17507", aliases=("c2dpo",)),
+    "bpo": Method("BPO", "preference.anchored", "Sun 2025, 2506.03557"),
+    "r_dpo": Method("RDPO", "preference.length", "Park 2024, 2403.19159", aliases=("rdpo",)),
+    "sampo": Method("SamPO", "preference.length", "Lu 2024, 2406.10957"),
+    "orpo": Method("ORPO", "preference.reference_free", "Hong 2024, 2403.07691", reference=False),
+    "simpo": Method("SimPO", "preference.reference_free", "Meng 2024, 2405.14734", reference=False),
+    "cpo": Method("CPO", "preference.reference_free", "Xu 2024, 2401.08417", reference=False),
+    "cpo_simpo": Method(
+        "CPOSimPO", "preference.reference_free", "Xu 2024; Meng 2024", reference=False, aliases=("cposimpo",)
+    ),
+    "alphapo": Method("AlphaPO", "preference.reference_free", "Gupta 2025, 2501.03884", reference=False),
+    "spo": Method("SPO", "preference.reference_free", "Sun 2025, Findings of EMNLP", reference=False),
+    "aot": Method("AOT", "preference.coupled", "Melnyk 2024, 2406.05882"),
+    "dr_dpo": Method("DrDPO", "preference.coupled", "Wu 2024, 2407.07880", aliases=("drdpo",)),
+    "beta_dpo": Method("BetaDPO", "preference.coupled", "Wu 2024, 2407.08639", aliases=("betadpo",)),
+    "alpha_dpo": Method("AlphaDPO", "preference.coupled", "Wu 2024, 2410.10148"),
+    "kto": Method("KTO", "unpaired", "Ethayarajh 2024, 2402.01306", data="unpaired"),
+    "bco": Method("BCO", "unpaired", "Jung 2024, 2404.04656", data="unpaired"),
 }
+ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}

@@ -1,13 +1,27 @@
 """Dataclass fields that double as command-line flags."""
 
+from collections.abc import Callable
 from dataclasses import field
 from typing import Any
 
+Check = tuple[Callable[[Any], bool], str]  # a test, and the words for what passes it
 
-def option(default: Any, help: str) -> Any:
+POSITIVE: Check = (lambda value: value > 0, "positive")
+NOT_NEGATIVE: Check = (lambda value: value >= 0, "zero or more")
+BELOW_ONE: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+BELOW_HALF: Check = (lambda value: 0 <= value < 0.5, "at least 0 and below 0.5")
+
+
+def one_of(*choices: str) -> Check:
+    return (lambda value: value in choices, f"one of {', '.join(choices)}")
+
+
+def option(default: Any, help: str, check: Check | None = None) -> Any:
+    """A config refuses a value other than `None` that fails `check`."""
+    metadata = {"help": help, "check": check}
     if isinstance(default, list):
-        return field(default_factory=default.copy, metadata={"help": help})
-    return field(default=default, metadata={"help": help})
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def required(help: str) -> Any:

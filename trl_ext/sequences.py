@@ -44,6 +44,7 @@ class Example:
 
     sequences: tuple[TokenSequence, ...]
     row: int  # in its source, counted from 1
+    numbers: tuple[float, ...] = ()  # from the row, such as scores that its loss uses
     source: str | None = None  # in a mixture
 
 

@@ -142,7 +142,15 @@ def test_the_command_trains_evaluates_and_prints_only_its_result(tmp_path, capsy
     assert result["steps"] == 3 and result["eval_rewards/accuracies"] == 1
 
 
-@pytest.mark.parametrize(("script", "data"), [("dpo", "pref_chat.jsonl"), ("sft", "sft_chat.jsonl")])
+@pytest.mark.parametrize(
+    ("script", "data"),
+    [
+        ("dpo", "pref_chat.jsonl"),
+        ("sft", "sft_chat.jsonl"),
+        ("kto", "pref_chat.jsonl"),
+        ("custom_loss", "pref_text.jsonl"),
+    ],
+)
 def test_the_example_scripts_run_under_accelerate_in_an_ascii_locale(script, data, tmp_path):
     launch = [Path(sys.executable).with_name("accelerate"), "launch", f"examples/scripts/{script}.py"]
     flags = [

@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig
 
 from tests.text import make_rows
-from tests.training import KINDS, StopAt, build
+from tests.training import StopAt, build, kind_for
 from trl_ext.data import mix
 from trl_ext.engine import head
 
@@ -33,6 +33,8 @@ CASES = {
     "dpo_adapter_on_head": ("DPO", {"adapter": True}),
     "dpo_moving_reference": ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
     "sft_mixed_with_a_stream": ("SFT", {"mixed": True, "max_steps": 3}),
+    "beta_dpo_coupled": ("BetaDPO", {}),
+    "kto": ("KTO", {}),
     "dpo_resumed": ("DPO", {"resume": True}),
 }
 
@@ -48,7 +50,7 @@ def run(case, model, folder, processes, backend=None):
         options["peft_config"] = LoraConfig(r=4, target_modules=["q_proj", "lm_head"])
     if method == "SFT":
         options |= {"eval_score_func": f"{__file__}:answer_lengths", "eval_max_new_tokens": 4}
-    resume, rows = options.pop("resume", False), make_rows(KINDS[method], 17)
+    resume, rows = options.pop("resume", False), make_rows(kind_for(method), 17)
     if options.pop("mixed", False):
         rows = mix([rows, Dataset.from_list(make_rows("text")).to_iterable_dataset()], [2, 1], "random")
 
@@ -58,7 +60,7 @@ def run(case, model, folder, processes, backend=None):
             folder,
             rows,
             model,
-            eval_dataset=Dataset.from_list(make_rows(KINDS[method], 5, seed=1)),
+            eval_dataset=Dataset.from_list(make_rows(kind_for(method), 5, seed=1)),
             per_device_train_batch_size=8 // processes // options.get("gradient_accumulation_steps", 1),
             per_device_eval_batch_size=2,
             deepspeed=ZERO3 if backend == "zero3" else None,

@@ -14,12 +14,41 @@ from trl_ext import InputError
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0, "lr_scheduler_type": "linear"}
 LORA = {"r": 4, "target_modules": "all-linear"}
+TRL_LOSSES = [
+    "hinge",
+    "ipo",
+    "nca_pair",
+    "robust",
+    "bco_pair",
+    "sppo_hard",
+    "apo_zero",
+    "apo_down",
+    "discopop",
+    "sft",
+    "sigmoid_norm",
+    "udpo",
+]
+RATES = {"ipo": 2e-3, "sppo_hard": 1e-4, "sigmoid_norm": 0.5}  # their gradients are far larger or smaller
 CASES = [
     ("DPO", "pair", {}),
     ("DPO", "chat_pair", ADAM),
     ("DPO", "chat_pair", {"peft_config": LORA}),
     ("DPO", "pair", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
     ("DPO", "pair", {"max_length": 18, "beta": 0.5}),
+    *(("DPO", "pair", {"loss_type": name, "learning_rate": RATES.get(name, 0.02)}) for name in TRL_LOSSES),
+    *(
+        ("DPO", "pair", {"loss_type": name, "label_smoothing": 0.1})
+        for name in ("exo_pair", "robust", "udpo", "aot", "aot_unpaired")
+    ),
+    ("DPO", "pair", {"loss_type": ["sigmoid", "sft"], "loss_weights": [0.7, 0.2]}),
+    ("DPO", "pair", {"loss_type": ["sigmoid", "sft"], "use_weighting": True, "learning_rate": 300.0}),
+    ("DPO", "pair", {"loss_type": ["ipo", "sft"], "ld_alpha": 0.3, "learning_rate": 1e-3}),
+    *(
+        ("DPO", "pair", {"loss_type": ["sigmoid", "sigmoid_norm"], "f_divergence_type": name, "learning_rate": 0.01})
+        for name in ("forward_kl", "js_divergence", "alpha_divergence")
+    ),
+    ("KTO", "labelled", {"desirable_weight": 2.0, "learning_rate": 0.5}),
+    ("KTO", "chat_labelled", {"loss_type": "apo_zero_unpaired"}),
     ("SFT", "text", {}),
     ("SFT", "completion", {"loss_type": "dft", "learning_rate": 5.0}),
     ("SFT", "completion", {"completion_only_loss": False}),
@@ -71,20 +100,21 @@ def default_of(field):
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO"])
+@pytest.mark.parametrize("method", ["SFT", "DPO", "KTO"])
 def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method):
     ours = {field.name: field for field in dataclasses.fields(getattr(trl_ext, f"{method}Config"))}
     inherited = {field.name for field in dataclasses.fields(trl.SFTConfig.__mro__[-2])}
     classes = [*getattr(trl_ext, f"{method}Trainer").__mro__[:-2]]
     modules = {inspect.getmodule(cls) for cls in classes} | {trl_ext.trainers.setup}
     source = "".join(inspect.getsource(module) for module in modules)
+    source += "".join(f".{name}" for name in inspect.signature(trl_ext.objectives.kto).parameters)  # filled by name
     for field in dataclasses.fields(getattr(trl, f"{method}Config")):
         assert default_of(ours[field.name]) == default_of(field), field.name
         if field.name not in inherited and not {"refused", "needless"} & ours[field.name].metadata.keys():
             assert f".{field.name}" in source or f'"{field.name}"' in source, field.name
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO"])
+@pytest.mark.parametrize("method", ["SFT", "DPO", "KTO"])
 def test_constructor_arguments_stand_in_trls_order(method):
     ours, theirs = (
         list(inspect.signature(getattr(library, f"{method}Trainer")).parameters) for library in (trl_ext, trl)

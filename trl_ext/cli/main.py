@@ -6,10 +6,13 @@ import sys
 from trl_ext import __version__
 from trl_ext.cli.exits import clean_exit
 from trl_ext.errors import InputError, did_you_mean
-from trl_ext.methods import METHODS
+from trl_ext.methods import ALIASES, METHODS
 
-COMMANDS = {name: method.summary for name, method in METHODS.items()} | {
-    "data": "Convert, check, show or prepare training data"
+COMMANDS = {
+    "sft": "Supervised fine-tuning on text, completions or conversations",
+    "dpo": "Direct preference optimisation on chosen and rejected answers",
+    "methods": "List all training methods. Each is a command like those two.",
+    "data": "Convert, check, show or prepare training data",
 }
 
 
@@ -26,12 +29,17 @@ def main(argv: list[str] | None = None) -> None:
             from trl_ext.cli import data
 
             data.main(flags)
-        elif command in METHODS:
+        elif command == "methods":
+            from trl_ext.cli.methods import list_methods
+
+            list_methods(flags)
+        elif (method := ALIASES.get(command, command.replace("-", "_"))) in METHODS:
             from trl_ext.cli.train import train
 
-            train(command, flags)
+            train(method, flags)
         else:
-            raise InputError(f"There is no command `{command}`.{did_you_mean(command, COMMANDS)} See `trl-ext --help`.")
+            hint = did_you_mean(command, COMMANDS | METHODS)
+            raise InputError(f"There is no command `{command}`.{hint} See `trl-ext --help`.")
 
 
 def _help() -> str:

@@ -36,6 +36,7 @@ class Reader:
     task: str
     text_field: str = "text"
     formatting_func: Callable[[Row], str] | None = None
+    numbers: Callable[[Row], tuple[float, ...]] | None = None  # reads what a loss needs beside the tokens
 
     def read(self, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
         """Yield the good rows, and add the others to `bad_rows`."""
@@ -73,6 +74,8 @@ class Reader:
             raise RowError(f"{error}; {list_columns(raw)}; name yours with `--columns FIELD=COLUMN`") from None
         if as_chat and not is_conversational(values):
             raise RowError("it has no prompt and answer for `as_chat` to make turns of")
+        if self.numbers:
+            values["numbers"] = self.numbers(row)
         if row.get("tools") is not None and (tools := read_tools(row["tools"])):
             values["tools"] = tools
         if options := row.get("chat_template_kwargs"):

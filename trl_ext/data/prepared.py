@@ -28,7 +28,13 @@ from trl_ext.sequences import Example, TokenSequence, batched
 
 BATCH = 512
 SCHEMA = pa.schema(
-    {"row": pa.int64(), "lengths": pa.list_(pa.int32()), "tokens": pa.list_(pa.int32()), "scored": pa.list_(pa.uint8())}
+    {
+        "row": pa.int64(),
+        "numbers": pa.list_(pa.float64()),
+        "lengths": pa.list_(pa.int32()),
+        "tokens": pa.list_(pa.int32()),
+        "scored": pa.list_(pa.uint8()),
+    }
 )
 
 
@@ -39,19 +45,26 @@ class PreparedData:
         self.summary = summary
         self.conversational = conversational
         self.fingerprint = fingerprint  # of the good rows, before tokenising
+        self._order: range | np.ndarray = range(summary.rows)
         reader = pa.ipc.open_file(pa.memory_map(str(path)))
         self._batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
+
+    def shuffle(self, seed: int) -> None:
+        """Into the order that `datasets.Dataset.shuffle` gives."""
+        self._order = np.random.default_rng(seed).permutation(len(self))
 
     def __len__(self) -> int:
         return self.summary.rows
 
     def __getitem__(self, index: int) -> Example:
-        batch, place = divmod(range(len(self))[index], BATCH)
-        row, *arrays = (column[place] for column in self._batches[batch].columns)
+        batch, place = divmod(int(self._order[index]), BATCH)
+        row, numbers, *arrays = (column[place] for column in self._batches[batch].columns)
         lengths, tokens, scored = (array.values.to_numpy() for array in arrays)
         cuts = np.cumsum(lengths)[:-1]
         return Example(
-            tuple(map(TokenSequence, np.split(tokens, cuts), np.split(scored.view(bool), cuts))), row.as_py()
+            tuple(map(TokenSequence, np.split(tokens, cuts), np.split(scored.view(bool), cuts))),
+            row.as_py(),
+            tuple(numbers.as_py()),
         )
 
 
@@ -80,7 +93,9 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
         encoder.options,
         _describe_tokenizer(encoder.tokenizer),
     )
-    path = cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii((__version__, key)).encode())}.arrow"
+    path = (
+        cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii((__version__, SCHEMA.names, key)).encode())}.arrow"
+    )
     with FileLock(path.with_suffix(".lock")), _old_objects_unscanned():
         record = _read_record(path) or _write(path, source, reader, encoder, good)
     bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})
@@ -98,7 +113,7 @@ def encode_rows(
 ) -> Iterator[Example]:
     for row, encoded in encoder.encode_checked(rows, bad_rows, batch):
         summary.add(encoded)
-        yield Example(tuple(encoded.sequences), row.number)
+        yield Example(tuple(encoded.sequences), row.number, row.values.get("numbers", ()))
 
 
 @contextmanager
@@ -146,7 +161,10 @@ def _record_batch(examples: list[Example]) -> pa.RecordBatch:
     scored = pa.ListArray.from_arrays(
         offsets, np.concatenate([sequence.scored for sequence in sequences]).view(np.uint8)
     )
-    return pa.record_batch([[example.row for example in examples], lengths, tokens, scored], schema=SCHEMA)
+    return pa.record_batch(
+        [[example.row for example in examples], [example.numbers for example in examples], lengths, tokens, scored],
+        schema=SCHEMA,
+    )
 
 
 def _read_record(path: Path) -> dict[str, Any] | None:

@@ -51,16 +51,16 @@ class FixedLoader(Loader):
         for indices in self._indices(self.epoch)[self.skipped :]:
             yield [self.dataset[index] for index in indices]
 
-    def first_visits(self, steps: int) -> list[list[int]]:
-        """The indices of those of the first `steps` steps that bring a row not seen before."""
+    def visits(self, steps: int, only_new: bool = True) -> list[list[int]]:
+        """The indices in each of the first `steps` steps, by default of those that bring a row not seen before."""
         unseen, visits = set(range(len(self.dataset))), []
         every_step = (step for epoch in count() for step in batched(self._indices(epoch), self.accumulation))
         for step in islice(every_step, steps):
             indices = [index for batch in step for index in batch]
-            if not unseen.isdisjoint(indices):
+            if not (only_new and unseen.isdisjoint(indices)):
                 visits.append(indices)
                 unseen.difference_update(indices)
-            if not unseen:
+            if only_new and not unseen:
                 break
         return visits
 

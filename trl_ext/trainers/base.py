@@ -78,8 +78,12 @@ class BaseTrainer(DataTrainer):
         self._runner: StepRunner | None = None
         self._train_means, self._eval_means = Means(), Means()
         self._counts: Counter[str] = Counter()  # since the run began
+        self.setup()
 
     # What a method defines
+
+    def setup(self) -> None:
+        """Called at the end of the constructor, so that a method with state need not repeat its signature."""
 
     def batch_loss(self, batch: Batch) -> Tensor:
         """The summed loss of a batch. It is divided by `normaliser` of the whole step."""
@@ -92,6 +96,10 @@ class BaseTrainer(DataTrainer):
         """Values to average, for a whole step."""
         return {"entropy": batch.scores.entropies, "mean_token_accuracy": batch.scores.is_top1}
 
+    def loss_coupling(self) -> Coupling:
+        """Override this where it depends on the config."""
+        return self.coupling
+
     def make_step(self, examples: list[Example], batch_size: int) -> Step:
         return Step(examples)
 
@@ -103,7 +111,7 @@ class BaseTrainer(DataTrainer):
         if self._runner is None or self._runner.engine.wrapped is not self.model_wrapped:
             engine = Engine(self.model, self.model_wrapped, self.autocast_dtype)
             self._runner = StepRunner(
-                engine, self.accelerator, self.coupling, self.args.max_tokens_per_pack, self.router_weight
+                engine, self.accelerator, self.loss_coupling(), self.args.max_tokens_per_pack, self.router_weight
             )
         return self._runner
 

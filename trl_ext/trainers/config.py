@@ -117,6 +117,10 @@ class BaseConfig(TrainingArguments):
                 "`selective` checkpointing is not supported. `every_n_layers` trades memory for speed too."
             )
 
+    @property
+    def rows_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
     def require(self, name: str, holds: bool, what: str) -> None:
         if not holds:
             raise InputError(f"`{name}` must be {what}, not {getattr(self, name)!r}.")
@@ -147,8 +151,10 @@ class BaseConfig(TrainingArguments):
 
     def _check_declared_options(self) -> None:
         for item in fields(self):
-            if getattr(self, item.name) in (item.default, None):
+            if (value := getattr(self, item.name)) in (item.default, None):
                 continue
+            if check := item.metadata.get("check"):
+                self.require(item.name, check[0](value), check[1])
             if item.metadata.get("refused"):
                 raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
             if item.metadata.get("needless"):

@@ -66,7 +66,7 @@ class DataTrainer(RunTrainer):
         """The examples of the first steps that bring new rows. Of a stream, only the first step's."""
         loader = self.get_train_dataloader()
         if isinstance(loader, FixedLoader):
-            return [[loader.dataset[index] for index in indices] for indices in loader.first_visits(count)]
+            return [[loader.dataset[index] for index in indices] for indices in loader.visits(count)]
         return [[example for batch in islice(loader, loader.accumulation) for example in batch]]
 
     def get_train_dataloader(self) -> Loader:
@@ -131,7 +131,7 @@ class DataTrainer(RunTrainer):
         return {
             "data": data.fingerprint,
             "examples": len(data) if hasattr(data, "__len__") else None,
-            "rows_per_step": self.get_total_train_batch_size(args),
+            "rows_per_step": args.rows_per_step,
             "seed": self._data_seed,
             "train_sampling_strategy": args.train_sampling_strategy,
         }

@@ -1,42 +1,53 @@
 """Trainers on chosen and rejected answers."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.objectives import Answers, Pairs
-from trl_ext.options import option
 from trl_ext.step.batch import Batch
-from trl_ext.trainers.referenced import ReferenceConfig, ReferenceTrainer
+from trl_ext.trainers.objective import Objective, ObjectiveConfig, ObjectiveTrainer
+
+FLIPPED = "The share of preferences taken to be flipped."
 
 
 @dataclass
-class PairedConfig(ReferenceConfig):
-    learning_rate: float = option(1e-6, "The peak learning rate.")
-    beta: float = option(0.1, "How strongly the policy is held to the reference.")
-
-    def validate(self) -> None:
-        super().validate()
-        self.require("beta", self.beta > 0, "positive")
+class PairedConfig(ObjectiveConfig):
+    """The options that all preference methods share."""
 
 
-class PairedTrainer(ReferenceTrainer):
-    """A preference method is a subclass with its own `pair_loss`."""
+class PairedTrainer(ObjectiveTrainer):
+    """A preference method is a subclass that names its `config_class` and its `objective`.
 
+    The objective takes `Pairs` and returns a loss for each. Its other parameters are filled from the config's fields
+    of the same names, and a parameter `state` with running statistics that are kept in checkpoints.
+    Set `needs_reference = False` if it has no use for one, and `coupling = "step"` if it compares pairs.
+    """
+
+    config_class: ClassVar[type[PairedConfig]] = PairedConfig
+    objective: ClassVar[Objective]
     task = "preference"
 
-    def pair_loss(self, pairs: Pairs) -> Tensor:
-        """The loss of each pair."""
-        raise NotImplementedError
+    def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
+        """Override this to give the objective more than the config holds."""
+        return self.call(type(self).objective, pairs)
+
+    def reward(self, answers: Answers) -> Tensor:
+        """What the metrics report."""
+        return self.args.beta * (answers.log_ratio if self.uses_reference else answers.mean_logp)
+
+    def pairs_of(self, batch: Batch) -> Pairs:
+        answers, step = self.answers_of(batch), batch.step
+        return Pairs(answers[0::2], answers[1::2], sum(step.lengths[::2]) / len(step.examples))
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        return self.pair_loss(_pairs(batch)).sum()
+        return self.pair_loss(self.pairs_of(batch), batch).sum()
 
     def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
-        pairs, scores = _pairs(batch), batch.scores
-        chosen, rejected = self.args.beta * pairs.chosen.log_ratio, self.args.beta * pairs.rejected.log_ratio
+        pairs, scores = self.pairs_of(batch), batch.scores
+        chosen, rejected = self.reward(pairs.chosen), self.reward(pairs.rejected)
         mean_logits = scores.by_sequence(scores.mean_logits)
         return {
             "entropy": scores.entropies,
@@ -50,16 +61,3 @@ class PairedTrainer(ReferenceTrainer):
             "logps/chosen": pairs.chosen.logp,
             "logps/rejected": pairs.rejected.logp,
         }
-
-
-def _pairs(batch: Batch) -> Pairs:
-    def rows(values: Tensor) -> Tensor:
-        return pad_sequence(list(batch.scores.by_sequence(values)), batch_first=True)
-
-    logps = batch.scores.logps
-    columns = [
-        rows(values)
-        for values in (logps, torch.ones_like(logps, dtype=torch.bool), batch.reference)
-        if values is not None
-    ]
-    return Pairs(*(Answers(*(column[side::2] for column in columns)) for side in (0, 1)))

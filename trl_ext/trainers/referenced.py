@@ -42,6 +42,8 @@ class ReferenceConfig(BaseConfig):
 class ReferenceTrainer(BaseTrainer):
     """Adds the reference's log-probabilities to each batch. The arguments are those of TRL's `DPOTrainer`."""
 
+    needs_reference = True
+
     def __init__(
         self,
         model: Any,
@@ -57,6 +59,8 @@ class ReferenceTrainer(BaseTrainer):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
+        if isinstance(ref_model, TrainingArguments):
+            raise InputError("The second argument is `ref_model`. Pass the config by name, as `args=`.")
         super().__init__(
             model,
             args,
@@ -70,6 +74,8 @@ class ReferenceTrainer(BaseTrainer):
             data_collator=data_collator,
             compute_metrics=compute_metrics,
         )
+        if not self.uses_reference and (ref_model is not None or self.args.sync_ref_model):
+            raise InputError("This loss has no reference model, so leave out `ref_model` and `sync_ref_model`.")
         options = load_options(self.args, quantization_config)
         if isinstance(ref_model, str | Path):
             ref_model = load_model(str(ref_model), options)
@@ -82,13 +88,30 @@ class ReferenceTrainer(BaseTrainer):
         self._scores: ReferenceScores | None = None
         self._second_runner: StepRunner | None = None
 
+    @property
+    def uses_reference(self) -> bool:
+        """Override this where it depends on the config."""
+        return self.needs_reference
+
+    @property
+    def reference_depends_on_step(self) -> bool:
+        """Whether `reference_step` makes sequences out of several rows, so that each step must be scored ahead."""
+        return False
+
+    def reference_step(self, examples: list[Example]) -> Step:
+        """What the reference is to score for a step."""
+        return Step(examples)
+
     def make_step(self, examples: list[Example], batch_size: int) -> Step:
-        step = Step(examples)
-        step.reference = (self._scores or self._open_reference()).logps(step, batch_size)
+        step = self.reference_step(examples)
+        if self.uses_reference:
+            step.reference = (self._scores or self._open_reference()).logps(step, batch_size)
         return step
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
+        if not self.uses_reference:
+            return
         self.reference.begin()
         if checkpoint:
             if "reference" not in state:
@@ -102,8 +125,7 @@ class ReferenceTrainer(BaseTrainer):
 
     def begin_training(self) -> None:
         super().begin_training()
-        assert self._scores is not None
-        if not self._scores.is_live:
+        if self._scores is not None and not self._scores.is_live:
             steps = self._fixed_steps()
             total = sum(len(visits) for _, visits, _ in self._visits())
             quiet = self.args.disable_tqdm or not self.is_world_process_zero()
@@ -118,7 +140,12 @@ class ReferenceTrainer(BaseTrainer):
             self.reference.blend(self.args.ref_model_mixup_alpha)
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        return super().save_state(checkpoint) | {"reference": self.reference.save(checkpoint, self.args.should_save)}
+        state = super().save_state(checkpoint)
+        return (
+            state | {"reference": self.reference.save(checkpoint, self.args.should_save)}
+            if self.uses_reference
+            else state
+        )
 
     def _open_reference(self) -> ReferenceScores:
         self.reference.begin()
@@ -153,13 +180,17 @@ class ReferenceTrainer(BaseTrainer):
         args, loader = self.args, self.get_train_dataloader()
         assert isinstance(loader, FixedLoader)
         steps = self.set_initial_training_values(args, loader)[-1]
-        yield loader.dataset, loader.first_visits(steps), args.per_device_train_batch_size
+        yield (
+            loader.dataset,
+            loader.visits(steps, only_new=not self.reference_depends_on_step),
+            args.per_device_train_batch_size,
+        )
         for data in self._eval_sets():
             loader = self.get_eval_dataloader(data)
             assert isinstance(loader, FixedLoader)
-            yield loader.dataset, loader.first_visits(len(loader)), args.per_device_eval_batch_size
+            yield loader.dataset, loader.visits(len(loader)), args.per_device_eval_batch_size
 
     def _fixed_steps(self) -> Iterator[tuple[Step, int]]:
         for data, visits, batch_size in self._visits():
             for indices in visits:
-                yield Step([data[index] for index in indices]), batch_size
+                yield self.reference_step([data[index] for index in indices]), batch_size

@@ -1,0 +1,24 @@
+"""`trl-ext methods`."""
+
+import json
+
+from trl_ext.errors import InputError
+from trl_ext.methods import METHODS
+
+
+def list_methods(flags: list[str]) -> None:
+    if flags in (["-h"], ["--help"]):
+        print("usage: trl-ext methods [--json]")
+    elif flags == ["--json"]:
+        keys = ("data", "reference", "paper", "aliases")
+        print(
+            json.dumps(
+                [{"name": name} | {key: getattr(method, key) for key in keys} for name, method in METHODS.items()]
+            )
+        )
+    elif flags:
+        raise InputError("`trl-ext methods` takes only `--json`.")
+    else:
+        print(f"{'name':<12}{'data':<12}{'reference':<11}paper")
+        for name, method in METHODS.items():
+            print(f"{name:<12}{method.data:<12}{'yes' if method.reference else 'no':<11}{method.paper}".rstrip())

@@ -1,0 +1,1 @@
+"""The named preference methods. Each holds only what sets it apart from `PairedTrainer`."""
