@@ -114,7 +114,7 @@ def test_wrong_input_exits_with_2_and_the_fix(flags, words, tmp_path, capsys):
 
 
 def test_an_unknown_command_gets_a_suggestion(capsys):
-    assert "Did you mean `dpo`" in fails(capsys, "dop")
+    assert "Did you mean `simpo`" in fails(capsys, "simpoo")
 
 
 def test_top_level_help_imports_no_heavy_package():

@@ -62,7 +62,7 @@ def run(case, model, folder, processes, backend=None):
             model,
             eval_dataset=Dataset.from_list(make_rows(kind_for(method), 5, seed=1)),
             per_device_train_batch_size=8 // processes // options.get("gradient_accumulation_steps", 1),
-            per_device_eval_batch_size=2,
+            per_device_eval_batch_size=4 // processes,
             deepspeed=ZERO3 if backend == "zero3" else None,
             max_grad_norm=1000.0,
             **options | more,
