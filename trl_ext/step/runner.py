@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trl_ext.engine import Engine, Plan, Scores
 from trl_ext.engine.engine import in_eval_mode
+from trl_ext.engine.packs import Pack
 from trl_ext.engine.scores import COLUMNS
 from trl_ext.sequences import TokenSequence
 from trl_ext.step.batch import Batch, Step
@@ -19,7 +20,6 @@ from trl_ext.step.batch import Batch, Step
 # What a loss must see at once.
 Coupling = Literal["sequence", "example", "step"]
 Loss = Callable[[Batch], Tensor]
-Pack = list[int]
 
 FILLER = TokenSequence.of([0, 0], [False, True])
 
