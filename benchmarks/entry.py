@@ -21,7 +21,7 @@ class Entry:
     batch_size: int = 8
     options: dict[str, Any] = field(default_factory=dict)
     patches: dict[str, Any] = field(default_factory=dict)  # parts of the engine to switch off
-    methods: tuple[str, ...] = ("DPO", "KTO", "SFT")
+    methods: tuple[str, ...] = ("DPO", "KTO", "Reward", "SFT")
 
 
 NO_CHECKPOINTING = {"activation_checkpointing": False}
@@ -29,7 +29,7 @@ NO_SHARING = {"trl_ext.engine.packs.shared_length": lambda *_: 0, "trl_ext.engin
 ALL_LOGITS = {"trl_ext.engine.engine.measure_transform": lambda *_: None}
 ENTRIES = {
     "TRL, defaults": Entry("trl"),
-    "TRL, batch 1": Entry("trl", 1, NO_CHECKPOINTING, methods=("DPO", "SFT")),
+    "TRL, batch 1": Entry("trl", 1, NO_CHECKPOINTING, methods=("DPO", "Reward", "SFT")),
     "TRL, batch 2": Entry("trl", 2, NO_CHECKPOINTING, methods=("KTO",)),  # its KTO refuses batch 1
     "TRL, batch 1, reference ahead": Entry(
         "trl", 1, NO_CHECKPOINTING | {"precompute_ref_log_probs": True}, methods=("DPO",)
@@ -38,7 +38,9 @@ ENTRIES = {
     "trl-ext, defaults": Entry("trl_ext"),
     "trl-ext, no checkpointing": Entry("trl_ext", 8, NO_CHECKPOINTING),
     "ablation: no sharing": Entry("trl_ext", 8, NO_CHECKPOINTING, NO_SHARING),
-    "ablation: no sharing, all logits": Entry("trl_ext", 8, NO_CHECKPOINTING, NO_SHARING | ALL_LOGITS),
+    "ablation: no sharing, all logits": Entry(
+        "trl_ext", 8, NO_CHECKPOINTING, NO_SHARING | ALL_LOGITS, ("DPO", "KTO", "SFT")
+    ),
 }
 
 

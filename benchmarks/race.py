@@ -34,7 +34,7 @@ def matmul_rate() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def useful_flop(rows: list[Row], tokenizer: Any, has_reference: bool) -> float:
+def useful_flop(rows: list[Row], tokenizer: Any, method: str) -> float:
     """The weight multiplies that the result needs: each row's prompt once, and the head at scored tokens alone."""
     config = AutoConfig.from_pretrained(MODEL)
     width = config.hidden_size
@@ -44,8 +44,9 @@ def useful_flop(rows: list[Row], tokenizer: Any, has_reference: bool) -> float:
     for row in Encoder(tokenizer, EncodingOptions()).encode(rows):
         assert isinstance(row, EncodedRow)
         weights += body * len(fold([sequence.tokens for sequence in row.sequences]).tokens)
-        weights += width * config.vocab_size * sum(sequence.num_scored for sequence in row.sequences)
-    return (8 if has_reference else 6) * weights
+        if method != "Reward":
+            weights += width * config.vocab_size * sum(sequence.num_scored for sequence in row.sequences)
+    return (8 if method in ("DPO", "KTO") else 6) * weights
 
 
 def run_entry(workload: str, entry: str, rows: list[Row], memory_cap: float) -> dict[str, float] | None:
@@ -121,7 +122,7 @@ def main(
                     runs.append(run_entry(name, entry, rows, memory_cap))
                     print(f"{name}: {entry}: {runs[-1]}", file=sys.stderr)
         print(f"\n{workload.method}, {name}\n")
-        report(results, useful_flop(rows, tokenizer, workload.method != "SFT"), rate)
+        report(results, useful_flop(rows, tokenizer, workload.method), rate)
 
 
 if __name__ == "__main__":

@@ -74,5 +74,6 @@ WORKLOADS = {
     "math": Workload("DPO", "gsm8k_model_solutions.jsonl", math_pairs, 8),
     "dialogue": Workload("DPO", "dpo_en_demo.json", dialogue_pairs, 8),
     "labels": Workload("KTO", "gsm8k_model_solutions.jsonl", math_labels, 8),
+    "reward": Workload("Reward", "gsm8k_model_solutions.jsonl", math_pairs, 8),
     "alpaca": Workload("SFT", "alpaca_en_demo.json", instructions, 32),
 }

@@ -12,10 +12,8 @@ from trl_ext.objectives import Answers, Pairs, Running
 
 FOLDER = Path(os.environ.get("TRL_EXT_REFERENCE_DIR") or Path(__file__).parent / "reference")
 REFERENCE = json.loads((FOLDER / "preference.json").read_bytes())
-# These differ from DPO in where their pairs come from, or in a term that the reference values leave off.
-SAME_LOSS = {"online_dpo": "dpo", "spin": "dpo", "fpo": "dpo"}
-NOT_BUILT = {"rm", "kd", "fpo_entity_score"}
-CASES = [case for case in REFERENCE["cases"] if case["name"] not in NOT_BUILT]
+# These differ from DPO in where their pairs come from.
+SAME_LOSS = {"online_dpo": "dpo", "spin": "dpo"}
 
 
 def tensors(arrays):
@@ -44,22 +42,41 @@ def unpaired_loss(name, sides, options):
     return rows_per_unit * getattr(objectives, name)(Answers(*columns), desirable, **options).mean()
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_case(case):
-    inputs, expected = tensors(REFERENCE["inputs"][case["input"]]), case["expected"]
-    assert expected.keys() <= {"loss", "grad", "state"}
-    leaves = {name: inputs[name].requires_grad_() for name in expected["grad"]}
+def distillation_loss(inputs, alpha, temperature):
+    logits = inputs["student_logits"]
+    logps = logits.log_softmax(-1).gather(-1, inputs["targets"].long()[..., None])[..., 0]
+    divergences = objectives.teacher_divergence(logits, inputs["teacher_logits"], temperature=temperature)
+    return objectives.kd(logps, divergences, alpha, temperature)[inputs["mask"].bool()].mean()
+
+
+def offline_loss(name, inputs, options):
+    if name == "rm":
+        return objectives.rm(**inputs, **options).mean()
+    if name == "kd":
+        return distillation_loss(inputs, **options)
     sides = [
         Answers(*(inputs[pattern.format(side)] for pattern in ("policy_{}", "{}_mask", "ref_{}", "{}_log_sum_sq")))
         for side in ("chosen", "rejected")
     ]
+    if name in ("kto", "bco"):
+        return unpaired_loss(name, sides, options)
+    return getattr(objectives, SAME_LOSS.get(name, name))(Pairs(*sides), **options).mean()
+
+
+@pytest.mark.parametrize("case", REFERENCE["cases"], ids=lambda case: case["id"])
+def test_case(case):
+    inputs, expected = REFERENCE["inputs"][case["input"]], case["expected"]
+    if case["name"] == "fpo_entity_score":
+        rows = zip(inputs["prompt_entities"], inputs["response_entities"], strict=True)
+        assert_close([objectives.fpo_entity_score(*row, **case["params"]) for row in rows], expected["score"])
+        return
+    assert expected.keys() <= {"loss", "grad", "state"}
+    inputs = tensors(inputs)
+    leaves = {name: inputs[name].requires_grad_() for name in expected["grad"]}
     options = case["params"] | tensors(case.get("extra", {}))
     if "state" in case:
         options["state"] = Running(**case["state"])
-    if case["name"] in ("kto", "bco"):
-        loss = unpaired_loss(case["name"], sides, options)
-    else:
-        loss = getattr(objectives, SAME_LOSS.get(case["name"], case["name"]))(Pairs(*sides), **options).mean()
+    loss = offline_loss(case["name"], inputs, options)
     assert_close(loss, expected["loss"])
     for name, gradient in zip(
         leaves, torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True), strict=True

@@ -72,7 +72,7 @@ def assistant(content, **fields):
 
 
 def make_rows(kind, count=8, seed=0):
-    """Rows of unequal length. `kind` is text or messages; or completion, labelled or pair, perhaps after `chat_`."""
+    """Rows of unequal length: text or messages; or completion, labelled, scored or pair, perhaps after `chat_`."""
     rng = random.Random(seed)
 
     def words(first=""):
@@ -88,4 +88,7 @@ def make_rows(kind, count=8, seed=0):
             return {"prompt": [user(words())]} | {name: [assistant(text)] for name, text in answers.items()}
         return {"prompt": words()} | answers
 
-    return [row() | ({"label": number % 3 == 0} if "labelled" in kind else {}) for number in range(count)]
+    def mark(number):
+        return {"labelled": {"label": number % 3 == 0}, "scored": {"reward": number % 3}}.get(kind.split("_")[-1], {})
+
+    return [row() | mark(number) for number in range(count)]

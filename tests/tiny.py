@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from trl_ext.sequences import TokenSequence
 
@@ -81,6 +81,12 @@ def tiny_model(name="llama", attention=None, **overrides):
     torch.manual_seed(0)
     # SDPA in transformers leaves out Gemma 2's soft cap, so eager attention is the truth there.
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager" if name == "gemma2" else attention)
+
+
+def tiny_classifier(name="llama", **overrides):
+    settings = COMMON | (ON_TREES | ON_PADDED_ROWS).get(name, {}) | {"num_labels": 1} | overrides
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_config(AutoConfig.for_model(name.partition("/")[0], **settings))
 
 
 def random_tree(seed, count=7, longest_branch=24):

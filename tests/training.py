@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 
 import trl_ext
 from tests.text import make_rows, tiny_tokenizer
-from tests.tiny import relative_error, tiny_model
+from tests.tiny import relative_error, tiny_classifier, tiny_model
 
 # Plain SGD without clipping, because Adam and clipping both hide the scale of a gradient.
 SETTINGS = {
@@ -21,8 +21,20 @@ SETTINGS = {
     "use_cpu": True,
     "bf16": False,
 }
-KINDS = {"SFT": "chat_completion", "DPO": "chat_pair"}
-ARGUMENTS = ("ref_model", "eval_dataset", "peft_config", "callbacks", "formatting_func", "quantization_config")
+KINDS = {"SFT": "chat_completion", "KD": "chat_completion", "RFT": "chat_scored", "CPT": "text"}
+ARGUMENTS = (
+    "ref_model",
+    "eval_dataset",
+    "peft_config",
+    "callbacks",
+    "formatting_func",
+    "quantization_config",
+    "teacher_model",
+)
+
+
+def colours(texts):
+    return [[word for word in text.split() if word in ("blue", "black", "green")] for text in texts]
 
 
 def kind_for(method):
@@ -32,8 +44,12 @@ def kind_for(method):
 def build(method, folder, rows=None, model=None, library=trl_ext, tokenizer=None, **options):
     arguments = {name: options.pop(name) for name in ARGUMENTS if name in options}
     rows = make_rows(kind_for(method)) if rows is None else rows
+    if method == "KD" and "teacher_model_name_or_path" not in options:
+        arguments.setdefault("teacher_model", tiny_model("qwen3", hidden_size=16))
+    if method == "FPO":
+        options.setdefault("ner_model", f"{__file__}:colours")
     return getattr(library, f"{method}Trainer")(
-        model=tiny_model() if model is None else model,
+        model=(tiny_classifier if method == "Reward" else tiny_model)() if model is None else model,
         args=getattr(library, f"{method}Config")(str(folder), **SETTINGS | options),
         train_dataset=Dataset.from_list(rows) if isinstance(rows, list) else rows,
         processing_class=tokenizer or tiny_tokenizer(),

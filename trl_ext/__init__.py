@@ -21,6 +21,8 @@ _FROM_TRL = [
 _HOMES = {
     "InputError": "trl_ext.errors",
     "command_line": "trl_ext.cli.script",
+    "RMConfig": "trl_ext.trainers.reward",
+    "RMTrainer": "trl_ext.trainers.reward",
     "PairedConfig": "trl_ext.trainers.paired",
     "PairedTrainer": "trl_ext.trainers.paired",
     **dict.fromkeys(_FROM_TRL, "trl"),
@@ -36,15 +38,19 @@ if TYPE_CHECKING:
     from trl_ext.cli.script import command_line as command_line
     from trl_ext.errors import InputError as InputError
     from trl_ext.trainers.dpo import *  # noqa: F403
+    from trl_ext.trainers.kd import *  # noqa: F403
     from trl_ext.trainers.paired import PairedConfig as PairedConfig
     from trl_ext.trainers.paired import PairedTrainer as PairedTrainer
     from trl_ext.trainers.preference.anchored import *  # noqa: F403
     from trl_ext.trainers.preference.coupled import *  # noqa: F403
+    from trl_ext.trainers.preference.entities import *  # noqa: F403
     from trl_ext.trainers.preference.length import *  # noqa: F403
     from trl_ext.trainers.preference.noisy import *  # noqa: F403
     from trl_ext.trainers.preference.reference_free import *  # noqa: F403
     from trl_ext.trainers.preference.scored import *  # noqa: F403
     from trl_ext.trainers.preference.shapes import *  # noqa: F403
+    from trl_ext.trainers.reward import *  # noqa: F403
+    from trl_ext.trainers.rft import *  # noqa: F403
     from trl_ext.trainers.sft import *  # noqa: F403
     from trl_ext.trainers.unpaired import *  # noqa: F403
 

@@ -4,10 +4,20 @@ import atexit
 import functools
 import os
 import shutil
+import sqlite3
 import tempfile
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
+
+import xxhash
 
 from trl_ext.errors import logger
+
+FORMAT_VERSION = 2
+
+T = TypeVar("T")
 
 
 def cache_folder(name: str) -> Path:
@@ -28,3 +38,42 @@ def _stand_in_for(folder: Path) -> Path:
     temporary = tempfile.mkdtemp(prefix="trl_ext-")
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)
     return Path(temporary)
+
+
+class Store:
+    """Bytes by key, in one SQLite file for each `owner`. Runs can share it, and memory does not grow with it."""
+
+    def __init__(self, folder: str, owner: str) -> None:
+        self.path = cache_folder(folder) / f"{xxhash.xxh3_128_hexdigest(owner.encode())}.v{FORMAT_VERSION}.sqlite"
+
+    def get(self, keys: list[bytes]) -> list[bytes | None]:
+        return self._transact(lambda database: [_find(database, key) for key in keys])
+
+    def put(self, keys: list[bytes], values: list[bytes]) -> None:
+        """Sound entries stay as they are, so that a run never sees a value change in the last digit."""
+
+        def insert(database: sqlite3.Connection) -> None:
+            for key, value in zip(keys, values, strict=True):
+                if _find(database, key) is None:
+                    entry = (xxhash.xxh3_128_digest(key), value, xxhash.xxh3_64_digest(value))
+                    database.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", entry)
+
+        self._transact(insert)
+
+    def _transact(self, action: Callable[[sqlite3.Connection], T], may_rebuild: bool = True) -> T:
+        try:
+            with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, value BLOB, checksum BLOB)")
+                return action(database)
+        except sqlite3.DatabaseError as error:
+            if not may_rebuild or isinstance(error, sqlite3.OperationalError):
+                raise OSError(f"Cannot use {self.path}: {error}. Set TRL_EXT_CACHE to move the cache.") from error
+            logger.warning(f"{self.path} is damaged, and will be computed again.")
+            self.path.unlink(missing_ok=True)
+            return self._transact(action, may_rebuild=False)
+
+
+def _find(database: sqlite3.Connection, key: bytes) -> bytes | None:
+    query = "SELECT value, checksum FROM entries WHERE key = ?"
+    entry = database.execute(query, (xxhash.xxh3_128_digest(key),)).fetchone()
+    return entry[0] if entry and xxhash.xxh3_64_digest(entry[0]) == entry[1] else None

@@ -15,6 +15,10 @@ class Method:
 
 METHODS = {
     "sft": Method("SFT", "sft", data="sft", reference=False),
+    "cpt": Method("CPT", "sft", data="text", reference=False),
+    "rft": Method("RFT", "rft", "Yuan 2023, 2308.01825", data="scored", reference=False),
+    "kd": Method("KD", "kd", "Hinton 2015, 1503.02531", data="sft", reference=False),
+    "reward": Method("Reward", "reward", "Ouyang 2022, 2203.02155", reference=False, aliases=("rm",)),
     "dpo": Method("DPO", "dpo", "Rafailov 2023, 2305.18290"),
     "cdpo": Method("CDPO", "preference.noisy", "Mitchell 2023"),
     "robust_dpo": Method("RobustDPO", "preference.noisy", "Chowdhury 2024, 2403.00409"),
@@ -30,6 +34,7 @@ METHODS = {
     "h_dpo": Method("HDPO", "preference.shapes", "Omura 2024, 2411.07595", aliases=("hdpo",)),
     "odpo": Method("ODPO", "preference.scored", "Amini 2024, 2402.10571"),
     "sppo": Method("SPPO", "preference.scored", "Wu 2024, 2405.00675"),
+    "fpo": Method("FPO", "preference.entities", "trl-fpo 0.0.15"),
     "nca": Method("NCA", "preference.anchored", "Chen 2024, 2402.05369"),
     "apo": Method("APO", "preference.anchored", "D'Oosterlinck 2024, 2408.06266"),
     "dpop": Method("DPOP", "preference.anchored", "Pal 2024, 2402.13228"),

@@ -8,6 +8,7 @@ Check = tuple[Callable[[Any], bool], str]  # a test, and the words for what pass
 
 POSITIVE: Check = (lambda value: value > 0, "positive")
 NOT_NEGATIVE: Check = (lambda value: value >= 0, "zero or more")
+SHARE: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
 BELOW_ONE: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 BELOW_HALF: Check = (lambda value: 0 <= value < 0.5, "at least 0 and below 0.5")
 

@@ -9,6 +9,8 @@ import numpy as np
 
 T = TypeVar("T")
 
+END = -1  # stands after a text, so that the output at its last token can be asked for
+
 
 @dataclass(frozen=True, eq=False)
 class TokenSequence:
@@ -22,6 +24,13 @@ class TokenSequence:
         mask = np.array(scored, dtype=bool)
         mask[:1] = False
         return cls(np.array(tokens, dtype=np.int32), mask)
+
+    @classmethod
+    def whole(cls, tokens: Iterable[int], pad: int | None) -> "TokenSequence":
+        """Asks a classifier for a text's score, which transformers reads at the last token that is not `pad`."""
+        ended = np.array([*tokens, END], dtype=np.int32)
+        last = max(np.flatnonzero(ended[:-1] != pad), default=0)
+        return cls(ended, np.arange(len(ended)) == last + 1)
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -4,14 +4,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.tiny import VOCABULARY, assert_matches_plain, plain_logits, random_tree, through_engine, tiny_model
-from trl_ext.engine import Engine, head, logprobs
+from trl_ext.engine import Engine, Request, logprobs
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(logprobs, "CPU_TILE", 1)
     monkeypatch.setattr(logprobs, "KEPT_LOGITS", 20_000)
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 10 * VOCABULARY)
+    monkeypatch.setattr("trl_ext.engine.engine.LOGITS_PER_CHUNK", 10 * VOCABULARY)
 
 
 def with_head(name, kind):
@@ -30,7 +30,7 @@ def test_tiles_and_chunks_give_the_plain_values(name, kind):
     engine = Engine(model)
     assert_matches_plain(engine, tree)
     with engine.active():
-        scores = engine.score(tree, stats=True)
+        scores = engine.score(tree, Request(stats=True))
     logits = torch.cat([plain_logits(model, sequence) for sequence in tree]).detach()
     targets = torch.cat([torch.tensor(sequence.tokens[sequence.scored]) for sequence in tree])
     torch.testing.assert_close(scores.entropies, torch.distributions.Categorical(logits=logits).entropy())

@@ -11,7 +11,7 @@ from peft import LoraConfig
 from tests.text import make_rows
 from tests.training import StopAt, build, kind_for
 from trl_ext.data import mix
-from trl_ext.engine import head
+from trl_ext.engine import engine
 
 ZERO3 = {
     "zero_optimization": {
@@ -35,6 +35,8 @@ CASES = {
     "sft_mixed_with_a_stream": ("SFT", {"mixed": True, "max_steps": 3}),
     "beta_dpo_coupled": ("BetaDPO", {}),
     "kto": ("KTO", {}),
+    "reward": ("Reward", {}),
+    "kd": ("KD", {}),
     "dpo_resumed": ("DPO", {"resume": True}),
 }
 
@@ -48,6 +50,8 @@ def run(case, model, folder, processes, backend=None):
     options = dict(options)
     if options.pop("adapter", False):
         options["peft_config"] = LoraConfig(r=4, target_modules=["q_proj", "lm_head"])
+    if method == "KD":
+        options["teacher_model_name_or_path"] = model
     if method == "SFT":
         options |= {"eval_score_func": f"{__file__}:answer_lengths", "eval_max_new_tokens": 4}
     resume, rows = options.pop("resume", False), make_rows(kind_for(method), 17)
@@ -83,7 +87,7 @@ def run(case, model, folder, processes, backend=None):
 
 if __name__ == "__main__":
     backend, model, folder = sys.argv[1:]
-    head.LOGITS_PER_CHUNK = 4000  # several chunks, so that their number would differ between the processes
+    engine.LOGITS_PER_CHUNK = 4000  # several chunks, so that their number would differ between the processes
     for case in CASES:
         run(case, model, f"{folder}/{case}", 2, backend)
     torch.distributed.destroy_process_group()

@@ -49,6 +49,8 @@ CASES = [
     ),
     ("KTO", "labelled", {"desirable_weight": 2.0, "learning_rate": 0.5}),
     ("KTO", "chat_labelled", {"loss_type": "apo_zero_unpaired"}),
+    ("Reward", "pair", {"center_rewards_coefficient": 0.1, "learning_rate": 0.01}),
+    ("Reward", "chat_pair", {"peft_config": LORA | {"task_type": "SEQ_CLS"}}),
     ("SFT", "text", {}),
     ("SFT", "completion", {"loss_type": "dft", "learning_rate": 5.0}),
     ("SFT", "completion", {"completion_only_loss": False}),
@@ -100,7 +102,7 @@ def default_of(field):
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO", "KTO"])
+@pytest.mark.parametrize("method", ["SFT", "DPO", "KTO", "Reward"])
 def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method):
     ours = {field.name: field for field in dataclasses.fields(getattr(trl_ext, f"{method}Config"))}
     inherited = {field.name for field in dataclasses.fields(trl.SFTConfig.__mro__[-2])}
@@ -114,7 +116,7 @@ def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method)
             assert f".{field.name}" in source or f'"{field.name}"' in source, field.name
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO", "KTO"])
+@pytest.mark.parametrize("method", ["SFT", "DPO", "KTO", "Reward"])
 def test_constructor_arguments_stand_in_trls_order(method):
     ours, theirs = (
         list(inspect.signature(getattr(library, f"{method}Trainer")).parameters) for library in (trl_ext, trl)

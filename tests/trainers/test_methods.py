@@ -1,4 +1,4 @@
-"""What holds for every preference method."""
+"""What holds for every offline method."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import torch
 import trl_ext
 from tests.text import make_rows
 from tests.tiny import plain_logps, tiny_model
-from tests.training import StopAt, assert_same_update, build, logged, trained, weights
+from tests.training import StopAt, assert_same_update, build, kind_for, logged, trained, weights
 from trl_ext import InputError, objectives
 from trl_ext.cli.main import main
 from trl_ext.methods import METHODS
@@ -18,7 +18,8 @@ from trl_ext.objectives import Answers, Pairs
 from trl_ext.sequences import sequences_of
 from trl_ext.step.runner import StepRunner
 
-VARIANTS = [(method.stem, {}) for method in METHODS.values() if method.data != "sft"]
+OTHER_METHODS = ("SFT", "CPT", "RFT", "KD", "Reward")
+VARIANTS = [(method.stem, {}) for method in METHODS.values() if method.stem not in OTHER_METHODS]
 VARIANTS += [
     ("KTO", {"train_sampling_strategy": "random"}),
     ("APO", {"mode": "down"}),
@@ -48,6 +49,27 @@ def test_it_learns_and_neither_the_split_nor_a_restart_matters(stem, options, tm
     assert_same_update(weights(split.model), weights(whole.model), tolerance=2e-3)
     run("resumed", callbacks=[StopAt(3)])
     assert torch.equal(weights(run("resumed", resume_from_checkpoint=True).model), weights(whole.model))
+
+
+@pytest.mark.parametrize("stem", OTHER_METHODS)
+def test_the_other_methods_learn_and_neither_the_split_nor_a_restart_matters(stem, tmp_path):
+    def make(folder, **more):
+        rows = make_rows(kind_for(stem), 11)
+        settings = {"max_steps": 4, "learning_rate": 0.01, "max_length": 16 if stem == "CPT" else 1024}
+        return build(stem, tmp_path / folder, rows, eval_dataset=rows, **settings | more)
+
+    def run(folder, **more):
+        (trainer := make(folder, **more)).train()
+        return weights(trainer.model)
+
+    whole = make("whole")
+    start, first_loss = weights(whole.model), whole.evaluate()["eval_loss"]
+    whole.train()
+    assert whole.evaluate()["eval_loss"] < first_loss - 0.01
+    split = run("split", per_device_train_batch_size=2, gradient_accumulation_steps=4, max_tokens_per_pack=40)
+    assert_same_update(split, weights(whole.model), start)
+    run("resumed", callbacks=[StopAt(3)])
+    assert torch.equal(run("resumed", resume_from_checkpoint=True), weights(whole.model))
 
 
 def plain_pairs(trainer, reference):

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import tyro
 import yaml
 
+from trl_ext.cli import oxrl
 from trl_ext.errors import InputError, did_you_mean
 
 BOOLEANS = dict.fromkeys(("true", "yes", "1"), "True") | dict.fromkeys(("false", "no", "0"), "False")
@@ -68,7 +69,9 @@ def options_of(cls: type) -> dict[str, Option]:
     return {item.name: Option(item, hints[item.name]) for item in fields(cls) if item.init}
 
 
-def parse(groups: dict[str, dict[str, Option]], argv: list[str], prog: str, description: str) -> dict[str, Any]:
+def parse(
+    groups: dict[str, dict[str, Option]], argv: list[str], prog: str, description: str, method: str | None = None
+) -> dict[str, Any]:
     """The values of the options that were given. `groups` are the sections of the help, in order."""
     options = {name: option for group in groups.values() for name, option in group.items()}
     wants_help = "--help" in argv or "-h" in argv
@@ -76,7 +79,7 @@ def parse(groups: dict[str, dict[str, Option]], argv: list[str], prog: str, desc
     if (files := words.pop("config", None)) is not None:
         if len(files) != 1:
             raise InputError("`--config` takes one YAML file.")
-        words = _read_yaml(Path(files[0]), options) | words
+        words = _read_yaml(Path(files[0]), options, method) | words
     for name, option in options.items():
         if option.default is MISSING and name not in words and not wants_help:
             raise InputError(f"`--{name}` is required.")
@@ -122,7 +125,7 @@ def _read_flags(argv: list[str], options: dict[str, Option]) -> Words:
     return words
 
 
-def _read_yaml(path: Path, options: dict[str, Option]) -> Words:
+def _read_yaml(path: Path, options: dict[str, Option], method: str | None) -> Words:
     """As words, so that a file's values pass the same checks as flags. YAML also reads `5e-7` as text."""
     try:
         settings = yaml.safe_load(path.read_bytes()) or {}
@@ -130,6 +133,8 @@ def _read_yaml(path: Path, options: dict[str, Option]) -> Words:
         raise InputError(f"Cannot read {path}: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold `option: value` lines.")
+    if oxrl.is_oxrl(settings):
+        settings = oxrl.translate(settings, method, options, str(path))
     words = {}
     for key, value in settings.items():
         name = str(key).replace("-", "_")

@@ -15,6 +15,7 @@ from trl_ext.cli.data_arguments import DataArguments
 from trl_ext.cli.exits import clean_exit
 from trl_ext.cli.flags import Option, options_of, parse
 from trl_ext.errors import InputError
+from trl_ext.methods import METHODS
 from trl_ext.trainers.config import BaseConfig
 
 Config = TypeVar("Config", bound=BaseConfig)
@@ -33,7 +34,8 @@ def command_line(
         data, training, model = (options_of(cls) for cls in (DataArguments, config_class, ModelConfig))
         groups = _group(config_class, training, data, model)
         summary = (inspect.getdoc(config_class) or "").partition("\n")[0]
-        values = parse(groups, sys.argv[1:] if argv is None else argv, prog or Path(sys.argv[0]).name, summary)
+        method = next((name for name, it in METHODS.items() if f"{it.stem}Config" == config_class.__name__), None)
+        values = parse(groups, sys.argv[1:] if argv is None else argv, prog or Path(sys.argv[0]).name, summary, method)
         if not values.get("model_name_or_path"):
             raise InputError("`--model_name_or_path` is required.")
         for_adapter = [name for name in values if name.startswith("lora_") or name in ("use_dora", "use_rslora")]

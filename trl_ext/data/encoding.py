@@ -50,7 +50,11 @@ class Encoder:
         self.options = options
         with_special, without = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self._opening = with_special[: with_special.index(without[0])] if without else []
-        self._eos = tokenizer.eos_token_id
+        self._eos = self.find_eos(with_special[len(self._opening) + len(without) :])
+
+    def find_eos(self, closing: list[int]) -> int | None:
+        """`closing` is what the tokenizer itself puts after a text."""
+        return self.tokenizer.eos_token_id
 
     @cached_property
     def chat(self) -> Chat:
@@ -87,7 +91,7 @@ class Encoder:
             return self.tokenizer.encode(text, add_special_tokens=False)
         return self.tokenizer.encode(row["prompt"])
 
-    def _mark(self, row: Row, notes: set[str]) -> list[MarkedText]:
+    def mark(self, row: Row, notes: set[str]) -> list[MarkedText]:
         if "input_ids" in row:
             return []
         if self.options.assistant_only_loss and not is_conversational(row):
@@ -110,11 +114,6 @@ class Encoder:
             prompt = row["prompt"] + (self.tokenizer.eos_token if self.options.encoder_decoder else "")
             start = 0 if self.options.completion_only_loss is False else len(prompt)
             texts = [MarkedText(prompt + answer, [(start, len(prompt + answer))]) for answer in answers]
-        try:
-            for text in texts:
-                text.text.encode()
-        except UnicodeEncodeError:
-            raise RowError("it holds half of a surrogate pair, as from an emoji cut in two; remove it") from None
         return texts
 
     def _mark_chat(self, row: Row, answers: list[Any], notes: set[str]) -> list[MarkedText]:
@@ -150,7 +149,14 @@ class Encoder:
     def _draft(self, row: Row) -> _Draft:
         result = EncodedRow()
         try:
-            return _Draft(row, self._mark(row, result.notes), result)
+            texts = self.mark(row, result.notes)
+            for text in texts:
+                text.text.encode()
+            return _Draft(row, texts, result)
+        except UnicodeEncodeError:
+            return _Draft(
+                row, [], RowError("it holds half of a surrogate pair, as from an emoji cut in two; remove it")
+            )
         except RowError as error:
             return _Draft(row, [], error)
 
@@ -164,7 +170,7 @@ class Encoder:
             sequences = [self._sequence(text, tokenised, next(numbers)) for text in texts]
             try:
                 if isinstance(result, EncodedRow):
-                    self._finish(row, sequences, result)
+                    self.finish(row, sequences, result)
             except RowError as error:
                 result = error
             results.append(result)
@@ -187,7 +193,7 @@ class Encoder:
             return common_prefix_length(tokens, np.array(self.tokenizer.encode(text[:place], add_special_tokens=False)))
         return bisect_left(range(len(tokens)), True, key=lambda index: encoding.token_to_chars(index)[1] > place)
 
-    def _finish(self, row: Row, sequences: list[TokenSequence], result: EncodedRow) -> None:
+    def finish(self, row: Row, sequences: list[TokenSequence], result: EncodedRow) -> None:
         if _is_prompt_alone(row):
             tokens = sequences[0].tokens.tolist() if is_conversational(row) else self.prompt_tokens(row)
             if (limit := self.options.max_length) and len(tokens) >= limit:
@@ -197,18 +203,21 @@ class Encoder:
         if "input_ids" in row:
             sequences = [self._from_ids(row)]
         elif not is_conversational(row):
-            sequences = [self._with_bos_and_eos(sequence) for sequence in sequences]
+            sequences = [self.with_bos_and_eos(sequence) for sequence in sequences]
         if "chosen" in row:
             sequences = _with_one_prompt(*sequences)
         for sequence in sequences:
             sequence.scored[:1] = False
-        vocabulary = self.options.vocabulary
-        if vocabulary and any(len(sequence) and sequence.tokens.max() >= vocabulary for sequence in sequences):
-            raise RowError(f"it has a token beyond the model's {vocabulary:,}; resize the model's embeddings")
+        self.check_vocabulary(sequences)
         if not any(sequence.num_scored for sequence in sequences):
             raise UnusableRow("it has no token to train on")
         result.sequences = self._truncate(sequences, is_pair="chosen" in row)
         result.uncut_lengths = [len(sequence) for sequence in sequences]
+
+    def check_vocabulary(self, sequences: list[TokenSequence]) -> None:
+        vocabulary = self.options.vocabulary
+        if vocabulary and any(len(sequence) and sequence.tokens.max() >= vocabulary for sequence in sequences):
+            raise RowError(f"it has a token beyond the model's {vocabulary:,}; resize the model's embeddings")
 
     def _from_ids(self, row: Row) -> TokenSequence:
         if not all(0 <= token < 2**31 for token in row["input_ids"]):
@@ -220,7 +229,7 @@ class Encoder:
             scored &= np.array(row["assistant_masks"], dtype=bool)
         return TokenSequence.of(row["input_ids"], scored)
 
-    def _with_bos_and_eos(self, sequence: TokenSequence) -> TokenSequence:
+    def with_bos_and_eos(self, sequence: TokenSequence) -> TokenSequence:
         """Each exactly once, whether or not the text had it."""
         tokens, scored, end = sequence.tokens, sequence.scored, len(sequence)
         opening = [] if tokens[: len(self._opening)].tolist() == self._opening else self._opening

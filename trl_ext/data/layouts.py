@@ -121,10 +121,8 @@ def _transcripts(row: Row, purpose: Purpose) -> None:
         row["chosen"], row["rejected"] = read_transcript(row["chosen"]), read_transcript(row["rejected"])
 
 
-def _scored_candidates(row: Row, purpose: Purpose) -> None:
-    """The best against the worst, as in the original UltraFeedback."""
-    if purpose.task != "preference" or "completions" not in row or "chosen" in row:
-        return
+def take_candidates(row: Row) -> tuple[list[Any], list[float]]:
+    """Remove `completions` and their `scores` from a row, and return them."""
     candidates, scores = (from_json(row.pop(field, None), field) for field in ("completions", "scores"))
     if not isinstance(candidates, list):
         raise RowError(f"`completions` is {describe(candidates)}; make it a list")
@@ -133,7 +131,14 @@ def _scored_candidates(row: Row, purpose: Purpose) -> None:
         candidates = [_first(candidate, ("response", "completion", "text", "content")) for candidate in candidates]
     if not isinstance(scores, list) or len(scores) != len(candidates):
         raise RowError("`scores` must be a list with a number for each of `completions`")
-    scores = [number_of(score, "scores") for score in scores]
+    return candidates, [number_of(score, "scores") for score in scores]
+
+
+def _scored_candidates(row: Row, purpose: Purpose) -> None:
+    """The best against the worst, as in the original UltraFeedback."""
+    if purpose.task not in ("preference", "ranking") or "completions" not in row or "chosen" in row:
+        return
+    candidates, scores = take_candidates(row)
     if len(set(scores)) < 2:
         raise UnusableRow("no two of its `completions` differ in score, so there is nothing to prefer")
     for side, score in (("chosen", max(scores)), ("rejected", min(scores))):

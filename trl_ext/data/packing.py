@@ -1,14 +1,22 @@
 """TRL's `packing=True`. The engine never pads, so this only decides how many rows make up a batch."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from trl_ext.data.prepared import PreparedData
 from trl_ext.data.streams import StreamedData
-from trl_ext.sequences import Example, batched, sequences_of
+from trl_ext.sequences import Example, TokenSequence, batched
 
 ROWS_AT_ONCE = 1000
+
+
+class _Piece(NamedTuple):
+    """An example, or a window of one that is longer than a block."""
+
+    number: int  # of the example
+    start: int
+    size: int
 
 
 class PackedData:
@@ -17,9 +25,9 @@ class PackedData:
     def __init__(self, data: PreparedData, capacity: int) -> None:
         self._data = data
         self._blocks = [
-            [indices[member] for member in block]
+            block
             for indices in batched(range(len(data)), ROWS_AT_ONCE)
-            for block in _best_fit([data[index] for index in indices], capacity)
+            for block in _best_fit(((index, data[index]) for index in indices), capacity)
         ]
         self.summary, self.conversational, self.fingerprint = data.summary, data.conversational, data.fingerprint
 
@@ -27,7 +35,7 @@ class PackedData:
         return len(self._blocks)
 
     def __getitem__(self, index: int) -> Example:
-        return _join([self._data[member] for member in self._blocks[index]])
+        return _join(self._blocks[index], self._data)
 
 
 class PackedStream:
@@ -39,25 +47,38 @@ class PackedStream:
 
     def __iter__(self) -> Iterator[Example]:
         for examples in batched(self._data, ROWS_AT_ONCE):
-            for block in _best_fit(examples, self._capacity):
-                yield _join([examples[member] for member in block])
+            for block in _best_fit(enumerate(examples), self._capacity):
+                yield _join(block, examples)
 
 
-def _join(examples: list[Example]) -> Example:
-    return Example(tuple(sequences_of(examples)), examples[0].row)
+def _join(block: list[_Piece], examples: Any) -> Example:
+    sequences = [sequence for piece in block for sequence in _cut(examples[piece.number], piece)]
+    return Example(tuple(sequences), examples[block[0].number].row)
 
 
-def _best_fit(examples: list[Example], capacity: int) -> list[list[int]]:
+def _cut(example: Example, piece: _Piece) -> list[TokenSequence]:
+    windows = (sequence[piece.start : piece.start + piece.size] for sequence in example.sequences)
+    return [window for window in windows if window.num_scored]
+
+
+def _pieces(number: int, example: Example, capacity: int) -> list[_Piece]:
+    """Windows overlap by a token, since the first of each is never predicted."""
+    length = max(map(len, example.sequences))
+    pieces = [_Piece(number, start, min(capacity, length - start)) for start in range(0, length - 1, capacity - 1)]
+    return pieces if len(pieces) == 1 else [piece for piece in pieces if _cut(example, piece)]
+
+
+def _best_fit(examples: Iterable[tuple[int, Example]], capacity: int) -> list[list[_Piece]]:
     """Longest first, each into the block that it leaves least room in."""
-    sizes = [max(map(len, example.sequences)) for example in examples]
-    blocks: list[list[int]] = []
+    pieces = [piece for number, example in examples for piece in _pieces(number, example, capacity)]
+    blocks: list[list[_Piece]] = []
     room: list[tuple[int, int]] = []  # (free tokens, block), sorted
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        place = bisect_left(room, (sizes[index], 0))
+    for piece in sorted(pieces, key=lambda piece: -piece.size):
+        place = bisect_left(room, (piece.size, 0))
         if place == len(room):
             room.append((capacity, len(blocks)))
             blocks.append([])
         free, block = room.pop(place)
-        blocks[block].append(index)
-        insort(room, (free - sizes[index], block))
+        blocks[block].append(piece)
+        insort(room, (free - piece.size, block))
     return blocks

@@ -90,6 +90,7 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
         places.digest(),
         source.name,
         bad_rows,
+        type(encoder).__name__,
         encoder.options,
         _describe_tokenizer(encoder.tokenizer),
     )
@@ -106,6 +107,18 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
     for note, count in summary.notes.items():
         logger.warning(f"In {count_rows(count)} of {source.name}, {note}.")
     return PreparedData(path, summary, conversational, content.hexdigest())
+
+
+def encode_at_once(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: bool) -> tuple[list[Example], bool]:
+    """A few rows, with no cache and under the usual rule on bad rows. Also says whether they are conversations."""
+    bad_rows = BadRows(skip_bad_rows)
+    rows = list(reader.read(source, bad_rows))
+    examples = list(encode_rows(rows, encoder, bad_rows, DataSummary()))
+    if bad_rows.count:
+        bad_rows.stop_if_malformed(source.name)
+        bad_rows.stop_if_too_many(source.name, len(examples) + bad_rows.count)
+        bad_rows.warn(source.name, len(examples) + bad_rows.count)
+    return examples, any(is_conversational(row.values) for row in rows)
 
 
 def encode_rows(

@@ -46,7 +46,7 @@ def text(row: Row) -> Row:
     return {"text": row["text"]}
 
 
-def preference(row: Row) -> Row:
+def preference(row: Row, needs_prompt: bool = True) -> Row:
     _require(row, "chosen", "rejected")
     chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
     if isinstance(chosen, str) != isinstance(rejected, str):
@@ -57,6 +57,8 @@ def preference(row: Row) -> Row:
     holds_prompt = isinstance(chosen, list) and bool(chosen) and chosen[0]["role"] in ("system", "developer", "user")
     if holds_prompt or not row.keys() & {"prompt", "messages"}:
         shared = _shared_start(chosen, rejected)
+        if not (shared or needs_prompt):
+            return _without_prompt(chosen, rejected)
         if not shared:
             raise UnusableRow("there is no `prompt`, and `chosen` and `rejected` do not start with a common one")
         row = row | {"prompt": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
@@ -64,6 +66,11 @@ def preference(row: Row) -> Row:
         row = row | {"prompt": read_messages(row["messages"], "messages")}
     prompt, chosen, rejected = _prompt_and_answers(row, "chosen", "rejected")
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+def ranking(row: Row) -> Row:
+    """A pair of whole texts, which need not answer one prompt."""
+    return preference(row, needs_prompt=False)
 
 
 def unpaired(row: Row) -> Row:
@@ -100,7 +107,7 @@ def prompt(row: Row) -> Row:
 
 
 TASKS: dict[str, Callable[[Row], Row]] = {
-    task.__name__: task for task in (sft, preference, unpaired, prompt, text, scored)
+    task.__name__: task for task in (sft, preference, ranking, unpaired, prompt, text, scored)
 }
 
 
@@ -131,6 +138,13 @@ def _prompt_and_answers(row: Row, *fields: str) -> list[Turns]:
         if isinstance(answer, list):
             _check_replies(answer, field)
     return [prompt, *answers]
+
+
+def _without_prompt(chosen: Any, rejected: Any) -> Row:
+    for field, side in (("chosen", chosen), ("rejected", rejected)):
+        if not (side.strip() if isinstance(side, str) else side):
+            raise UnusableRow(f"`{field}` is empty")
+    return {"prompt": chosen[:0], "chosen": chosen, "rejected": rejected}
 
 
 def _with_system(row: Row, messages: list[Message]) -> list[Message]:

@@ -2,6 +2,8 @@
 
 from trl_ext.engine.engine import Engine
 from trl_ext.engine.packs import Plan
+from trl_ext.engine.request import Request, Teacher
+from trl_ext.engine.scalar import ScalarEngine
 from trl_ext.engine.scores import Scores
 
-__all__ = ["Engine", "Plan", "Scores"]
+__all__ = ["Engine", "Plan", "Request", "ScalarEngine", "Scores", "Teacher"]

@@ -1,26 +1,32 @@
 """Score token sequences with a model, as cheaply as that model allows."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from trl_ext.engine import layouts, limits
 from trl_ext.engine.attention import tree_attention_in
 from trl_ext.engine.attention.spans import to_device
-from trl_ext.engine.head import measure_transform, scoring_head
+from trl_ext.engine.head import Project, head_replaced, measure_transform, sparse_embedding_gradient
+from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
 from trl_ext.engine.packs import Packer, Plan
+from trl_ext.engine.request import LOGPS_ALONE, Request
 from trl_ext.engine.scores import Scores
-from trl_ext.engine.self_check import disagreement, first_root_poisoned, probe_sequences
+from trl_ext.engine.self_check import disagreement, first_root_poisoned, plain_logps, probe_sequences
 from trl_ext.errors import logger
 from trl_ext.sequences import TokenSequence
 
 # On a CPU, larger packs fall out of the cache and smaller ones repeat the work that is done per weight.
 CPU_PACK_TOKENS = 1024
+LOGITS_PER_CHUNK = 2**24
 
 
 class Engine:
@@ -76,34 +82,79 @@ class Engine:
         # Autocast drops its casts when its outermost context ends, even a disabled one.
         return torch.autocast(self.device.type, enabled=False) if self.autocast else nullcontext()
 
-    def score(
-        self, sequences: list[TokenSequence], *, stats: bool = False, router_loss: bool = False, most_scored: int = 0
-    ) -> Scores:
-        """Run one pack. `most_scored` is the most scored tokens that any process has in this round."""
-        return self._score(self._lay_out(sequences), sequences, stats, router_loss, most_scored)
+    def score(self, sequences: list[TokenSequence], request: Request = LOGPS_ALONE, most_scored: int = 0) -> Scores:
+        """Run one pack.
+
+        `most_scored` is the most scored tokens that any process has in this round. It fixes the number of chunks,
+        and so of collectives, for all.
+        """
+        return self._score(self._lay_out(sequences), sequences, request, most_scored)
+
+    @torch.no_grad()
+    def head_inputs(self, sequences: list[TokenSequence]) -> Tensor:
+        """For each scored token, what `logits_of` needs to give the logits that predict it."""
+        parts: dict[int, Tensor] = {}
+        with self.active():
+            for (pack,) in self.plan(sequences, [list(range(len(sequences)))], budget=sys.maxsize).rounds:
+                some = [sequences[number] for number in pack]
+                layout = self._lay_out(some)
+                with head_replaced(self.model, self._head, to_device(layout.nodes, self.device), lambda _, x: x):
+                    states = self._forward(**layout.inputs).logits
+                parts |= zip(pack, states.split([sequence.num_scored for sequence in some]), strict=True)
+        return torch.cat([parts[number] for number in range(len(sequences))])
+
+    def logits_of(self, states: Tensor, project: Project | None = None) -> Tensor:
+        if self._head is None:
+            return states.float()
+        with self.casting():
+            return self._transform((project or self._head)(states).float())
+
+    def casting(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
 
     def _score(
-        self, layout: layouts.Layout, sequences: list[TokenSequence], stats: bool, router_loss: bool, most_scored: int
+        self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int
     ) -> Scores:
-        targets = np.concatenate([sequence.tokens[sequence.scored] for sequence in sequences]).astype(np.int64)
-        # A token that several sequences score after the same prefix goes through the head once.
-        distinct, copies = np.unique(layout.nodes << 32 | targets, return_inverse=True)
-        nodes, targets_once = to_device(distinct >> 32, self.device), to_device(distinct & 0xFFFFFFFF, self.device)
-        options = {"output_router_logits": router_loss} if hasattr(self.config, "output_router_logits") else {}
-        most_scored = max(most_scored, len(distinct))
-        # On a CPU, fresh memory for vocabulary-sized gradients is a tenth of a step. Wrappers must see each gradient.
-        in_place = self.device.type == "cpu" and self.wrapped is self.model
-        with scoring_head(
-            self.model, self._transform, nodes, targets_once, stats=stats, most_scored=most_scored, in_place=in_place
-        ):
+        options = {"output_router_logits": request.router_loss} if hasattr(self.config, "output_router_logits") else {}
+        with self._scoring(layout, sequences, request, most_scored) as copies:
             output = self._forward(**layout.inputs, **options)
         table = output.logits.to(self.device).index_select(0, to_device(copies, self.device))
         balance = getattr(output, "aux_loss", None)
         lengths = [sequence.num_scored for sequence in sequences]
-        return Scores(table, lengths, balance.to(self.device) if isinstance(balance, torch.Tensor) else None)
+        return Scores(table, lengths, balance.to(self.device) if isinstance(balance, Tensor) else None)
+
+    @contextmanager
+    def _scoring(
+        self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int
+    ) -> Iterator[np.ndarray]:
+        """While open, the model's logits are a score table. Yields the row of it for each scored token."""
+        targets = np.concatenate([sequence.tokens[sequence.scored] for sequence in sequences]).astype(np.int64)
+        # A token that several sequences score after the same prefix goes through the head once.
+        distinct, firsts, copies = np.unique(layout.nodes << 32 | targets, return_index=True, return_inverse=True)
+        teacher_states = request.teacher.engine.head_inputs(sequences)[firsts] if request.teacher else None
+        chunks = ceil(max(most_scored, len(distinct)) * self.config.vocab_size / LOGITS_PER_CHUNK)
+        head = self._head
+        is_tiled = type(head) is nn.Linear and "forward" not in vars(head)
+        is_tiled &= not (request.teacher or request.entropy_gradient)
+        # On a CPU, fresh memory for vocabulary-sized gradients is a tenth of a step. Wrappers must see each gradient.
+        in_place = self.device.type == "cpu" and self.wrapped is self.model
+
+        def compute(project: Project, states: Tensor) -> Tensor:
+            tokens = to_device(targets[firsts], states.device)
+            if is_tiled:
+                transform = self._transform.at(request.temperature)
+                return score_linear(head, states, tokens, transform, request.stats, in_place)
+            logits_of = partial(self.logits_of, project=project)
+            return score_in_chunks(logits_of, states, tokens, request, teacher_states, chunks)
+
+        with (
+            head_replaced(self.model, head, to_device(layout.nodes[firsts], self.device), compute),
+            sparse_embedding_gradient(self.model) if in_place else nullcontext(),
+        ):
+            yield copies
 
     def _forward(self, **inputs: Any) -> Any:
-        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+        with self.casting():
             return self.wrapped(**inputs, use_cache=False)
 
     def _runs_alone(self, row: np.ndarray | TokenSequence) -> bool:
@@ -124,41 +175,59 @@ class Engine:
             return layouts.as_tree(rows, sequences, self.device, self.may_fuse)
         return layouts.as_padded_rows(rows, sequences, self.device)
 
+    def _find_head(self, plain: dict[str, Any]) -> None:
+        """`_head` is `None` where the model does more to its head's output than scale and cap it."""
+        positions = plain.get("decoder_input_ids", plain["input_ids"]).numel()
+        transform = measure_transform(self.model, lambda: self._forward(**plain), positions)
+        self._head: Any = transform and self.model.get_output_embeddings()
+        self._transform = transform or LogitTransform()
+
+    def _plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
+        """What the probe should give, and the spread of such values."""
+        return plain_logps(self._forward(**plain).logits, sequences)
+
+    def _probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor:
+        return self._score(layout, sequences, LOGPS_ALONE, 0).logps
+
     def _self_check(self) -> str | None:
         """Choose the fastest path that agrees with the plain model. Returns why trees cannot be used, if so."""
         sequences = probe_sequences(self.config.vocab_size)
         plain = self._lay_out(sequences).inputs
-        positions = plain.get("decoder_input_ids", plain["input_ids"]).numel()
-        self._transform = measure_transform(self.model, lambda: self._forward(**plain), positions)
+        self._find_head(plain)
+        if fault := self._evident_fault():
+            return fault
+        wanted = self._plain_outputs(plain, sequences)
+        self.uses_trees = True
+        fault = self._tree_fault(sequences, *wanted)
+        if fault and self.may_fuse:
+            self.may_fuse, fused_fault = False, fault
+            if not (fault := self._tree_fault(sequences, *wanted)):
+                logger.warning(f"Using portable attention, since with the fused kernel {fused_fault}.")
+        self.uses_trees = not fault
+        return fault
+
+    def _evident_fault(self) -> str | None:
         if self.model.config.is_encoder_decoder:
             return "it is an encoder-decoder"
         if others := limits.other_layer_types(self.config):
             return f"it has {' and '.join(sorted(others))} layers"
         if not self.model.is_backend_compatible():
             return "its layers do not go through transformers' attention interface"
-        logits = self._forward(**plain).logits
-        self.uses_trees = True
-        fault = self._tree_fault(sequences, logits)
-        if fault and self.may_fuse:
-            self.may_fuse, fused_fault = False, fault
-            if not (fault := self._tree_fault(sequences, logits)):
-                logger.warning(f"Using portable attention, since with the fused kernel {fused_fault}.")
-        self.uses_trees = not fault
-        return fault
+        return None
 
-    def _tree_fault(self, sequences: list[TokenSequence], logits: torch.Tensor) -> str | None:
+    def _tree_fault(self, sequences: list[TokenSequence], wanted: Tensor, spread: float) -> str | None:
         layout = self._lay_out(sequences)
         try:
             with self.active():
-                logps = self._score(layout, sequences, False, False, 0).logps
+                outputs = self._probe(layout, sequences)
                 calls = layout.inputs["tree_attention"].calls
                 with first_root_poisoned(self.model, layout) as healthy:
-                    poisoned = self._score(layout, sequences, False, False, 0).logps
+                    poisoned = self._probe(layout, sequences)
         except Exception as error:  # whatever a model's code makes of a tree, padded rows remain
             fault: str | None = f"a tree fails in it ({type(error).__name__}: {error})"
         else:
             in_half = self.autocast is not None or any(p.dtype.itemsize < 4 for p in self.model.parameters())
-            fault = disagreement(logps, logits, sequences, in_half)
+            fault = disagreement(outputs, wanted, spread, in_half)
             if calls < self.config.num_hidden_layers or poisoned[healthy].isnan().any():
                 fault = "it mixes tokens by other means than attention"
         if self.wrapped is not self.model and dist.is_initialized():

@@ -2,71 +2,54 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
+from trl_ext.engine.logprobs import LogitTransform
 
-LOGITS_PER_CHUNK = 2**24
+Project = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def scoring_head(
-    model: Any,
-    transform: LogitTransform | None,
-    nodes: Tensor,
-    targets: Tensor,
-    *,
-    stats: bool,
-    most_scored: int,
-    in_place: bool,
+def head_replaced(
+    model: Any, head: nn.Module | None, nodes: Tensor, compute: Callable[[Project, Tensor], Tensor]
 ) -> Iterator[None]:
-    """While open, `model(...).logits` is the score table of `targets`, each predicted at its flat index in `nodes`.
+    """While open, `model(...).logits` is `compute` of the head's own function and its inputs at the flat `nodes`.
 
-    The work happens inside the head's own call, where ZeRO-3 and FSDP have gathered its weight. `most_scored` is the
-    largest number of targets on any process: it fixes the number of chunks, and so of collectives, for all.
-    Without a `transform` the head is not understood, and the model's own logits are used.
+    The work happens inside the head's call, where ZeRO-3 and FSDP have gathered its weight. Without a `head`,
+    `compute` is given the identity and the model's own logits.
     """
-    chunks = ceil(most_scored * model.config.get_text_config(decoder=True).vocab_size / LOGITS_PER_CHUNK)
-    tables: list[Tensor] = []
+    results: list[Tensor] = []
+    blanks: list[Tensor] = []
 
-    def select(states: Tensor) -> tuple[Tensor, Tensor]:
-        return states.flatten(0, -2).index_select(0, nodes.to(states.device)), targets.to(states.device)
+    def select(states: Tensor) -> Tensor:
+        return states.flatten(0, -2).index_select(0, nodes.to(states.device))
 
-    def set_aside(module: nn.Module, inputs: Any, table: Tensor) -> Tensor:
-        tables.append(table)
-        return table.detach().clone()[None]  # for the model to scale or cap in vain
+    def set_aside(module: nn.Module, inputs: Any, result: Tensor) -> Tensor:
+        results.append(result)
+        return blanks.pop()  # for the model to scale, cap or pool in vain
+
+    def forward(hidden: Tensor) -> Tensor:
+        blanks.append(hidden.new_zeros(*hidden.shape[:-1], 1))
+        return compute(project, select(hidden))
 
     def hand_back(module: nn.Module, inputs: Any, output: Any) -> None:
-        if transform is None:
-            tables.append(score_in_chunks(nn.Identity(), *select(output.logits), LogitTransform(), stats, chunks))
-        output["logits"] = tables.pop()
+        output["logits"] = compute(nn.Identity(), select(output.logits)) if head is None else results.pop()
 
     with ExitStack() as stack:
         # First among the hooks, since DDP and DeepSpeed find the backward graph through the output.
         stack.enter_context(model.register_forward_hook(hand_back, prepend=True))
-        if transform is not None:
-            head = model.get_output_embeddings()
+        if head is not None:
             project = head.forward
-            is_plain = type(head) is nn.Linear and "forward" not in vars(head)
-
-            def forward(hidden: Tensor) -> Tensor:
-                if is_plain:
-                    return score_linear(head, *select(hidden), transform, stats, in_place)
-                return score_in_chunks(project, *select(hidden), transform, stats, chunks)
-
             stack.enter_context(_replaced_forward(head, forward))
             stack.enter_context(head.register_forward_hook(set_aside))
-        if in_place:
-            stack.enter_context(_sparse_embedding_gradient(model))
         yield
 
 
 @contextmanager
-def _sparse_embedding_gradient(model: Any) -> Iterator[None]:
+def sparse_embedding_gradient(model: Any) -> Iterator[None]:
     """Spare a vocabulary-sized gradient of zeros, where there is a dense one for the few rows to be added to."""
     embedding = model.get_input_embeddings()
     if not isinstance(embedding, nn.Embedding) or embedding.sparse:

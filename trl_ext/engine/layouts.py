@@ -32,8 +32,10 @@ def as_tree(rows: list[np.ndarray], sequences: list[TokenSequence], device: torc
     return Layout(inputs, np.concatenate(nodes))
 
 
-def as_padded_rows(rows: list[np.ndarray], sequences: list[TokenSequence], device: torch.device) -> Layout:
-    input_ids, mask = _pad(rows, device)
+def as_padded_rows(
+    rows: list[np.ndarray], sequences: list[TokenSequence], device: torch.device, pad: int = 0
+) -> Layout:
+    input_ids, mask = _pad(rows, device, pad)
     nodes = [number * mask.shape[1] + sequence.scored_positions - 1 for number, sequence in enumerate(sequences)]
     return Layout({"input_ids": input_ids, "attention_mask": mask}, np.concatenate(nodes))
 
@@ -53,10 +55,10 @@ def as_encoder_and_decoder_rows(sequences: list[TokenSequence], device: torch.de
     return Layout(inputs, np.concatenate(nodes))
 
 
-def _pad(rows: list[np.ndarray], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def _pad(rows: list[np.ndarray], device: torch.device, pad: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
     """On the right, where padding cannot reach a causal model's real tokens whatever it does with the mask."""
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(lengths.max()) < lengths[:, None]
-    tokens = np.zeros(mask.shape, dtype=np.int64)
+    tokens = np.full(mask.shape, pad, dtype=np.int64)
     tokens[mask] = np.concatenate(rows)
     return to_device(tokens, device), to_device(mask, device)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from trl_ext.engine.request import Request
 from trl_ext.engine.scores import COLUMNS
 
 # Logits held at once: within the cache on a CPU, and enough to keep an accelerator busy.
@@ -32,6 +33,9 @@ class LogitTransform:
         if self.cap is not None:
             return torch.tanh(logits * (self.scale / self.cap)) * self.cap
         return logits if self.scale == 1 else logits * self.scale
+
+    def at(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
 
     def slope(self, transformed: Tensor) -> Tensor | float:
         return self.scale if self.cap is None else self.scale * (1 - (transformed / self.cap) ** 2)
@@ -55,25 +59,35 @@ def score_linear(
 
 
 def score_in_chunks(
-    project: Callable[[Tensor], Tensor],
+    logits_of: Callable[[Tensor], Tensor],
     hidden: Tensor,
     targets: Tensor,
-    transform: LogitTransform,
-    stats: bool,
+    request: Request,
+    teacher_hidden: Tensor | None,
     chunks: int,
 ) -> Tensor:
-    """The score table of any other head. `project` is called exactly `chunks` times, however few the positions."""
+    """The score table of any other head, and of losses that need whole rows of logits.
 
-    def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = transform(project(hidden).float())
-        target_logits = logits.gather(1, targets.to(logits.device)[:, None])[:, 0]
-        logps = target_logits - logits.logsumexp(1)
-        table = _table([_summarise(logits.detach().clone(), stats)], target_logits.detach(), logits.shape[1])
-        return torch.cat([logps[:, None], table[:, 1:]], dim=1)
+    Each head is called exactly `chunks` times, however few the positions.
+    """
+
+    def score(hidden: Tensor, rows: Tensor) -> Tensor:
+        logits = logits_of(hidden)
+        logits = logits if request.temperature == 1 else logits / request.temperature
+        target_logits = logits.gather(1, targets[rows].to(logits.device)[:, None])[:, 0]
+        summary = _summarise(logits.detach().clone(), request.stats)
+        _, entropies, *stats, divergences, values = _table([summary], target_logits.detach(), logits.shape[1]).T
+        if request.entropy_gradient:
+            entropies = -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+        if request.teacher and teacher_hidden is not None:
+            with torch.no_grad():
+                teacher_logits = request.teacher.engine.logits_of(teacher_hidden[rows]).to(logits.device)
+            divergences = request.teacher.divergence(logits, teacher_logits)
+        return torch.stack([target_logits - logits.logsumexp(1), entropies, *stats, divergences, values], dim=1)
 
     count = len(targets)
     rows = torch.arange(max(count, chunks), device=hidden.device).clamp(max=count - 1)
-    parts = zip(hidden[rows].tensor_split(chunks), targets[rows].tensor_split(chunks), strict=True)
+    parts = zip(hidden[rows].tensor_split(chunks), rows.tensor_split(chunks), strict=True)
     return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])[:count]
 
 
@@ -100,7 +114,8 @@ def _table(summaries: list[Tensor], target_logits: Tensor, vocabulary: int) -> T
     weighted, squares, totals = others
     entropies = mass.log() - ((weighted + masses * offsets) * rescale).sum(0) / mass
     log_sum_sq = (squares * rescale.square()).sum(0).log() - 2 * mass.log()
-    return torch.stack([logps, entropies, (target_logits >= peak).float(), totals.sum(0) / vocabulary, log_sum_sq], 1)
+    columns = [logps, entropies, (target_logits >= peak).float(), totals.sum(0) / vocabulary, log_sum_sq]
+    return F.pad(torch.stack(columns, 1), (0, COLUMNS - len(columns)))
 
 
 def _tiles(positions: int, vocabulary: int, device: torch.device) -> list[slice]:

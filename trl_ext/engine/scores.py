@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-COLUMNS = 5
+COLUMNS = 7
+VALUES = 6  # the column
 
 
 @dataclass(frozen=True)
 class Scores:
     """Float32 values for the scored tokens of some sequences, one sequence after the other.
 
-    Only `logps` has a gradient. The other columns are zero unless statistics were asked for.
+    A column that was not asked for is zero. Of the statistics, only the entropy can have a gradient, on request.
     """
 
     table: Tensor  # [tokens, COLUMNS]; one tensor, so that one collective moves it
@@ -24,7 +25,7 @@ class Scores:
 
     @property
     def entropies(self) -> Tensor:
-        return self.table[:, 1].detach()
+        return self.table[:, 1]
 
     @property
     def is_top1(self) -> Tensor:
@@ -38,6 +39,16 @@ class Scores:
     def log_sum_sq(self) -> Tensor:
         """The log of the summed squared probabilities over the vocabulary."""
         return self.table[:, 4].detach()
+
+    @property
+    def divergences(self) -> Tensor:
+        """From a teacher."""
+        return self.table[:, 5]
+
+    @property
+    def values(self) -> Tensor:
+        """A scalar head's output for all that precedes each token."""
+        return self.table[:, VALUES]
 
     def by_sequence(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.split(self.lengths)

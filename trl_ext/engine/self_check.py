@@ -12,7 +12,7 @@ from trl_ext.engine.layouts import Layout
 from trl_ext.engine.tree import MIN_SHARED_PREFIX
 from trl_ext.sequences import TokenSequence
 
-# The typical error allowed, as a share of the spread of the log-probabilities.
+# The typical error allowed, as a share of the spread of the outputs.
 FLOAT32_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.06
 
@@ -29,14 +29,19 @@ def probe_sequences(vocabulary: int) -> list[TokenSequence]:
     return [TokenSequence.of(row, np.arange(len(row)) > MIN_SHARED_PREFIX) for row in tokens]
 
 
-def disagreement(logps: Tensor, plain_logits: Tensor, sequences: list[TokenSequence], in_half: bool) -> str | None:
-    plain = plain_logits[:, MIN_SHARED_PREFIX:].float().log_softmax(-1).to(logps.device)
+def plain_logps(logits: Tensor, sequences: list[TokenSequence]) -> tuple[Tensor, float]:
+    """The probe's log-probabilities, and their spread over the vocabulary."""
+    logps = logits[:, MIN_SHARED_PREFIX:].float().log_softmax(-1)
     targets = torch.tensor(np.stack([sequence.tokens[sequence.scored] for sequence in sequences]), device=logps.device)
-    errors = (logps - plain.gather(2, targets.long()[..., None]).flatten()).abs()
+    return logps.gather(2, targets.long()[..., None]).flatten(), logps.std(-1).mean().item()
+
+
+def disagreement(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> str | None:
+    errors = (outputs - wanted.to(outputs.device)).abs()
     # Rounding can flip a router's choice of expert, which moves a few tokens a lot.
     error = (errors.median() if in_half else errors.mean()).item()
-    allowed = (HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * plain.std(-1).mean().item() + 1e-6
-    return None if error <= allowed else f"a tree's log-probabilities differ from plain rows' by {error:.2g}"
+    allowed = (HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * spread + 1e-6
+    return None if error <= allowed else f"a tree's outputs differ from plain rows' by {error:.2g}"
 
 
 @contextmanager

@@ -9,7 +9,18 @@ from typing import Any
 import torch
 import transformers
 from accelerate import PartialState
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+from transformers.integrations.deepspeed import (
+    is_deepspeed_zero3_enabled,
+    set_hf_deepspeed_config,
+    unset_hf_deepspeed_config,
+)
 
 from trl_ext.errors import InputError, import_extra
 
@@ -24,12 +35,30 @@ def _loading(what: str, name: str) -> Iterator[None]:
         raise InputError(f"Cannot load {what} from `{name}`: {error}") from error
 
 
-def load_model(name: str, options: dict[str, Any]) -> Any:
-    """`options` go to `from_pretrained`. Weights are float32 and remote code is off unless they say otherwise."""
+@contextmanager
+def unsharded(args: Any) -> Iterator[None]:
+    """Models loaded inside stay whole under ZeRO-3, so that each process can run them alone."""
+    if not is_deepspeed_zero3_enabled():
+        yield
+        return
+    unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        set_hf_deepspeed_config(args.deepspeed_plugin.hf_ds_config)
+
+
+def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: bool = False) -> Any:
+    """`options` go to `from_pretrained`. Weights are float32 and remote code is off unless they say otherwise.
+
+    Args:
+        loader: An auto class, if it is not to be a language model.
+        trained: Refuse a model whose head would be made anew.
+    """
     options = {"dtype": "float32", "trust_remote_code": False} | {k: v for k, v in options.items() if v is not None}
     if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
         peft = import_extra("peft", "peft")
-        base = load_model(peft.PeftConfig.from_pretrained(name).base_model_name_or_path, options)
+        base = load_model(peft.PeftConfig.from_pretrained(name).base_model_name_or_path, options, loader)
         return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
     with _loading("a model", name):
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
@@ -39,8 +68,33 @@ def load_model(name: str, options: dict[str, Any]) -> Any:
             options.setdefault("quantization_config", unpack(dequantize=True))
         elif method or "quantization_config" in options:
             options.setdefault("device_map", {"": PartialState().device})
-        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        return loader.from_pretrained(name, **options)
+        loader = loader or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
+        if loader is AutoModelForSequenceClassification:
+            if any("ForSequenceClassification" in kind for kind in config.architectures or ()):
+                _require_one_output(config)
+            options["num_labels"] = 1
+        model, report = loader.from_pretrained(name, **options, output_loading_info=True)
+        if trained and report["missing_keys"]:
+            raise ValueError(f"it has no trained `{min(report['missing_keys'])}`, so it is a model of another kind")
+        return model
+
+
+def set_up_scalar_model(model: Any, tokenizer: Any) -> None:
+    if model.can_generate():
+        raise InputError("This needs a sequence-classification model, not a language model. Pass its name instead.")
+    _require_one_output(model.config)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # it decides where the score is read
+
+
+def _require_one_output(config: Any) -> None:
+    if config.num_labels != 1:
+        raise InputError(f"The model has {config.num_labels} outputs, and must have one (`num_labels=1`).")
+
+
+def tokenizer_home(name: str, model: Any) -> str:
+    """An adapter's folder may leave the tokenizer to its base model."""
+    return name if (Path(name) / "tokenizer_config.json").exists() else model.name_or_path
 
 
 def load_tokenizer(name: str, options: dict[str, Any]) -> Any:

@@ -1,6 +1,8 @@
 """Losses as pure functions of tensors. Each returns one value per pair or token; the trainer averages them."""
 
 from trl_ext.objectives.coupled import alpha_dpo, aot, aot_unpaired, beta_dpo, dr_dpo
+from trl_ext.objectives.distillation import kd, teacher_divergence
+from trl_ext.objectives.entities import fpo, fpo_entity_score
 from trl_ext.objectives.pairs import Answers, Pairs, Running
 from trl_ext.objectives.preference import (
     apo_down,
@@ -35,6 +37,7 @@ from trl_ext.objectives.preference import (
     wpo,
 )
 from trl_ext.objectives.reference_free import alphapo, cpo, cpo_simpo, orpo, sft, simpo, spo
+from trl_ext.objectives.reward import rm
 from trl_ext.objectives.supervised import dft, nll
 from trl_ext.objectives.unpaired import bco, kto
 
@@ -68,10 +71,13 @@ __all__ = [
     "exo",
     "f_dpo",
     "focalpo",
+    "fpo",
+    "fpo_entity_score",
     "gpo",
     "h_dpo",
     "hinge",
     "ipo",
+    "kd",
     "kto",
     "minor_dpo",
     "nca",
@@ -79,6 +85,7 @@ __all__ = [
     "odpo",
     "orpo",
     "r_dpo",
+    "rm",
     "robust_dpo",
     "sampo",
     "sft",
@@ -86,6 +93,7 @@ __all__ = [
     "simpo",
     "spo",
     "sppo",
+    "teacher_divergence",
     "udpo",
     "wpo",
 ]

@@ -19,6 +19,11 @@ class Batch:
     reference: Tensor | None  # log-probs, aligned with `scores.logps`
     step: "Step"  # for normalisers, which are taken over the whole step
 
+    @property
+    def numbers(self) -> Tensor:
+        """What the rows hold for the loss beside their tokens: [numbers in a row, examples]."""
+        return self.scores.table.new_tensor([example.numbers for example in self.examples]).T
+
     def from_source(self, source: str) -> "Batch":
         """Of a whole step, the examples of one source in a mixture, as a step of their own."""
         groups = zip(self.examples, self.step.groups, strict=True)

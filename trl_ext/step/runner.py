@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any, Literal
 
@@ -10,9 +10,10 @@ import torch
 from accelerate import DistributedType
 from torch import Tensor
 
-from trl_ext.engine import Engine, Plan, Scores
+from trl_ext.engine import Engine, Plan, Request, Scores
 from trl_ext.engine.engine import in_eval_mode
 from trl_ext.engine.packs import Pack
+from trl_ext.engine.request import LOGPS_ALONE
 from trl_ext.engine.scores import COLUMNS
 from trl_ext.sequences import TokenSequence
 from trl_ext.step.batch import Batch, Step
@@ -31,6 +32,7 @@ class StepRunner:
     coupling: Coupling
     budget: int | None = None
     router_weight: float = 0.0
+    request: Request = LOGPS_ALONE
 
     def plan(self, step: Step, batch_size: int) -> Plan:
         groups = [[number] for number in range(len(step.sequences))] if self.coupling == "sequence" else step.groups
@@ -63,7 +65,7 @@ class StepRunner:
                 whole = self._score_all(step, plan, stats=True)
             table = whole.table.clone().requires_grad_()
             (slopes,) = torch.autograd.grad(loss(step.batch(Scores(table, whole.lengths))), table)
-            self._backward_all(step, plan, lambda pack, scores: (scores.logps * step.pick(slopes[:, 0], pack)).sum())
+            self._backward_all(step, plan, lambda pack, scores: (scores.table * step.pick(slopes, pack)).sum())
             return whole
 
     def _score_all(self, step: Step, plan: Plan, stats: bool) -> Scores:
@@ -81,7 +83,7 @@ class StepRunner:
                 accelerator.sync_gradients = is_last = number == len(plan.rounds)
                 with nullcontext() if is_last or is_deepspeed else accelerator.no_sync(self.engine.wrapped):
                     pack, scores = self._forward(step, hands, stats)
-                    loss = share(pack, scores) if pack else 0 * scores.logps.sum()
+                    loss = share(pack, scores) if pack else 0 * scores.table.sum()
                     if scores.router_loss is not None:
                         loss = loss + scores.router_loss * (self.router_weight / _count_packs(plan) if pack else 0)
                     # Back ends average over processes, and shares must be summed.
@@ -94,8 +96,7 @@ class StepRunner:
         pack = sorted(hands[self.accelerator.process_index])
         scores = self.engine.score(
             [step.sequences[number] for number in pack] or [FILLER],
-            stats=stats,
-            router_loss=self.router_weight != 0,
+            replace(self.request, stats=stats, router_loss=self.router_weight != 0),
             most_scored=max(sum(step.lengths[number] for number in hand) for hand in hands),
         )
         return pack, scores

@@ -1,10 +1,8 @@
 """Generate answers during evaluation, and score them with the user's function."""
 
-import importlib.util
 import math
 from collections.abc import Callable
 from itertools import islice
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -27,18 +25,6 @@ ScoreFunction = Callable[..., Any]
 
 # A checkpoint's own generation config would otherwise decide these.
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "use_cache": True}
-
-
-def load_function(name: str) -> ScoreFunction:
-    path, _, function = name.rpartition(":")
-    spec = importlib.util.spec_from_file_location(Path(path).stem, path) if Path(path).is_file() else None
-    if spec is None or spec.loader is None:
-        raise InputError(f"`{name}` must be file.py:function, with a file that exists.")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not callable(getattr(module, function, None)):
-        raise InputError(f"{path} has no function `{function}`.")
-    return getattr(module, function)
 
 
 class AnswerScorer:

@@ -9,10 +9,10 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from trl_ext.engine import Engine
+from trl_ext.engine import Engine, Request, ScalarEngine
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
-from trl_ext.sequences import Example
+from trl_ext.sequences import END, Example
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.loader import Loader
 from trl_ext.step.metrics import Means
@@ -34,6 +34,8 @@ class BaseTrainer(DataTrainer):
     """A method names its config and its kind of data, and gives `batch_loss` and `batch_metrics`."""
 
     config_class: ClassVar[type[BaseConfig]]
+    engine_class: ClassVar[type[Engine]] = Engine
+    needs_train_dataset: ClassVar[bool] = True
     coupling: Coupling = "example"
 
     def __init__(
@@ -52,7 +54,9 @@ class BaseTrainer(DataTrainer):
     ) -> None:
         self.args = self._resolve_config(model, args)
         self._check_arguments(train_dataset, eval_dataset, unsupported)
-        model, processing_class = load_policy(model, self.args, processing_class, quantization_config, peft_config)
+        model, processing_class = load_policy(
+            model, self.args, processing_class, quantization_config, peft_config, self.engine_class is ScalarEngine
+        )
         self.model = model
         train_dataset, eval_dataset = self._prepare_all(train_dataset, eval_dataset, tokenizer_of(processing_class))
         use_cache = vars(model.config).get("use_cache", True)
@@ -100,6 +104,10 @@ class BaseTrainer(DataTrainer):
         """Override this where it depends on the config."""
         return self.coupling
 
+    def request(self) -> Request:
+        """What the loss needs from the engine besides log-probabilities."""
+        return Request()
+
     def make_step(self, examples: list[Example], batch_size: int) -> Step:
         return Step(examples)
 
@@ -109,11 +117,26 @@ class BaseTrainer(DataTrainer):
     def runner(self) -> StepRunner:
         """Built on first use and after each wrapping, since a sharded model cannot run any earlier."""
         if self._runner is None or self._runner.engine.wrapped is not self.model_wrapped:
-            engine = Engine(self.model, self.model_wrapped, self.autocast_dtype)
+            engine = self.engine_class(self.model, self.model_wrapped, self.autocast_dtype)
             self._runner = StepRunner(
-                engine, self.accelerator, self.loss_coupling(), self.args.max_tokens_per_pack, self.router_weight
+                engine,
+                self.accelerator,
+                self.loss_coupling(),
+                self.args.max_tokens_per_pack,
+                self.router_weight,
+                self.request(),
             )
         return self._runner
+
+    def frozen_engine(self, model: Any) -> Engine:
+        """For a second model, which all processes run together. It is sharded as the first one is."""
+        if self.is_deepspeed_enabled:
+            from trl.models import prepare_deepspeed
+
+            return Engine(model, prepare_deepspeed(model, self.accelerator), self.autocast_dtype)
+        return Engine(
+            model if hasattr(model, "hf_device_map") else model.to(self.args.device), None, self.autocast_dtype
+        )
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
@@ -134,10 +157,13 @@ class BaseTrainer(DataTrainer):
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
         self.check_same_rows(self.train_dataset, inputs["examples"])
-        step = self.make_step(inputs["examples"], self.args.per_device_train_batch_size)
+        return self.backward(self.make_step(inputs["examples"], self.args.per_device_train_batch_size))
+
+    def backward(self, step: Step) -> Tensor:
+        """Leave a step's gradient in the model, note its metrics, and return its loss."""
         with dropout.switched_off(self._dropout):
             scores = self.runner.backward(step, self.args.per_device_train_batch_size, self._loss_share)
-        tokens = sum(map(len, step.sequences))
+        tokens = sum(int((sequence.tokens != END).sum()) for sequence in step.sequences)
         self._counts["num_tokens"] += tokens
         self._counts.update(f"rows/{example.source}" for example in step.examples if example.source)
         if self.args.include_num_input_tokens_seen != "no":
@@ -221,7 +247,7 @@ class BaseTrainer(DataTrainer):
                 raise InputError(f"`{name}` is not supported. {UNSUPPORTED_ARGUMENTS[name]}")
         if type(self).compute_loss is not Trainer.compute_loss:
             raise InputError("`compute_loss` is never called, as no logits are kept. Override `batch_loss` instead.")
-        if train_dataset is None:
+        if train_dataset is None and self.needs_train_dataset:
             raise InputError("`train_dataset` is required.")
         if eval_dataset is not None and self.args.eval_split:
             raise InputError("Give either `eval_split` or an `eval_dataset`.")

@@ -159,3 +159,11 @@ class BaseConfig(TrainingArguments):
                 raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
             if item.metadata.get("needless"):
                 logger.info(f"`{item.name}` h{item.metadata['help'][1:]}")
+
+
+def given_once(name: str, argument: Any, args: TrainingArguments | None, field: str) -> Any:
+    """What may be a constructor's argument, or be named in the config for the command line's sake."""
+    named = getattr(args, field, None)
+    if named and argument is not None:
+        raise InputError(f"`{name}` is given as an argument, and as `{field}` in the config. Give it once.")
+    return named or argument

@@ -10,7 +10,7 @@ from trl_ext import objectives
 from trl_ext.errors import InputError
 from trl_ext.objectives import Pairs
 from trl_ext.objectives.preference import DIVERGENCES, on_policy_weight
-from trl_ext.options import BELOW_HALF, POSITIVE, one_of, option
+from trl_ext.options import BELOW_HALF, POSITIVE, SHARE, one_of, option
 from trl_ext.step.batch import Batch
 from trl_ext.step.runner import Coupling
 from trl_ext.trainers.objective import Objective
@@ -32,7 +32,7 @@ TRL_DIVERGENCES = {
     "alpha_divergence": "alpha",
 }
 # These need draws, running statistics or columns, which their own trainers give them.
-OWN_TRAINER_ONLY = {"sampo", "beta_dpo", "alpha_dpo", "odpo"}
+OWN_TRAINER_ONLY = {"sampo", "beta_dpo", "alpha_dpo", "odpo", "fpo"}
 LOSSES: dict[str, Objective] = {
     name: function
     for name in objectives.__all__
@@ -58,7 +58,7 @@ class DPOConfig(PairedConfig):
     ld_alpha: float | None = option(
         None,
         "How much tokens past the shorter answer's length count (LD-DPO).",
-        (lambda value: 0 <= value <= 1, "from 0 to 1"),
+        SHARE,
     )
     use_weighting: bool = option(False, "Weight pairs by how likely the policy is to write them (WPO).")
     f_divergence_type: str = option("reverse_kl", f"One of {', '.join(TRL_DIVERGENCES)}.", one_of(*TRL_DIVERGENCES))

@@ -25,6 +25,7 @@ from trl_ext.trainers.run import RunTrainer
 
 class DataTrainer(RunTrainer):
     task: ClassVar[str]
+    encoder_class: ClassVar[type[Encoder]] = Encoder
 
     def reader(self) -> Reader:
         return Reader(self.task)
@@ -55,6 +56,10 @@ class DataTrainer(RunTrainer):
         self._check_processes_agree(data.fingerprint)
         self._prepared.append(data)
         return data
+
+    def stop_at_end_of_turn(self) -> None:
+        if self.model.can_generate() and (end_of_turn := self.encoder.chat.end_of_turn):
+            add_stop_token(self.model, self.encoder.tokenizer.convert_tokens_to_ids(end_of_turn))
 
     def check_same_rows(self, data: Any, examples: list[Example]) -> None:
         """A stream has no fingerprint, so its rows are compared step by step."""
@@ -109,7 +114,9 @@ class DataTrainer(RunTrainer):
 
     def describe_run(self) -> dict[str, Any]:
         data = self.train_dataset
-        return super().describe_run() | {"data": {"fingerprint": data.fingerprint, **vars(data.summary)}}
+        return super().describe_run() | {
+            "data": None if data is None else {"fingerprint": data.fingerprint, **vars(data.summary)}
+        }
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
         return super().save_state(checkpoint) | {"order": self._order()}
@@ -141,15 +148,17 @@ class DataTrainer(RunTrainer):
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def _prepare_all(self, train_dataset: Any, eval_dataset: Any, tokenizer: Any) -> tuple[Any, Any]:
-        self.encoder = Encoder(tokenizer, self.encoding_options())
+        self.encoder = self.encoder_class(tokenizer, self.encoding_options())
         self._prepared: list[Any] = []
+        if train_dataset is None:
+            return None, self._prepare_eval(eval_dataset)
         if self.args.eval_split:
             train_dataset, eval_dataset = self._hold_out(train_dataset)
         data = self.prepare_data(train_dataset, "train_dataset", is_training=True)
         if not hasattr(data, "__len__") and self.args.max_steps < 0:
             raise InputError("A stream has no length, so set `max_steps`.")
-        if data.conversational and (end_of_turn := self.encoder.chat.end_of_turn):
-            add_stop_token(self.model, tokenizer.convert_tokens_to_ids(end_of_turn))
+        if data.conversational:
+            self.stop_at_end_of_turn()
         return data, self._prepare_eval(eval_dataset)
 
     def _prepare_eval(self, dataset: Any) -> Any:

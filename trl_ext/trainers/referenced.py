@@ -8,7 +8,6 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainingArguments
 
-from trl_ext.engine import Engine
 from trl_ext.errors import InputError
 from trl_ext.models.loading import load_model
 from trl_ext.models.reference import Reference
@@ -19,12 +18,13 @@ from trl_ext.step.loader import FixedLoader
 from trl_ext.step.reference_scores import ReferenceScores
 from trl_ext.step.runner import StepRunner
 from trl_ext.trainers.base import BaseTrainer
-from trl_ext.trainers.config import BaseConfig
+from trl_ext.trainers.config import BaseConfig, given_once
 from trl_ext.trainers.setup import load_options
 
 
 @dataclass
 class ReferenceConfig(BaseConfig):
+    ref_model_name_or_path: str | None = option(None, "The reference, if it is not the model as it was at the start.")
     sync_ref_model: bool = option(False, "Move the reference toward the policy at intervals (TR-DPO).")
     ref_model_mixup_alpha: float = option(0.6, "How far each sync moves the reference, from 0 to 1.")
     ref_model_sync_steps: int = option(512, "Steps between syncs.")
@@ -61,6 +61,7 @@ class ReferenceTrainer(BaseTrainer):
     ) -> None:
         if isinstance(ref_model, TrainingArguments):
             raise InputError("The second argument is `ref_model`. Pass the config by name, as `args=`.")
+        ref_model = given_once("ref_model", ref_model, args, "ref_model_name_or_path")
         super().__init__(
             model,
             args,
@@ -161,14 +162,7 @@ class ReferenceTrainer(BaseTrainer):
         if model is self.model:
             return replace(self.runner, router_weight=0.0)
         if self._second_runner is None or self._second_runner.engine.model is not model:
-            if self.is_deepspeed_enabled:
-                from trl.models import prepare_deepspeed
-
-                wrapped = prepare_deepspeed(model, self.accelerator)
-            else:
-                wrapped = model if hasattr(model, "hf_device_map") else model.to(self.args.device)
-            engine = Engine(model, wrapped, self.autocast_dtype)
-            self._second_runner = replace(self.runner, engine=engine, router_weight=0.0)
+            self._second_runner = replace(self.runner, engine=self.frozen_engine(model), router_weight=0.0)
         return self._second_runner
 
     def _eval_sets(self) -> list[Any]:

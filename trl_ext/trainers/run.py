@@ -81,7 +81,7 @@ class RunTrainer(Trainer):
         """Takes TRL's `dataset_name` as well."""
         super().create_model_card(**({"dataset": dataset_name} if dataset_name else {}) | options)
 
-    def _open_record(self) -> None:
+    def open_record(self) -> None:
         if self.args.should_save:
             self._record = RunRecord(Path(self.args.output_dir), self.describe_run(), self.state.log_history)
             self._record.set_status("running", self.state.global_step)
@@ -105,7 +105,7 @@ class _Events(TrainerCallback):
         self.trainer = trainer
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.trainer._open_record()
+        self.trainer.open_record()
         self.trainer.begin_training()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

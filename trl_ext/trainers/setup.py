@@ -1,9 +1,10 @@
 """From a trainer's constructor arguments to a model and a tokenizer that agree with each other."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import set_seed
+from transformers import AutoModelForSequenceClassification, set_seed
 
 from trl_ext.errors import InputError
 from trl_ext.models import loading
@@ -20,14 +21,14 @@ def load_options(args: BaseConfig, quantization_config: Any = None) -> dict[str,
 
 
 def load_policy(
-    model: Any, args: BaseConfig, processing_class: Any, quantization_config: Any, peft_config: Any
+    model: Any, args: BaseConfig, processing_class: Any, quantization_config: Any, peft_config: Any, is_scalar: bool
 ) -> tuple[Any, Any]:
     set_seed(args.seed)
     options = load_options(args, quantization_config)
     if isinstance(model, str | Path):
         name = str(model)
-        model = loading.load_model(name, options)
-        name = name if (Path(name) / "tokenizer_config.json").exists() else model.name_or_path
+        model = loading.load_model(name, options, AutoModelForSequenceClassification if is_scalar else None)
+        name = loading.tokenizer_home(name, model)
     elif quantization_config is not None or args.model_init_kwargs:
         given = "model_init_kwargs" if args.model_init_kwargs else "quantization_config"
         raise InputError(f"`{given}` cannot apply to a model that is already loaded. Pass its name instead.")
@@ -36,6 +37,11 @@ def load_policy(
     if processing_class is None:
         processing_class = loading.load_tokenizer(name, options)
     new_tokens = _set_up_tokens(model, tokenizer_of(processing_class), args)
+    if is_scalar:
+        loading.set_up_scalar_model(model, tokenizer_of(processing_class))
+        peft_config = peft_config and replace(
+            peft_config, task_type="SEQ_CLS"
+        )  # or the head is neither trained nor saved
     if peft_config is not None:
         model = loading.add_adapter(model, peft_config, new_tokens)
     if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
@@ -71,6 +77,6 @@ def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
             setattr(tokenizer, name, token)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    if tokenizer.eos_token_id is not None:
+    if tokenizer.eos_token_id is not None and model.can_generate():
         loading.add_stop_token(model, tokenizer.eos_token_id)
     return new_tokens

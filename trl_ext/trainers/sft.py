@@ -14,14 +14,15 @@ from trl_ext.data.mixing import MixedData
 from trl_ext.data.packing import PackedData, PackedStream
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
+from trl_ext.functions import load_function
 from trl_ext.objectives import dft, nll
 from trl_ext.options import option
 from trl_ext.step.batch import Batch, Step
-from trl_ext.trainers.answers import AnswerScorer, ScoreFunction, load_function
+from trl_ext.trainers.answers import AnswerScorer, ScoreFunction
 from trl_ext.trainers.base import BaseTrainer
-from trl_ext.trainers.config import BaseConfig
+from trl_ext.trainers.config import BaseConfig, given_once
 
-__all__ = ["SFTConfig", "SFTTrainer"]
+__all__ = ["CPTConfig", "CPTTrainer", "SFTConfig", "SFTTrainer"]
 
 LOSSES = {"nll": nll, "chunked_nll": nll, "dft": dft}
 
@@ -38,7 +39,7 @@ class SFTConfig(BaseConfig):
     loss_type: str = option("nll", "nll, or dft for dynamic fine-tuning.")
     dataset_text_field: str = option("text", "The column that holds plain text.")
     packing: bool = option(False, "Count batches in blocks of `max_length` tokens instead of rows.")
-    packing_strategy: str = option("bfd", "How rows are put into blocks. Only bfd is supported.")
+    packing_strategy: str = option("bfd", "bfd cuts a long row, and bfd_split goes on with it in other blocks.")
     eval_packing: bool | None = option(None, "`packing` for evaluation. None follows `packing`.")
     shuffle_dataset: bool = option(False, "Shuffle the rows, even under `train_sampling_strategy=sequential`.")
     dataset_kwargs: dict[str, Any] | str | None = option(None, "Only `skip_prepare_dataset`, for rows of `input_ids`.")
@@ -49,7 +50,11 @@ class SFTConfig(BaseConfig):
     def validate(self) -> None:
         super().validate()
         self.require_one_of("loss_type", tuple(LOSSES))
-        self.require_one_of("packing_strategy", ("bfd",))
+        self.require_one_of("packing_strategy", ("bfd", "bfd_split"))
+        if self.packing_strategy == "bfd_split":
+            self.require("packing", self.packing, "on for bfd_split")
+            self.require("eval_packing", self.eval_packing is not False, "on for bfd_split")
+            self.require("truncation_mode", self.truncation_mode == "keep_start", "left out, as bfd_split cuts nothing")
         self.require(
             "max_length", bool(self.max_length) or not (self.packing or self.eval_packing), "set for `packing`"
         )
@@ -93,11 +98,9 @@ class SFTTrainer(BaseTrainer):
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
         eval_score_func: ScoreFunction | None = None,
     ) -> None:
-        named = getattr(args, "eval_score_func", None)
-        if named and eval_score_func:
-            raise InputError("`eval_score_func` is given both in the config and as an argument. Give it once.")
+        score_func = given_once("eval_score_func", eval_score_func, args, "eval_score_func")
         self._formatting_func = formatting_func
-        self._score_func = load_function(named) if named else eval_score_func
+        self._score_func = load_function(score_func) if isinstance(score_func, str) else score_func
         self._scorers: dict[int, AnswerScorer] = {}
         super().__init__(
             model,
@@ -128,6 +131,7 @@ class SFTTrainer(BaseTrainer):
     def encoding_options(self) -> EncodingOptions:
         return replace(
             super().encoding_options(),
+            max_length=None if self.args.packing_strategy == "bfd_split" else self.args.max_length,
             completion_only_loss=self.args.completion_only_loss,
             assistant_only_loss=self.args.assistant_only_loss,
         )
@@ -157,3 +161,18 @@ class SFTTrainer(BaseTrainer):
         return self._scorers[id(data)].score(
             self.runner.engine, args.per_device_eval_batch_size, args.eval_max_new_tokens
         )
+
+
+@dataclass
+class CPTConfig(SFTConfig):
+    """The options of `CPTTrainer`."""
+
+    packing: bool = option(True, "Count batches in blocks of `max_length` tokens instead of rows.")
+    packing_strategy: str = option("bfd_split", "bfd_split loses no token. bfd cuts long documents.")
+
+
+class CPTTrainer(SFTTrainer):
+    """Continued pretraining on every token of raw documents. No document attends to another."""
+
+    config_class = CPTConfig
+    task = "text"

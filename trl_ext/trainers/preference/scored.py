@@ -25,11 +25,6 @@ def read_sides(row: Row, kind: str) -> tuple[float, float] | None:
     return None
 
 
-def numbers_of(batch: Batch) -> Tensor:
-    """[numbers in a row, pairs]"""
-    return batch.scores.logps.new_tensor([example.numbers for example in batch.examples]).T
-
-
 @dataclass
 class ODPOConfig(PairedConfig):
     """The options of `ODPOTrainer`."""
@@ -47,7 +42,7 @@ class ODPOTrainer(PairedTrainer):
         return replace(super().reader(), numbers=self._read_gap)
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
-        (gaps,) = numbers_of(batch)
+        (gaps,) = batch.numbers
         scored = self.call(
             objectives.odpo, pairs, chosen_score=gaps.nan_to_num(1.0), rejected_score=torch.zeros_like(gaps)
         )
@@ -75,7 +70,7 @@ class SPPOTrainer(PairedTrainer):
         return replace(super().reader(), numbers=self._read_chances)
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
-        chosen, rejected = numbers_of(batch)
+        chosen, rejected = batch.numbers
         return self.call(objectives.sppo, pairs, chosen_prob=chosen, rejected_prob=rejected)
 
     @staticmethod

@@ -1,0 +1,58 @@
+"""Train a real model with each method, and measure it on pairs that it has not seen. See docs/methods.md."""
+
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import tyro
+
+import trl_ext
+from benchmarks.workloads import MODEL, math_pairs
+
+# For each method: its learning rate, and what is measured.
+METHODS = {
+    "DPO": (1e-5, ("loss", "rewards/accuracies")),
+    "SimPO": (1e-5, ("loss", "rewards/accuracies")),
+    "ORPO": (5e-5, ("loss", "rewards/accuracies")),
+    "KTO": (1e-5, ("loss", "rewards/margins")),
+    "Reward": (5e-5, ("loss", "accuracy")),
+}
+
+
+def main(data: Path, methods: tuple[str, ...] = tuple(METHODS), training: int = 128, held_out: int = 96) -> None:
+    """Print each method's held-out measures before and after one pass.
+
+    Args:
+        data: The folder with the data files.
+        methods: Which to run.
+        training: How many pairs to train on.
+        held_out: How many pairs to measure on.
+    """
+    pairs = list(islice(math_pairs(data / "gsm8k_model_solutions.jsonl"), held_out + training))
+    for method in methods:
+        rate, measures = METHODS[method]
+        with tempfile.TemporaryDirectory() as folder:
+            config = getattr(trl_ext, f"{method}Config")(
+                folder,
+                bf16=True,
+                learning_rate=rate,
+                num_train_epochs=1,
+                activation_checkpointing=False,
+                save_strategy="no",
+                disable_tqdm=True,
+            )
+            trainer = getattr(trl_ext, f"{method}Trainer")(
+                MODEL, args=config, train_dataset=pairs[held_out:], eval_dataset=pairs[:held_out]
+            )
+            before = trainer.evaluate()
+            trainer.train()
+            after = trainer.evaluate()
+        for name in measures:
+            print(
+                f"| {method} | `eval_{name}` | {before[f'eval_{name}']:.3f} | {after[f'eval_{name}']:.3f} |", flush=True
+            )
+        del trainer
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

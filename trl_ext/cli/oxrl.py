@@ -1,0 +1,137 @@
+"""Read the sectioned YAML files of oxRL as our options. docs/from-oxrl.md has the same map."""
+
+from collections.abc import Collection
+from typing import Any
+
+from trl_ext.errors import InputError, logger, printable
+from trl_ext.methods import ALIASES
+
+Settings = dict[str, Any]
+
+RENAMED = {
+    "run.seed": "seed",
+    "run.experiment_id": "run_name",
+    "run.checkpoint_dir": "output_dir",
+    "run.keep_last_n_checkpoints": "save_total_limit",
+    "run.tracker": "report_to",
+    "train.lr": "learning_rate",
+    "train.adam_epsilon": "adam_epsilon",
+    "train.weight_decay": "weight_decay",
+    "train.warmup_steps_ratio": "warmup_steps",
+    "train.clip_grad_norm": "max_grad_norm",
+    "train.train_batch_size_per_gpu": "per_device_train_batch_size",
+    "train.val_batch_size_per_gpu": "per_device_eval_batch_size",
+    "train.gradient_accumulation_steps": "gradient_accumulation_steps",
+    "train.beta": "beta",
+    "train.reward_threshold": "reward_threshold",
+    "model.name": "model_name_or_path",
+    "model.dtype": "dtype",
+    "model.gradient_checkpointing": "activation_checkpointing",
+    "data.train_files_path": "dataset_name",
+    "data.val_files_path": "eval_dataset_name",
+    "data.max_seq_len": "max_length",
+}
+LORA = {
+    "r": "lora_r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "target_modules": "lora_target_modules",
+}
+# A method's own settings are `<alg_name>_<our option>`, but for these.
+OWN_SETTINGS = {
+    **dict.fromkeys(("cpo_alpha", "cposimpo_alpha", "dpnll_alpha"), "nll_weight"),
+    **dict.fromkeys(("dpop_lambda", "c2dpo_lambda"), "penalty_weight"),
+    **dict.fromkeys(("cpo_loss_type", "gpo_loss_type"), "loss"),
+    **dict.fromkeys(("betadpo_ema_gamma", "alpha_dpo_ema_decay"), "momentum"),
+    "caldpo_lambda": "cal_weight",
+    "dposhift_lambda": "shift",
+    "odpo_delta": "offset",
+    "exo_epsilon": "label_smoothing",
+    "bpo_balance_factor": "alpha",
+}
+SCHEDULES = {"WarmupCosineLR": "cosine", "WarmupDecayLR": "linear", "WarmupLR": "constant_with_warmup"}
+
+
+def is_oxrl(settings: Settings) -> bool:
+    return isinstance(settings.get("train"), dict) and "alg_name" in settings["train"]
+
+
+def translate(settings: Settings, method: str | None, options: Collection[str], file: str) -> Settings:
+    """Warns of each key that has no counterpart among `options`."""
+    left = {key: value for key, value in _flatten(settings).items() if value not in (None, "")}
+    algorithm = str(left.pop("train.alg_name", "")).lower()
+    if method and ALIASES.get(algorithm, algorithm) != method:
+        raise InputError(
+            printable(f"{file} is for `{algorithm}`. Run `trl-ext {algorithm}`, or change its `alg_name`.")
+        )
+    try:
+        ours = _schedule(left) | _columns(left) | _adapter(left) | _reference(left, options)
+        ours |= _method(left, algorithm, options)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise InputError(f"{file} has a number of steps, `betas` or a ratio that cannot be read: {error}") from None
+    ours |= {name: left.pop(key) for key, name in RENAMED.items() if key in left and name in options}
+    if left.get("model.trust_remote_code") is False:
+        del left["model.trust_remote_code"]
+    if left:
+        logger.warning(printable(f"These keys of {file} have no counterpart, and are not used: {', '.join(left)}."))
+    return ours
+
+
+def _flatten(settings: Settings, prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in settings.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _schedule(left: Settings) -> Settings:
+    """oxRL's epoch is a fixed number of steps, and ends with a checkpoint and an evaluation."""
+    ours: Settings = {}
+    steps = left.pop("train.train_steps_per_epoch", None)
+    if "train.micro_batches_per_epoch" in left:
+        steps = int(left.pop("train.micro_batches_per_epoch")) // int(left.get("train.gradient_accumulation_steps", 1))
+    if steps is not None:
+        ours["max_steps"] = int(steps) * int(left.pop("train.total_number_of_epochs", 1))
+        ours["save_steps"] = int(steps) * int(left.pop("run.checkpoint_every_n_epochs", 1))
+        if "data.val_files_path" in left:
+            ours |= {"eval_strategy": "steps", "eval_steps": steps}
+    elif "train.total_number_of_epochs" in left:
+        ours["num_train_epochs"] = left.pop("train.total_number_of_epochs")
+    if "train.betas" in left:
+        ours["adam_beta1"], ours["adam_beta2"] = left.pop("train.betas")
+    if str(left.get("train.lr_scheduler")) in SCHEDULES:
+        ours["lr_scheduler_type"] = SCHEDULES[left.pop("train.lr_scheduler")]
+    if str(left.get("train.optimizer_name")).lower() == "adamw":
+        del left["train.optimizer_name"]
+    return ours
+
+
+def _columns(left: Settings) -> Settings:
+    columns = {field: left.pop(f"data.{field}_key", field) for field in ("prompt", "answer", "chosen", "rejected")}
+    columns = {field: column for field, column in columns.items() if column != field}
+    return {"columns": columns} if columns else {}
+
+
+def _adapter(left: Settings) -> Settings:
+    values = {name: left.pop(f"lora.{key}") for key, name in LORA.items() if f"lora.{key}" in left}
+    return {"use_peft": True, **values} if left.pop("lora.enabled", False) else {}
+
+
+def _reference(left: Settings, options: Collection[str]) -> Settings:
+    name = next((name for name in ("teacher_model_name_or_path", "ref_model_name_or_path") if name in options), None)
+    if name is None or "model.ref_model" not in left:
+        return {}
+    reference = left.pop("model.ref_model")
+    return {} if reference == left.get("model.name") and name.startswith("ref") else {name: reference}
+
+
+def _method(left: Settings, algorithm: str, options: Collection[str]) -> Settings:
+    ours: Settings = {"paired": False} if algorithm == "aot" else {}
+    if algorithm == "alpha_dpo" and "train.alpha_dpo_gamma_beta_ratio" in left:
+        ours["gamma"] = float(left.pop("train.alpha_dpo_gamma_beta_ratio")) * float(left.get("train.beta", 2.0))
+    for key in [key for key in left if key.startswith(f"train.{algorithm}_")]:
+        setting = key.removeprefix("train.")
+        if (name := OWN_SETTINGS.get(setting, setting.removeprefix(f"{algorithm}_"))) in options:
+            value = left.pop(key)
+            ours[name] = value.removesuffix("_divergence") if isinstance(value, str) else value
+    return ours

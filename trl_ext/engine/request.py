@@ -1,0 +1,28 @@
+"""What the engine is to compute besides log-probabilities."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from trl_ext.engine.engine import Engine
+
+
+@dataclass(frozen=True)
+class Teacher:
+    engine: "Engine"
+    divergence: Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's logits, one value a position
+
+
+@dataclass(frozen=True)
+class Request:
+    stats: bool = False
+    router_loss: bool = False
+    temperature: float = 1.0
+    entropy_gradient: bool = False
+    teacher: Teacher | None = None
+
+
+LOGPS_ALONE = Request()

@@ -1,0 +1,78 @@
+"""The engine for a model with one output, such as a reward model or a critic."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trl_ext.engine import layouts
+from trl_ext.engine.attention.spans import to_device
+from trl_ext.engine.engine import Engine
+from trl_ext.engine.head import Project, head_replaced
+from trl_ext.engine.request import LOGPS_ALONE, Request
+from trl_ext.engine.scores import COLUMNS, VALUES
+from trl_ext.sequences import END, TokenSequence
+
+
+class ScalarEngine(Engine):
+    """Gives `Scores.values` for a sequence-classification model. `TokenSequence.whole` asks for a text's own score."""
+
+    @property
+    def scores_each_token(self) -> bool:
+        """False for a model that pools its states, as BERT does. It gives a whole text's score at any position."""
+        return self._head is not None
+
+    @contextmanager
+    def _scoring(
+        self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int
+    ) -> Iterator[np.ndarray]:
+        nodes = layout.nodes if self.scores_each_token else layout.nodes // layout.inputs["input_ids"].shape[1]
+
+        def compute(project: Project, states: Tensor) -> Tensor:
+            if self._head is not None:
+                weights = sorted(self._head.parameters(), key=lambda weight: not weight.requires_grad)
+                states = states.to(weights[0].dtype)
+            with torch.autocast(states.device.type, enabled=False):  # in bf16, close scores would tie
+                return F.pad(project(states).float(), (VALUES, COLUMNS - VALUES - 1))
+
+        with head_replaced(self.model, self._head, to_device(nodes, self.device), compute):
+            yield np.arange(len(nodes))
+
+    def _row(self, sequence: TokenSequence) -> np.ndarray:
+        if self.uses_trees and not self._runs_alone(sequence):
+            return super()._row(sequence)
+        return sequence.tokens[sequence.tokens != END]  # the model may look ahead
+
+    def _lay_out(self, sequences: list[TokenSequence]) -> layouts.Layout:
+        if self.uses_trees:
+            return super()._lay_out(sequences)
+        rows = [self._row(sequence) for sequence in sequences]
+        return layouts.as_padded_rows(rows, sequences, self.device, self.config.pad_token_id or 0)
+
+    def _find_head(self, plain: dict[str, Any]) -> None:
+        self._head = None if self.model.config.is_encoder_decoder else getattr(self.model, "score", None)
+        if self._head is not None and self._head_outputs(plain).shape[:-1] != plain["input_ids"].shape:
+            self._head = None
+
+    def _evident_fault(self) -> str | None:
+        return super()._evident_fault() if self.scores_each_token else "it pools the states of a text"
+
+    def _plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
+        outputs = self._head_outputs(plain)
+        values = torch.cat(
+            [row[sequence.scored_positions - 1, 0] for row, sequence in zip(outputs, sequences, strict=True)]
+        )
+        return values.float(), outputs.float().std().item() + outputs.float().abs().mean().item()
+
+    def _probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor:
+        return self._score(layout, sequences, LOGPS_ALONE, 0).values
+
+    def _head_outputs(self, plain: dict[str, Any]) -> Tensor:
+        outputs = []
+        with self._head.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            self._forward(**plain)
+        return outputs[0]

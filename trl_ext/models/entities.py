@@ -1,0 +1,43 @@
+"""Find named entities with a token-classification model."""
+
+import json
+from typing import Any
+
+from transformers import AutoModelForTokenClassification, pipeline
+
+from trl_ext.cache import Store
+from trl_ext.models import loading, weights
+
+OVERLAP = 32  # tokens that the windows of a long text share
+BATCH = 16
+
+
+class EntityModel:
+    """Gives the entities that each text mentions, with repeats. A text goes through the model once, ever."""
+
+    def __init__(self, name: str, args: Any) -> None:
+        options, device = {"trust_remote_code": args.trust_remote_code}, args.device
+        with loading.unsharded(args):
+            model = loading.load_model(name, options, AutoModelForTokenClassification, trained=True)
+        self._store = Store("entities", weights.fingerprint(model))
+        self._tag = pipeline(
+            "token-classification",
+            model,
+            tokenizer=loading.load_tokenizer(name, options),
+            device=device,
+            aggregation_strategy="first",
+            stride=OVERLAP,
+            batch_size=1 if device.type == "cpu" else BATCH,  # on a CPU, padding costs more than batches save
+        )
+
+    def __call__(self, texts: list[str]) -> list[list[str]]:
+        keys = [text.encode() for text in texts]
+        found = self._store.get(keys)
+        if new := [text for text, entry in zip(texts, found, strict=True) if entry is None]:
+            mentions = [
+                [text[entity["start"] : entity["end"]] for entity in entities]
+                for text, entities in zip(new, self._tag(new), strict=True)
+            ]
+            self._store.put([text.encode() for text in new], [json.dumps(names).encode() for names in mentions])
+            found = self._store.get(keys)
+        return [json.loads(entry or "") for entry in found]

@@ -1,0 +1,100 @@
+"""Knowledge distillation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from trl_ext import objectives
+from trl_ext.engine import Request, Teacher
+from trl_ext.errors import InputError
+from trl_ext.models import loading
+from trl_ext.objectives.distillation import DIVERGENCES
+from trl_ext.options import POSITIVE, SHARE, one_of, option
+from trl_ext.step.batch import Batch
+from trl_ext.trainers.config import given_once
+from trl_ext.trainers.sft import LOSSES, SFTConfig, SFTTrainer
+
+__all__ = ["KDConfig", "KDTrainer"]
+
+
+@dataclass
+class KDConfig(SFTConfig):
+    """The options of `KDTrainer`."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*SFTConfig._VALID_DICT_FIELDS, "teacher_model_init_kwargs"]
+
+    teacher_model_name_or_path: str | None = option(None, "The teacher. It must have the model's vocabulary.")
+    teacher_model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to its `from_pretrained`.")
+    divergence: str = option("forward_kl", f"One of {', '.join(DIVERGENCES)}.", one_of(*DIVERGENCES))
+    js_weight: float = option(0.5, "The teacher's share of js's mixture.", (lambda w: 0 < w < 1, "between 0 and 1"))
+    temperature: float = option(2.0, "Both models' logits are divided by this in the divergence.", POSITIVE)
+    alpha: float = option(0.5, "The weight of the data's own tokens. The teacher has the rest.", SHARE)
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("js_weight", self.divergence == "js" or self.js_weight == 0.5, "left out unless it is for js")
+        self.require("teacher_model_init_kwargs", not isinstance(self.teacher_model_init_kwargs, str), "a JSON object")
+
+
+class KDTrainer(SFTTrainer):
+    """Trains toward a teacher's distribution at each token that `SFTTrainer` would train on. It takes its arguments.
+
+    Args:
+        teacher_model: A model, or the name of one.
+    """
+
+    config_class = KDConfig
+
+    def __init__(
+        self, model: Any, args: Any = None, *arguments: Any, teacher_model: Any = None, **options: Any
+    ) -> None:
+        self.teacher_model = given_once("teacher_model", teacher_model, args, "teacher_model_name_or_path")
+        if self.teacher_model is None or (self.teacher_model is model and not isinstance(model, str | Path)):
+            raise InputError("Distillation needs a second model. Give `teacher_model_name_or_path`.")
+        super().__init__(model, args, *arguments, **options)
+
+    def setup(self) -> None:
+        options = {"trust_remote_code": self.args.trust_remote_code, **(self.args.teacher_model_init_kwargs or {})}
+        if isinstance(name := self.teacher_model, str | Path):
+            self.teacher_model = loading.load_model(str(name), options, trained=True)
+        elif self.args.teacher_model_init_kwargs:
+            raise InputError("`teacher_model_init_kwargs` cannot apply to a model that is loaded. Pass its name.")
+        self.teacher_model.eval()
+        self._check_vocabulary(str(name) if isinstance(name, str | Path) else name.name_or_path, options)
+        self._teacher: Teacher | None = None
+
+    def request(self) -> Request:
+        self._teacher = self._teacher or Teacher(self.frozen_engine(self.teacher_model), self._divergence)
+        return Request(teacher=self._teacher)
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        args, scores = self.args, batch.scores
+        return objectives.kd(
+            -LOSSES[args.loss_type](scores.logps), scores.divergences, args.alpha, args.temperature
+        ).sum()
+
+    def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
+        return super().batch_metrics(batch) | {"divergence": batch.scores.divergences, "nll": -batch.scores.logps}
+
+    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
+        # Sizes of one model family round their embeddings up differently, with rows that are no tokens.
+        size, args = min(student.shape[1], teacher.shape[1]), self.args
+        return objectives.teacher_divergence(
+            student[:, :size], teacher[:, :size], args.divergence, args.temperature, args.js_weight
+        )
+
+    def _check_vocabulary(self, name: str, options: dict[str, Any]) -> None:
+        ours, models = self.encoder.tokenizer.get_vocab(), (self.teacher_model, self.model)
+        sizes = [model.config.get_text_config(decoder=True).vocab_size for model in models]
+        if name:
+            theirs = loading.load_tokenizer(loading.tokenizer_home(name, self.teacher_model), options).get_vocab()
+            agree = theirs == ours and sizes[0] > max(ours.values())
+        else:
+            agree = sizes[0] == sizes[1]
+        if not agree or len({model.config.is_encoder_decoder for model in models}) > 1:
+            raise InputError(
+                "The teacher has another vocabulary than the model, so their logits cannot be compared. "
+                "Take a teacher of the same family, or have it write data for `trl-ext sft`."
+            )

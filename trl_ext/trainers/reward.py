@@ -1,0 +1,91 @@
+"""Reward models."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback, TrainingArguments
+
+from trl_ext import objectives
+from trl_ext.data.examples import Reader
+from trl_ext.data.layouts import Row, number_of
+from trl_ext.data.whole_texts import WholeTextEncoder
+from trl_ext.engine import ScalarEngine
+from trl_ext.options import NOT_NEGATIVE, option, refused
+from trl_ext.step.batch import Batch
+from trl_ext.trainers.base import BaseTrainer
+from trl_ext.trainers.config import BaseConfig
+
+__all__ = ["RMConfig", "RMTrainer", "RewardConfig", "RewardTrainer"]
+
+
+@dataclass
+class RewardConfig(BaseConfig):
+    """The options of `RewardTrainer`, named as in TRL."""
+
+    learning_rate: float = option(1e-4, "The peak learning rate.")
+    center_rewards_coefficient: float | None = option(None, "Pull rewards toward a mean of 0. Try 0.01.", NOT_NEGATIVE)
+    max_length: int | None = option(1024, "Pairs with a longer side are dropped and named. None keeps all.")
+    truncation_mode: str = refused("keep_start", "A reward is that of a whole text, so nothing is cut.")
+
+
+class RewardTrainer(BaseTrainer):
+    """Trains a sequence classifier to score the chosen text above the rejected one, by a row's `margin` if any."""
+
+    config_class = RewardConfig
+    engine_class = ScalarEngine
+    encoder_class = WholeTextEncoder
+    task = "ranking"
+
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingArguments | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: None = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        super().__init__(
+            model,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            optimizer_cls_and_kwargs,
+            quantization_config,
+            peft_config,
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+
+    def reader(self) -> Reader:
+        return replace(super().reader(), numbers=_read_margin)
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        rewards, (margins,) = batch.scores.values, batch.numbers
+        return objectives.rm(rewards[0::2], rewards[1::2], margins, self.args.center_rewards_coefficient or 0.0).sum()
+
+    def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
+        rewards = batch.scores.values
+        margins = rewards[0::2] - rewards[1::2]
+        extremes = {"min_reward": rewards.min(), "max_reward": rewards.max()}
+        return {"accuracy": margins > 0, "margin": margins, "mean_reward": rewards, **extremes}
+
+
+RMConfig, RMTrainer = RewardConfig, RewardTrainer  # oxRL's name
+
+
+def _read_margin(row: Row) -> tuple[float]:
+    return (0.0 if row.get("margin") in (None, "") else number_of(row["margin"], "margin"),)

@@ -1,0 +1,70 @@
+"""Rejection-sampling fine-tuning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from trl_ext.data.candidates import CandidateReader
+from trl_ext.data.examples import Reader
+from trl_ext.data.prepared import encode_at_once
+from trl_ext.data.sources import Source, as_source
+from trl_ext.errors import InputError, logger
+from trl_ext.options import POSITIVE, option, refused
+from trl_ext.step.batch import Step
+from trl_ext.trainers.sft import SFTConfig, SFTTrainer
+from trl_ext.trainers.stepping import SteppedTrainer
+
+__all__ = ["RFTConfig", "RFTTrainer"]
+
+
+@dataclass
+class RFTConfig(SFTConfig):
+    """The options of `RFTTrainer`."""
+
+    reward_threshold: float | None = option(0.5, "Keep answers with at least this reward. None keeps any.")
+    keep_best: int | None = option(None, "Of those, keep at most this many for each prompt, best first.", POSITIVE)
+    dataset_text_field: str = refused("text", "Rows need a prompt and an answer.")
+
+
+class RFTTrainer(SFTTrainer, SteppedTrainer):
+    """Supervised fine-tuning on the answers whose reward is high enough. It takes the arguments of `SFTTrainer`."""
+
+    config_class = RFTConfig
+    task = "scored"
+
+    def step(self, rows: Sequence[dict[str, Any]], rewards: Sequence[float] | None = None) -> dict[str, float]:
+        """Take one optimiser step on rows in any layout that `SFTTrainer` reads. Give all processes the same ones.
+
+        With `rewards`, it is on the rows that the config keeps, and is not taken if there are none.
+        Returns the step's metrics, with the number of rows `kept`.
+        """
+        reader = Reader("sft")
+        if rewards is not None:
+            if len(rewards) != len(rows):
+                raise InputError(f"There are {len(rows)} rows and {len(rewards)} rewards. Give one for each.")
+            rows = [{**row, "score": reward} for row, reward in zip(rows, rewards, strict=True)]
+            reader = replace(self._candidates, may_keep_none=True)
+        examples, conversational = encode_at_once(
+            as_source(rows, "rows"), reader, self.encoder, self.args.skip_bad_rows
+        )
+        if conversational:
+            self.stop_at_end_of_turn()
+        self.check_same_rows(None, examples)
+        self.start_stepping()
+        return (self.take_step(Step(examples)) if examples else {}) | {"kept": len(examples)}
+
+    def reader(self) -> Reader:
+        if self._formatting_func:
+            raise InputError("`formatting_func` would join prompt and answer, which must stay apart here.")
+        return self._candidates
+
+    def prepare_source(self, source: Source, is_training: bool) -> Any:
+        data, counts = super().prepare_source(source, is_training), self._candidates.counts
+        if not source.is_stream and counts["seen"]:
+            logger.info(f"Keeping {counts['kept']:,} of the {counts['seen']:,} answers in {source.name}.")
+        return data
+
+    @cached_property
+    def _candidates(self) -> CandidateReader:
+        return CandidateReader(self.task, threshold=self.args.reward_threshold, best=self.args.keep_best)
