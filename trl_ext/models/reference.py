@@ -34,7 +34,7 @@ class Reference:
         self._swapped: weights.Weights | None = None
         self._origin = policy.name_or_path
         self._load_options = load_options
-        if moves and given is not None and _names(given) != _names(policy):
+        if moves and given is not None and weights.policy_names(given) != weights.policy_names(policy):
             raise InputError("`sync_ref_model` needs a `ref_model` with the same weights as the model. Leave it out.")
 
     def begin(self) -> None:
@@ -127,11 +127,7 @@ class Reference:
         self.fingerprint, self._origin = record["fingerprint"], record["origin"]
 
 
-def _names(model: Any) -> list[str]:
-    return [name for name, _ in model.named_parameters()]
-
-
 def _copy_of(model: Any) -> Any:
-    twin = copy.deepcopy(model)
+    twin = copy.deepcopy(model, {id(getattr(model, weights.CRITIC, None)): None})
     vars(twin).pop("forward", None)  # Accelerate's mixed-precision wrapper; the engine brings its own
     return twin.requires_grad_(False)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 Weights = dict[str, Tensor]
 
+CRITIC = "critic"  # PPO keeps it as a submodule of the policy, so that every back end trains the two as one
+
 # Config entries that saving, loading or the trainer change, and that no log-probability depends on.
 INCIDENTAL = (
     "_name_or_path",
@@ -28,8 +30,12 @@ def is_partitioned(model: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
+def policy_names(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_parameters() if not name.startswith(f"{CRITIC}.")]
+
+
 def trainable_names(model: nn.Module) -> list[str]:
-    return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    return [name for name in policy_names(model) if model.get_parameter(name).requires_grad]
 
 
 def read(model: nn.Module, names: Iterable[str], device: str | None = None) -> Weights:
@@ -53,7 +59,7 @@ def fingerprint(model: Any, replaced: Weights | None = None) -> str:
     settings = _essentials({"model": model.config.to_dict(), "adapters": adapters})
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
+        if isinstance(tensor, Tensor) and not name.startswith(f"{CRITIC}."):
             with _whole(tensor):
                 values = (replaced or {}).get(name, tensor).detach().flatten()
                 for part in values.split(2**24):

@@ -1,0 +1,1 @@
+"""Prompts in, completions out: locally or from vLLM, in one turn or several."""
