@@ -1,0 +1,1 @@
+"""Generation with vLLM: through a server, or in the training process."""
