@@ -1,0 +1,116 @@
+"""Call one reward in TRL's convention, and check what it gives."""
+
+import inspect
+import math
+import reprlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from trl_ext.errors import InputError, did_you_mean, printable
+from trl_ext.rewards.waiting import Overdue, call_within, in_event_loop, result_within
+
+Scores = list[float | None]
+
+# All that a reward can ask for besides the data's columns.
+KEYWORDS = (
+    *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"),
+    *("groups", "stop_reasons", "prompt_texts"),
+)
+
+
+class UsesConfig:
+    """A reward that takes its device and the like from the trainer."""
+
+    def set_up(self, args: Any) -> None:
+        raise NotImplementedError
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def rows_by(keys: list[Any]) -> dict[Any, list[int]]:
+    rows: dict[Any, list[int]] = {}
+    for row, key in enumerate(keys):
+        rows.setdefault(key, []).append(row)
+    return rows
+
+
+class Reward:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, name_of(function)
+        parameters = inspect.signature(function).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._accepted = {each.name for each in named}
+        self._required = [each.name for each in named if each.default is each.empty]
+
+    def set_up(self, args: Any) -> None:
+        if isinstance(self.function, UsesConfig):
+            self.function.set_up(args)
+
+    def start(self, inputs: dict[str, Any], timeout: float | None = None) -> Callable[[], Scores]:
+        """Returns a function that waits for the scores. An async reward runs on in the meantime."""
+        keywords, count, began = self._keywords(inputs), len(inputs["completions"]), time.monotonic()
+        with self._blamed(timeout):
+            output = call_within(timeout, partial(self.function, **keywords))
+        future = in_event_loop(output) if inspect.isawaitable(output) else None
+
+        def finish() -> Scores:
+            with self._blamed(timeout):
+                left = None if timeout is None else max(0.0, began + timeout - time.monotonic())
+                values = output if future is None else result_within(left, future)
+                values = list(values) if isinstance(values, Iterator) else values
+            return self._checked(values, count)
+
+        return finish
+
+    def _keywords(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        for name in self._required:
+            if name not in inputs:
+                columns = ", ".join(f"`{column}`" for column in inputs if column not in KEYWORDS) or "none"
+                raise InputError(
+                    f"The reward `{self.name}` needs `{name}`, and the data has no such column."
+                    f"{did_you_mean(name, inputs)} Its columns besides the prompt: {printable(columns)}."
+                )
+        # Copies, so that a reward that sorts or pops a list does not misalign the next one's.
+        wanted = {name: value for name, value in inputs.items() if self._takes_all or name in self._accepted}
+        return {name: list(value) if isinstance(value, list) else value for name, value in wanted.items()}
+
+    @contextmanager
+    def _blamed(self, timeout: float | None) -> Iterator[None]:
+        try:
+            yield
+        except Overdue as error:
+            raise InputError(
+                f"The reward `{self.name}` did not finish a batch in {timeout:g} s. "
+                "If it is slow and not stuck, raise `reward_timeout`."
+            ) from error
+        except (Exception, SystemExit) as error:
+            cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            raise InputError(f"The reward `{self.name}` failed: {printable(str(cause))}") from error
+
+    def _checked(self, values: Any, count: int) -> Scores:
+        values = _plain(values)
+        if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+            raise InputError(f"The reward `{self.name}` returned {reprlib.repr(values)}, not a list of scores.")
+        if len(values) != count:
+            raise InputError(f"The reward `{self.name}` returned {len(values)} scores for {count} completions.")
+        scores = [_plain(value) for value in values]
+        for number, score in enumerate(scores, 1):
+            if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
+                raise InputError(
+                    f"The reward `{self.name}` returned {reprlib.repr(score)} for completion {number}. "
+                    "A score is a finite number, or None where the reward does not apply."
+                )
+        return [None if score is None else float(score) for score in scores]
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tensors as Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value

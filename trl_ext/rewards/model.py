@@ -1,0 +1,88 @@
+"""A trained reward model as a reward."""
+
+from pathlib import Path
+from typing import Any
+
+from trl_ext.errors import InputError
+from trl_ext.rewards.calling import Scores, UsesConfig, rows_by
+from trl_ext.rewards.texts import Text
+
+GPU_PACK_TOKENS = 16384
+
+
+class RewardModel(UsesConfig):
+    """Scores prompt and completion with a sequence classifier, encoded as `RewardTrainer` encodes them.
+
+    Args:
+        model: A name, a folder, or a loaded model with one output.
+        tokenizer: If it is not the one saved with the model.
+        max_length: A text with more tokens gets None. It is never cut, since its score would be that of another.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, max_length: int | None = None) -> None:
+        self.model, self.tokenizer, self.max_length = model, tokenizer, max_length
+        self._origin = str(model) if isinstance(model, str | Path) else model.config.name_or_path
+        self.__name__ = Path(self._origin).name or type(model).__name__
+        self._engine: Any = None
+
+    def set_up(self, args: Any) -> None:
+        """Without `args`, the model stays on its device and in its precision."""
+        import torch
+        from transformers import AutoModelForSequenceClassification
+
+        from trl_ext.data.encoding import EncodingOptions
+        from trl_ext.data.whole_texts import WholeTextEncoder
+        from trl_ext.engine import ScalarEngine
+        from trl_ext.models import loading
+
+        half = torch.bfloat16 if args and args.bf16 else None
+        options = {"trust_remote_code": args and args.trust_remote_code, "dtype": half}
+        if isinstance(self.model, str | Path):
+            with loading.unsharded(args):
+                self.model = loading.load_model(self._origin, options, AutoModelForSequenceClassification, trained=True)
+            self._origin = loading.tokenizer_home(self._origin, self.model)
+            if half and hasattr(self.model, "score"):
+                self.model.score.float()  # in bf16, close scores would tie
+        if self.tokenizer is None:
+            if not self._origin:
+                raise InputError(
+                    "The reward model is from no folder, so pass its tokenizer in `reward_processing_classes`."
+                )
+            self.tokenizer = loading.load_tokenizer(self._origin, options)
+        loading.set_up_scalar_model(self.model, self.tokenizer)
+        if args and not (getattr(self.model, "is_quantized", False) or getattr(self.model, "hf_device_map", None)):
+            self.model.to(args.device)
+        vocabulary = self.model.config.get_text_config().vocab_size
+        self._encoder = WholeTextEncoder(self.tokenizer, EncodingOptions(self.max_length, vocabulary=vocabulary))
+        self._template_options = (args and args.chat_template_kwargs) or {}
+        self._engine = ScalarEngine(self.model.eval(), autocast=half)
+
+    def __call__(self, prompts: list[Text], completions: list[Text], **_: Any) -> Scores:
+        import torch
+
+        from trl_ext.data.problems import RowError, UnusableRow
+
+        if self._engine is None:
+            self.set_up(None)
+        rows = [
+            {"prompt": prompt, "completion": completion, "chat_template_kwargs": self._template_options}
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        places, sequences = [], []
+        for place, encoded in enumerate(self._encoder.encode(rows)):
+            if not isinstance(encoded, RowError):
+                places.append(place)
+                sequences += encoded.sequences
+            elif not isinstance(encoded, UnusableRow):
+                raise InputError(f"Completion {place + 1} cannot be scored, since {encoded}.")
+        scores: Scores = [None] * len(rows)
+        if not sequences:
+            return scores
+        engine, groups = self._engine, list(rows_by([repr(prompts[place]) for place in places]).values())
+        budget = None if engine.device.type == "cpu" else max(GPU_PACK_TOKENS, *map(len, sequences))
+        with torch.no_grad(), engine.active(), engine.keeping_casts():
+            for (pack,) in engine.plan(sequences, groups, budget=budget).rounds:
+                values = engine.score([sequences[number] for number in pack]).values.tolist()
+                for number, value in zip(pack, values, strict=True):
+                    scores[places[number]] = value
+        return scores

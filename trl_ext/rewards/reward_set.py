@@ -1,0 +1,46 @@
+"""All the rewards of a run."""
+
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from trl_ext.errors import InputError
+from trl_ext.rewards.lookup import find_reward
+
+
+class RewardSet:
+    """`tokenizers` is TRL's `reward_processing_classes`: one for each reward, of which only models use theirs."""
+
+    def __init__(self, rewards: list[Any], args: Any, tokenizers: list[Any] | None = None) -> None:
+        tokenizers = [None] * len(rewards) if tokenizers is None else tokenizers
+        if len(tokenizers) != len(rewards):
+            raise InputError(
+                f"There are {len(rewards)} rewards and {len(tokenizers)} `reward_processing_classes`. "
+                "Give one for each, with None for a function."
+            )
+        self._rewards = list(map(find_reward, rewards, tokenizers))
+        self._timeout = args.reward_timeout
+        self.names: list[str] = []
+        for reward in self._rewards:
+            names = (reward.name if number == 1 else f"{reward.name}_{number}" for number in count(1))
+            reward.name = next(name for name in names if name not in self.names)
+            self.names.append(reward.name)
+            reward.set_up(args)
+
+    def __call__(
+        self,
+        prompts: list[Any],
+        completions: list[Any],
+        completion_ids: list[list[int]],
+        columns: dict[str, list[Any]],
+        **context: Any,
+    ) -> np.ndarray:
+        """[rows, rewards], with NaN where a reward does not apply. Takes whole groups, and runs no collective."""
+        inputs = columns | context | {"prompts": prompts, "completions": completions, "completion_ids": completion_ids}
+        scores = np.full((len(completions), len(self._rewards)), np.nan)
+        # All are started before any is waited for, so that async rewards overlap.
+        started = [reward.start(inputs, self._timeout) for reward in self._rewards if completions]
+        for column, finish in enumerate(started):
+            scores[:, column] = np.array(finish(), dtype=np.float64)
+        return scores

@@ -1,0 +1,45 @@
+"""The text of a prompt or a completion, whether it is a string or a list of messages."""
+
+import re
+from typing import Any
+
+Text = str | list[dict[str, Any]]
+
+THOUGHT_TAG = "think|thought"
+
+
+def content_of(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def reply_of(completion: Text) -> str:
+    """The model's last turn, with its reasoning. What a tool or a user said is not the model's answer."""
+    if isinstance(completion, str):
+        return completion
+    last = next((message for message in reversed(completion) if message.get("role", "assistant") == "assistant"), {})
+    thought = last.get("reasoning_content") or last.get("thinking")
+    return f"<think>{thought}</think>{content_of(last)}" if thought else content_of(last)
+
+
+def with_prefill(reply: str, prompt_text: str | None) -> str:
+    """Some templates open the thought themselves, at the end of the prompt."""
+    opened = re.search(rf"<(?:{THOUGHT_TAG})>\Z", (prompt_text or "").rstrip())
+    return opened[0] + reply if opened and not reply.lstrip().startswith(opened[0]) else reply
+
+
+def replies_of(completions: list[Text], prompt_texts: list[str] | None) -> list[str]:
+    prompts = prompt_texts or [""] * len(completions)
+    return [with_prefill(reply_of(completion), prompt) for completion, prompt in zip(completions, prompts, strict=True)]
+
+
+def after_thought(reply: str) -> str:
+    """What the model says once it has thought. A thought that never ends has no answer."""
+    return re.split(rf"<(?:{THOUGHT_TAG})>", re.split(rf"</(?:{THOUGHT_TAG})>", reply)[-1])[0]
+
+
+def transcript(text: Text) -> str:
+    """For a judge to read."""
+    if isinstance(text, str):
+        return text
+    return content_of(text[0]) if len(text) == 1 else "\n\n".join(f"{m['role']}: {content_of(m)}" for m in text)
