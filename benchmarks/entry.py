@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.workloads import MAX_LENGTH, MODEL, STEPS, WORKLOADS
+from benchmarks.workloads import BF16, MAX_LENGTH, MODEL, STEPS, WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
         mock.patch(target, stand_in).start()
     config = config_class(
         output_dir,
-        bf16=True,
+        bf16=BF16,
         use_cpu=not torch.cuda.is_available(),
         max_length=MAX_LENGTH,
         num_train_epochs=1,

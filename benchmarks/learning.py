@@ -1,13 +1,14 @@
 """Train a real model with each method, and measure it on pairs that it has not seen. See docs/methods.md."""
 
+import json
+import random
 import tempfile
-from itertools import islice
 from pathlib import Path
 
 import tyro
 
 import trl_ext
-from benchmarks.workloads import MODEL, math_pairs
+from benchmarks.workloads import BF16, MODEL, Row, say
 
 # For each method: its learning rate, and what is measured.
 METHODS = {
@@ -19,7 +20,22 @@ METHODS = {
 }
 
 
-def main(data: Path, methods: tuple[str, ...] = tuple(METHODS), training: int = 128, held_out: int = 96) -> None:
+def read_pairs(data: Path) -> list[Row]:
+    """GSM8K's own solution to each question, against a model's wrong one."""
+    files = (data / "gsm8k_test.jsonl", data / "gsm8k_model_solutions.jsonl")
+    rows, attempts = ([json.loads(line) for line in file.read_bytes().splitlines()] for file in files)
+    return [
+        {
+            "prompt": [say("user", row["question"])],
+            "chosen": [say("assistant", row["answer"])],
+            "rejected": [say("assistant", attempt["6b_finetuning"]["solution"])],
+        }
+        for row, attempt in zip(rows, attempts, strict=True)
+        if not attempt["6b_finetuning"]["is_correct"]
+    ]
+
+
+def main(data: Path, methods: tuple[str, ...] = tuple(METHODS), training: int = 48, held_out: int = 32) -> None:
     """Print each method's held-out measures before and after one pass.
 
     Args:
@@ -28,15 +44,17 @@ def main(data: Path, methods: tuple[str, ...] = tuple(METHODS), training: int = 
         training: How many pairs to train on.
         held_out: How many pairs to measure on.
     """
-    pairs = list(islice(math_pairs(data / "gsm8k_model_solutions.jsonl"), held_out + training))
+    pairs = sorted(read_pairs(data), key=lambda pair: len(str(pair)))[: held_out + training]
+    random.Random(0).shuffle(pairs)
     for method in methods:
         rate, measures = METHODS[method]
         with tempfile.TemporaryDirectory() as folder:
             config = getattr(trl_ext, f"{method}Config")(
                 folder,
-                bf16=True,
+                bf16=BF16,
                 learning_rate=rate,
                 num_train_epochs=1,
+                per_device_train_batch_size=4,
                 activation_checkpointing=False,
                 save_strategy="no",
                 disable_tqdm=True,

@@ -17,16 +17,16 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.entry import ENTRIES
-from benchmarks.workloads import MODEL, WORKLOADS, Row
+from benchmarks.workloads import BF16, MODEL, WORKLOADS, Row
 from trl_ext.data.encoding import EncodedRow, Encoder, EncodingOptions
 from trl_ext.engine.tree import fold
 
 
 def matmul_rate() -> float:
-    """The best bf16 rate of this machine, in FLOP a second."""
+    """The best rate of this machine, in FLOP a second."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     size = 8192 if device == "cuda" else 2048
-    matrix, seconds = torch.randn(size, size, device=device).bfloat16(), []
+    matrix, seconds = torch.randn(size, size, device=device, dtype=torch.bfloat16 if BF16 else torch.float32), []
     for _ in range(20):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -111,7 +111,7 @@ def main(
         sys.exit(f"{data} lacks {', '.join(missing)}. docs/performance.md says where to get them.")
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     tokenizer, rate = AutoTokenizer.from_pretrained(MODEL), matmul_rate()
-    print(f"bf16 matrix multiply: {rate / 1e9:.0f} GFLOP/s")
+    print(f"{'bf16' if BF16 else 'float32'} matrix multiply: {rate / 1e9:.0f} GFLOP/s")
     for name in workloads:
         workload = WORKLOADS[name]
         rows = workload.rows(data, tokenizer)

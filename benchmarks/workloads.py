@@ -7,6 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from trl_ext.trainers.config import cpu_has_bf16
+
+BF16 = torch.cuda.is_available() or cpu_has_bf16()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LENGTH = 1024
 STEPS = 2

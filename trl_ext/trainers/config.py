@@ -72,6 +72,8 @@ class BaseConfig(TrainingArguments):
             self.bf16 = (
                 not (wants_fp16 or self.use_cpu) and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
             )
+        if self.bf16 and self.use_cpu and not cpu_has_bf16():
+            logger.warning("This CPU has no bf16 instructions, so `bf16` will be many times slower than float32.")
         if self.gradient_checkpointing is None and self.activation_checkpointing is None:
             self.activation_checkpointing = True
         self.torch_compile |= bool(self.torch_compile_backend or self.torch_compile_mode)
@@ -159,6 +161,10 @@ class BaseConfig(TrainingArguments):
                 raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
             if item.metadata.get("needless"):
                 logger.info(f"`{item.name}` h{item.metadata['help'][1:]}")
+
+
+def cpu_has_bf16() -> bool:
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
 def given_once(name: str, argument: Any, args: TrainingArguments | None, field: str) -> Any:
