@@ -41,6 +41,15 @@ def rows_by(keys: list[Any]) -> dict[Any, list[int]]:
     return rows
 
 
+def require(reward: str, name: str, inputs: dict[str, Any]) -> None:
+    if name not in inputs:
+        columns = ", ".join(f"`{column}`" for column in inputs if column not in KEYWORDS) or "none"
+        raise InputError(
+            f"The reward `{reward}` needs `{name}`, and the data has no such column."
+            f"{did_you_mean(name, inputs)} Its columns besides the prompt: {printable(columns)}."
+        )
+
+
 class Reward:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, name_of(function)
@@ -72,12 +81,7 @@ class Reward:
 
     def _keywords(self, inputs: dict[str, Any]) -> dict[str, Any]:
         for name in self._required:
-            if name not in inputs:
-                columns = ", ".join(f"`{column}`" for column in inputs if column not in KEYWORDS) or "none"
-                raise InputError(
-                    f"The reward `{self.name}` needs `{name}`, and the data has no such column."
-                    f"{did_you_mean(name, inputs)} Its columns besides the prompt: {printable(columns)}."
-                )
+            require(self.name, name, inputs)
         # Copies, so that a reward that sorts or pops a list does not misalign the next one's.
         wanted = {name: value for name, value in inputs.items() if self._takes_all or name in self._accepted}
         return {name: list(value) if isinstance(value, list) else value for name, value in wanted.items()}
@@ -96,12 +100,12 @@ class Reward:
             raise InputError(f"The reward `{self.name}` failed: {printable(str(cause))}") from error
 
     def _checked(self, values: Any, count: int) -> Scores:
-        values = _plain(values)
+        values = plain(values)
         if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
             raise InputError(f"The reward `{self.name}` returned {reprlib.repr(values)}, not a list of scores.")
         if len(values) != count:
             raise InputError(f"The reward `{self.name}` returned {len(values)} scores for {count} completions.")
-        scores = [_plain(value) for value in values]
+        scores = [plain(value) for value in values]
         for number, score in enumerate(scores, 1):
             if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
                 raise InputError(
@@ -111,6 +115,6 @@ class Reward:
         return [None if score is None else float(score) for score in scores]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Arrays and tensors as Python's lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value

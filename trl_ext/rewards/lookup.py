@@ -9,9 +9,14 @@ from trl_ext.functions import load_function, names_function
 from trl_ext.rewards.calling import Reward
 from trl_ext.rewards.form import default, format
 from trl_ext.rewards.model import RewardModel
+from trl_ext.rewards.programs import code, code_unsandboxed
+from trl_ext.rewards.verifiers import gsm8k, math, mcqa, multimodal, reasoning, soft_math
 from trl_ext.rewards.verl import from_compute_score, is_compute_score
 
-BUILT_IN: dict[str, Callable[..., Any]] = {reward.__name__: reward for reward in (format, default)}
+BUILT_IN: dict[str, Any] = {
+    reward.__name__: reward
+    for reward in (gsm8k, math, soft_math, code, code_unsandboxed, format, mcqa, reasoning, multimodal, default)
+}
 
 
 def find_reward(given: Any, tokenizer: Any = None) -> Reward:

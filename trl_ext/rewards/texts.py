@@ -18,7 +18,7 @@ def reply_of(completion: Text) -> str:
     if isinstance(completion, str):
         return completion
     last = next((message for message in reversed(completion) if message.get("role", "assistant") == "assistant"), {})
-    thought = last.get("reasoning_content") or last.get("thinking")
+    thought = last.get("reasoning_content") or last.get("reasoning") or last.get("thinking")
     return f"<think>{thought}</think>{content_of(last)}" if thought else content_of(last)
 
 

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -74,7 +75,13 @@ def map_in_threads(function: Callable[[Any], T], items: Iterable[Any], workers: 
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for all calls, since an async client is bound to the loop that first used it."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True, name="async rewards").start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit):  # asyncio also hands it to whoever waits for the reward that raised it
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True, name="async rewards").start()
     return loop
 
 

@@ -1,0 +1,126 @@
+"""Find the one answer that a reply commits to. A list of guesses is no answer."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+HASHES = re.compile(r"####(?![ \t*]*Step\b)[ \t]*([^#\n]*)")  # Markdown has such headings too
+PHRASE = re.compile(r"(?:(?i:\banswer(?:\s+is\b|\**\s*:))|^A:)[\s:*]*((?:(?!(?i:\banswer\b)).)*)", re.MULTILINE)
+# What stands between the items of a list.
+FILLER = re.compile(
+    r"(?:</?answer>|[\s,;./|&$*#()\[\]\\-]|\b(?:or|and|maybe|perhaps|possibly|the|final|option)\b)*+", re.IGNORECASE
+)
+DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+NUMBER = re.compile(rf"((?<![\w)])-)?\$?({DECIMAL})(?:/({DECIMAL}))?")
+# As words, "A" and "I" go on in lower case.
+LETTER = re.compile(r"(?<![\w'])(?![AI] (?!(?:is|or|and|because|since)\b)[a-z])[A-J](?![\w'\u2019])")
+
+
+class _Mark(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def marked_answers(reply: str) -> list[str]:
+    """The last answer in tags, in a box or after ####, and any that are listed right before it."""
+    return _last_run(_matches(ANSWER_TAGS, reply) + _matches(HASHES, reply) + _boxes(reply), reply)
+
+
+def stated_answers(reply: str) -> list[str]:
+    """The same, for "the answer is", "Answer:" and "A:"."""
+    return _last_run(_matches(PHRASE, reply), reply)
+
+
+def final_number(reply: str) -> float | None:
+    if any(map(_numbers, marked := marked_answers(reply))):
+        return _agreed(_sole_number, marked)
+    if any(map(_numbers, stated := stated_answers(reply))):
+        return _agreed(lambda text: _unlisted(_numbers(_result(text)), _value), stated)
+    return _unlisted(_numbers(reply)[::-1], _value)
+
+
+def as_number(text: str) -> float | None:
+    """None unless `text` is a number and nothing else."""
+    match = NUMBER.fullmatch(_without_latex(text).strip(" \n$%").removesuffix("."))
+    return _value(match) if match else None
+
+
+def final_letter(reply: str) -> str | None:
+    for answers in (marked_answers(reply), stated_answers(reply)):
+        answers = [text.upper() if len(text.strip("().* ")) == 1 else text for text in answers]
+        if any(map(LETTER.search, answers)):
+            return _agreed(lambda text: _unlisted(list(LETTER.finditer(text)), re.Match.group), answers)
+    return _agreed(str, LETTER.findall(reply))
+
+
+def _matches(pattern: re.Pattern[str], text: str) -> list[_Mark]:
+    return [_Mark(*match.span(), match[1].strip()) for match in pattern.finditer(text) if match[1].strip()]
+
+
+def _boxes(text: str) -> list[_Mark]:
+    from trl_ext.data.problems import UnusableRow  # the data layer is slow to import
+    from trl_ext.data.recipes import last_boxed
+
+    boxes = []
+    starts = [match.span() for match in re.finditer(r"\\(?:boxed|fbox)", text)]
+    for (start, inside), (stop, _) in pairwise([*starts, (len(text), 0)]):
+        with suppress(UnusableRow):
+            boxed = last_boxed(text[start:stop])
+            boxes.append(_Mark(start, text.index(boxed, inside) + len(boxed) + 1, boxed.strip()))
+    return boxes
+
+
+def _last_run(marks: list[_Mark], text: str) -> list[str]:
+    run: list[_Mark] = []
+    for mark in sorted(marks, reverse=True):
+        if run and mark.end > run[-1].start:  # it holds the later one, as tags may hold a box
+            continue
+        if run and not FILLER.fullmatch(text[mark.end : run[-1].start]):
+            break
+        run.append(mark)
+    return list(dict.fromkeys(mark.text for mark in reversed(run)))
+
+
+def _agreed(read: Callable[[str], T | None], answers: list[str]) -> T | None:
+    values = set(map(read, answers))
+    return values.pop() if len(values) == 1 else None
+
+
+def _unlisted(matches: list[re.Match[str]], value: Callable[[re.Match[str]], T]) -> T | None:
+    """The first match's value, unless it is an item in a list of several values."""
+    for one, other in pairwise(matches):
+        if not FILLER.fullmatch(one.string[min(one.end(), other.end()) : max(one.start(), other.start())]):
+            break
+        if value(one) != value(other):
+            return None
+    return value(matches[0]) if matches else None
+
+
+def _without_latex(text: str) -> str:
+    text = re.sub(r"\\[dt]?frac\{([\d.]+)\}\{([\d.]+)\}", r"\1/\2", text.replace("{,}", ",").replace("\u2212", "-"))
+    return re.sub(r"\\[!,]|\\(?=[$%])|(?<=[a-z}])\^\{?[23]\}?|\^\{?\\circ\}?", "", text)  # also units, as in cm^2
+
+
+def _numbers(text: str) -> list[re.Match[str]]:
+    return list(NUMBER.finditer(_without_latex(text)))
+
+
+def _result(text: str) -> str:
+    """What a calculation at the start of `text` comes to."""
+    return re.sub(r"^(?:[^a-zA-Z=]|\b[a-z]\b|\\times|\\cdot)*=", "", text)
+
+
+def _sole_number(text: str) -> float | None:
+    numbers = _numbers(result := _result(text))
+    return _value(numbers[0]) if len(numbers) == 1 and not re.search(r"\\(?:sqrt|pi)", result) else None
+
+
+def _value(match: re.Match[str]) -> float | None:
+    top, bottom = (float(digits.replace(",", "")) for digits in (match[2], match[3] or "1"))
+    return (-top if match[1] else top) / bottom if bottom else None

@@ -1,0 +1,88 @@
+"""Make a reward of a judge that compares completions."""
+
+import inspect
+import random
+import reprlib
+from itertools import combinations
+from statistics import fmean
+from typing import Any, Literal
+
+from trl_ext.errors import InputError
+from trl_ext.rewards.calling import Scores, name_of, plain, rows_by
+from trl_ext.rewards.texts import Text, transcript
+from trl_ext.rewards.waiting import in_event_loop
+
+
+class JudgeReward:
+    """A completion's score is the share of its group's other completions that it beats.
+
+    Args:
+        judge: A function, or an object with the method `judge`, of a list of prompts and a list of texts for each.
+            For each prompt it gives its verdict, or None or -1 if it has none. It may be async.
+        kind: A `pairwise` judge gets each pair of a group, and gives the winner's index. A `ranking` judge gets the
+            whole group, and gives its indices, best first.
+        seed: For the order in which the texts are shown, which is shuffled against position bias.
+    """
+
+    def __init__(self, judge: Any, kind: Literal["pairwise", "ranking"] = "pairwise", seed: int = 0) -> None:
+        if kind not in ("pairwise", "ranking"):
+            raise InputError(f"A judge's `kind` is `pairwise` or `ranking`, not {kind!r}.")
+        self.__name__ = name_of(judge)
+        self._judge, self._is_pairwise, self._seed = getattr(judge, "judge", judge), kind == "pairwise", seed
+        if not callable(self._judge):
+            raise InputError(f"A judge is a function or has the method `judge`, unlike {reprlib.repr(judge)}.")
+
+    def __call__(
+        self,
+        prompts: list[Text],
+        completions: list[Text],
+        groups: list[int] | None = None,
+        trainer_state: Any = None,
+        **_: Any,
+    ) -> Scores:
+        questions, texts = list(map(transcript, prompts)), list(map(transcript, completions))
+        members = list(rows_by(groups or questions).values())
+        contests: list[list[int]] = []
+        for rows in members:
+            # Seeded by content, so that neither the split into processes nor a resume changes the order.
+            step = getattr(trainer_state, "global_step", 0)
+            rng = random.Random(ascii([self._seed, step, questions[rows[0]], [texts[row] for row in rows]]))
+            for rivals in combinations(rows, 2 if self._is_pairwise else len(rows)):
+                if len({texts[row] for row in rivals}) > 1:
+                    contests.append(rng.sample(rivals, len(rivals)))
+        results: list[list[float]] = [[] for _ in texts]
+        for contest, verdict in zip(contests, self._verdicts(contests, questions, texts), strict=True):
+            for winner, loser in combinations([contest[index] for index in self._order(verdict, len(contest))], 2):
+                if texts[winner] != texts[loser]:
+                    results[winner].append(1.0)
+                    results[loser].append(0.0)
+        scores: dict[int, float] = {}
+        for rows in members:
+            # Equal texts draw, and share one score: any gap between them would be the judge's noise.
+            for places in rows_by([texts[row] for row in rows]).values():
+                twins = [rows[place] for place in places]
+                outcomes = [outcome for row in twins for outcome in results[row]]
+                if outcomes or len(twins) == len(rows) > 1:
+                    scores |= dict.fromkeys(twins, fmean(outcomes + [0.5] * (len(twins) * (len(twins) - 1))))
+        return list(map(scores.get, range(len(texts))))
+
+    def _verdicts(self, contests: list[list[int]], questions: list[str], texts: list[str]) -> list[Any]:
+        if not contests:
+            return []
+        shown = [[texts[row] for row in contest] for contest in contests]
+        verdicts = self._judge([questions[contest[0]] for contest in contests], shown)
+        verdicts = list(in_event_loop(verdicts).result() if inspect.isawaitable(verdicts) else verdicts)
+        if len(verdicts) != len(contests):
+            raise InputError(f"The judge gave {len(verdicts)} verdicts for {len(contests)} prompts.")
+        return list(map(plain, verdicts))
+
+    def _order(self, verdict: Any, count: int) -> list[int]:
+        """Indices, best first."""
+        if verdict is None or verdict == -1:
+            return []
+        if self._is_pairwise and verdict in (0, 1):
+            return [int(verdict), 1 - int(verdict)]
+        if not self._is_pairwise and isinstance(verdict, list | tuple) and sorted(verdict) == list(range(count)):
+            return list(map(int, verdict))
+        wanted = "0 or 1" if self._is_pairwise else f"each index below {count} once"
+        raise InputError(f"The judge's verdict is {reprlib.repr(verdict)}, and must be {wanted}. Is its `kind` right?")

@@ -1,0 +1,86 @@
+"""The reward for code that passes its tests."""
+
+import ast
+import os
+import re
+import textwrap
+import warnings
+from typing import Any
+
+from trl_ext.errors import InputError
+from trl_ext.rewards.calling import Scores, UsesConfig
+from trl_ext.rewards.sandbox import Sandbox
+from trl_ext.rewards.texts import Text, after_thought, replies_of
+from trl_ext.rewards.waiting import map_in_threads
+
+FENCED = re.compile(r"```(\w*)[ \t\r]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+
+
+class CodeReward(UsesConfig):
+    """1 if the first Python block, or else the whole completion, passes the assert statements in `answer`.
+
+    With an `entry_point` column, rows are HumanEval's: a plain-text prompt is the start of the program, and `answer`
+    defines `check(candidate)`.
+
+    Args:
+        timeout: Seconds for one completion.
+        memory_mb: Address space for one completion.
+        workers: How many run at once. The default is one for each core, up to 8.
+        unsafe_no_sandbox: Run the code with the user's files, network and rights.
+    """
+
+    def __init__(
+        self, timeout: float = 5.0, memory_mb: int = 1024, workers: int | None = None, unsafe_no_sandbox: bool = False
+    ) -> None:
+        if timeout <= 0 or memory_mb <= 0 or (workers is not None and workers <= 0):
+            raise InputError("`timeout`, `memory_mb` and `workers` must be above 0.")
+        self.__name__ = "code_unsandboxed" if unsafe_no_sandbox else "code"
+        self._sandbox = Sandbox(timeout, memory_mb, isolated=not unsafe_no_sandbox)
+        self._workers = workers or min(8, os.cpu_count() or 1)
+
+    def set_up(self, args: Any) -> None:
+        """Refuse before anything is generated."""
+        if not self._sandbox.passes("import json", "assert json.loads('1')"):
+            raise InputError("The simplest program fails in the sandbox. Raise `timeout` or `memory_mb`.")
+
+    def __call__(
+        self,
+        completions: list[Text],
+        answer: list[Any],
+        prompts: list[Text] | None = None,
+        entry_point: list[str | None] | None = None,
+        prompt_texts: list[str] | None = None,
+        **_: Any,
+    ) -> Scores:
+        jobs = []
+        for row, (reply, tests) in enumerate(zip(replies_of(completions, prompt_texts), answer, strict=True)):
+            name = entry_point and entry_point[row]
+            start = prompts[row] if name and prompts and isinstance(prompts[row], str) else ""
+            tests = "\n".join(map(str, tests)) if isinstance(tests, list) else str(tests)
+            call = f"\ncheck({name})" if name and "def check(" in tests else ""
+            jobs.append((f"{start}{_program(after_thought(reply), bool(start))}", tests + call))
+        distinct = [job for job in dict.fromkeys(jobs) if _tests_something(job[1])]
+        passed = map_in_threads(lambda job: float(self._sandbox.passes(*job)), distinct, self._workers)
+        return list(map(dict(zip(distinct, passed, strict=True)).get, jobs))
+
+
+def _program(reply: str, continues: bool) -> str:
+    blocks = (block for language, block in FENCED.findall(reply) if language.lower() in ("python", "python3", "py", ""))
+    block = next(blocks, reply)
+    return block if continues else textwrap.dedent(block)
+
+
+def _tests_something(tests: str) -> bool:
+    """Any program would pass tests that are only defined, and none those that do not compile."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(tests)
+            compile(tree, "tests", "exec")
+    except (SyntaxError, ValueError):
+        return False
+    run = [node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)]
+    return any(isinstance(node, ast.Assert | ast.Call) for statement in run for node in ast.walk(statement))
+
+
+code = CodeReward()
+code_unsandboxed = CodeReward(unsafe_no_sandbox=True)

@@ -1,0 +1,118 @@
+"""Run model-written Python against tests, under bubblewrap.
+
+The code has no network, no environment and none of the user's files, and cannot start a process or a thread. Its
+output is thrown away. It passes only if a random token comes back after the last test, which no exit status or
+printing can bring about. It does share an interpreter with its tests, so it can fool them, as with an object that
+equals everything, or search that interpreter for the token. It also shares the machine's kernel.
+"""
+
+import json
+import math
+import os
+import secrets
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+from trl_ext.errors import InputError
+from trl_ext.rewards.seccomp import compiled_filter
+
+SCRATCH_BYTES = 16 * 2**20
+START_SECONDS = 60
+OPT_OUT = (
+    "To run model-written code with all your files, network and rights instead, name the reward `code_unsandboxed`."
+)
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    timeout: float
+    memory_mb: int
+    isolated: bool
+
+    def passes(self, solution: str, tests: str) -> bool:
+        """A sandbox that does not start is an error, since it would otherwise pass for a wrong solution."""
+        token = secrets.token_hex(16)
+        limits = {"RLIMIT_CPU": math.ceil(self.timeout) + 1, "RLIMIT_FSIZE": SCRATCH_BYTES, "RLIMIT_CORE": 0}
+        limits |= {"RLIMIT_NOFILE": 64} | ({"RLIMIT_AS": self.memory_mb * 2**20} if sys.platform == "linux" else {})
+        job = json.dumps({"solution": solution, "tests": tests, "token": token, "limits": limits})
+        with ExitStack() as stack:
+            process = self._start(stack)
+            assert process.stdin and process.stdout
+            with suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(job.encode())
+            said = b""
+            while b"\0" not in said and (more := _read(process.stdout, START_SECONDS)):
+                said += more
+            complaint, started, verdict = said.partition(b"\0")
+            if not started:
+                reason = complaint.decode(errors="replace").strip() or "it gave no reason"
+                raise InputError(f"The sandbox for code does not start: {reason}\n{OPT_OUT * self.isolated}".strip())
+            return (verdict or _read(process.stdout, self.timeout)) == token.encode()
+
+    def _start(self, stack: ExitStack) -> subprocess.Popen[bytes]:
+        python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # outside any virtual environment
+        worker = Path(__file__).with_name("sandbox_worker.py").read_text(encoding="utf-8")
+        command = [python, "-S", "-P", "-B", "-X", "utf8", "-c", worker]
+        libraries = str(Path(sys.base_prefix, "lib").resolve())
+        folder, files = None, []
+        if self.isolated:
+            rules = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            rules.write(compiled_filter() if sys.platform == "linux" else b"")
+            rules.seek(0)
+            files = [rules.fileno()]
+            command = [*_bubblewrap(python, libraries), "--seccomp", str(rules.fileno()), *command]
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env={"PYTHONHASHSEED": "0", "LD_LIBRARY_PATH": libraries},  # without /proc, $ORIGIN finds no library
+            pass_fds=files,
+            start_new_session=True,
+        )
+        stack.enter_context(process)
+        stack.callback(_end, process)
+        return process
+
+
+def _bubblewrap(python: str, libraries: str) -> list[str]:
+    if (program := shutil.which("bwrap")) is None:
+        raise InputError(f"Code runs in bubblewrap, which needs Linux. Install it: apt install bubblewrap\n{OPT_OUT}")
+    command = [program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent"]
+    # Not all of /usr, where containers often keep the user's project.
+    system = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
+    for path in dict.fromkeys([*system, libraries, str(Path(os.__file__).parent.resolve()), python]):
+        command += ["--ro-bind-try", path, path]
+    for device in ("/dev/null", "/dev/urandom"):
+        command += ["--dev-bind", device, device]
+    scratch = ["--size", str(SCRATCH_BYTES), "--tmpfs"] if _can_limit_scratch(program) else ["--dir"]
+    return [*command, *scratch, "/tmp", "--chdir", "/tmp", "--remount-ro", "/"]
+
+
+@cache
+def _can_limit_scratch(program: str) -> bool:
+    return b"--size" in subprocess.run([program, "--help"], capture_output=True, check=False).stdout
+
+
+def _read(pipe: IO[bytes], seconds: float) -> bytes:
+    """Nothing, if the pipe is closed or stays silent."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        return os.read(pipe.fileno(), 4096) if selector.select(seconds) else b""
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group that has ended
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,108 @@
+"""Rewards that check a completion against the `answer` column. A gold answer that cannot be read gives None."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from trl_ext.rewards.answers import ANSWER_TAGS, as_number, final_letter, final_number, marked_answers, stated_answers
+from trl_ext.rewards.calling import Scores
+from trl_ext.rewards.maths import are_equal
+from trl_ext.rewards.texts import THOUGHT_TAG, Text, after_thought, replies_of
+
+TOLERANCE = 1e-5
+ONE_THOUGHT = re.compile(rf"\s*<({THOUGHT_TAG})>\s*+(?:(?!</?\1>).)+</\1>(?:(?!</?\1>).)*", re.DOTALL)
+
+
+def gsm8k(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
+    """1 if the final number is the answer."""
+    return _scores(_same_number, completions, answer, prompt_texts)
+
+
+def math(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
+    """1 if the final expression equals the answer, by math-verify."""
+    return _scores(_same_expression, completions, answer, prompt_texts)
+
+
+def soft_math(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
+    """1 if the final number is the answer, 0.5 if it is within 10%, 0.2 for any other, and 0 for none."""
+    return _scores(_nearness, completions, answer, prompt_texts)
+
+
+def mcqa(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
+    """1 if the one letter chosen, of A to J, is the answer."""
+    return _scores(_same_letter, completions, answer, prompt_texts)
+
+
+def reasoning(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
+    """0.2 for one thought in tags, 0.2 for one answer in tags, and 0.6 if that is right (0.4 if it has no tags)."""
+    return _scores(_reasoned, completions, answer, prompt_texts)
+
+
+def multimodal(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
+    """1 if the final number or the stated answer is the answer, apart from case, punctuation and articles."""
+    return _scores(_same_short_answer, completions, answer, prompt_texts)
+
+
+def _scores(
+    check: Callable[[str, str], float | None],
+    completions: list[Text],
+    answers: list[Any],
+    prompt_texts: list[str] | None,
+) -> Scores:
+    def score(reply: str, answer: Any) -> float | None:
+        gold = (
+            "" if answer is None else f"{answer:.12f}".rstrip("0").rstrip(".") if type(answer) is float else str(answer)
+        )
+        gold = (", ".join(marked_answers(gold)) or gold).strip()  # it may be a worked solution
+        result = check(reply, gold) if gold else None
+        return None if result is None else float(result)
+
+    return [score(*row) for row in zip(replies_of(completions, prompt_texts), answers, strict=True)]
+
+
+def _nearness(reply: str, gold: str) -> float | None:
+    if (wanted := as_number(gold)) is None:
+        return None
+    if (number := final_number(after_thought(reply))) is None:
+        return 0.0
+    gap = abs(number - wanted)
+    return 1.0 if gap <= TOLERANCE else 0.5 if gap <= 0.1 * abs(wanted) else 0.2
+
+
+def _same_number(reply: str, gold: str) -> bool | None:
+    nearness = _nearness(reply, gold)
+    return None if nearness is None else nearness == 1
+
+
+def _same_expression(reply: str, gold: str) -> bool | None:
+    def bare(latex: str) -> str:
+        return re.sub(r"(?<!\\)(?:\$|\\[()\[\]])|\*\*$", "", latex.removesuffix(".")).strip()
+
+    text = after_thought(reply)
+    # Several boxes in a row are a set, which is right only if the gold answer is that set.
+    return are_equal(bare(gold), ", ".join(map(bare, marked_answers(text) or stated_answers(text))))
+
+
+def _same_letter(reply: str, gold: str) -> bool | None:
+    wanted = re.fullmatch(r"\(?([A-J])[).]?", gold.upper())
+    return final_letter(after_thought(reply)) == wanted[1] if wanted else None
+
+
+def _reasoned(reply: str, gold: str) -> float | None:
+    tagged = ANSWER_TAGS.findall(after_thought(reply))
+    if (is_right := _same_expression(reply, gold)) is None:
+        return None
+    has_answer = len(tagged) == 1 and bool(tagged[0].strip())
+    for_answer = 2 + 6 * is_right if has_answer else 0 if tagged else 4 * is_right
+    return (2 * bool(ONE_THOUGHT.fullmatch(reply)) + for_answer) / 10
+
+
+def _same_short_answer(reply: str, gold: str) -> bool | None:
+    def words(text: str) -> list[str]:
+        found = re.findall(r"\w+", text.casefold()) or text.split()
+        return [word for word in found if word not in ("a", "an", "the")] or found
+
+    if as_number(gold) is not None:
+        return _same_number(reply, gold)
+    text = after_thought(reply)
+    return all(words(given) == words(gold) for given in marked_answers(text) or stated_answers(text) or [text])
