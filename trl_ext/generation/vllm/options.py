@@ -37,8 +37,9 @@ class VLLMOptions:
         8000, "The server's port, if no URL is given.", (lambda port: 0 < port < 2**16, "from 1 to 65535")
     )
     vllm_server_timeout: float = option(240.0, "Seconds to wait at start-up for the server to come up.", POSITIVE)
-    vllm_request_timeout: float = option(600.0, "Seconds to wait for one completion, or one weight update.", POSITIVE)
-    vllm_max_retries: int = option(3, "How often a failed request is sent again before the run stops.", NOT_NEGATIVE)
+    # Three tries of this length end before the 30 minutes for which the other processes wait in a collective.
+    vllm_request_timeout: float = option(480.0, "Seconds to wait for one completion, or one weight update.", POSITIVE)
+    vllm_max_retries: int = option(2, "How often a failed request is sent again before the run stops.", NOT_NEGATIVE)
     vllm_overlap: bool = option(False, "Generate the next round during the update. Samples are one round stale.")
 
     vllm_model_impl: str = option(

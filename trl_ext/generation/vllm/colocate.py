@@ -1,0 +1,170 @@
+"""Generate with a vLLM engine inside each training process, asleep while the model is updated."""
+
+import copy
+import os
+import random
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trl_ext.errors import InputError, import_extra
+from trl_ext.generation.interface import Completion, GenerationError, Generator, Prompt, Sampling
+from trl_ext.generation.vllm import export
+from trl_ext.generation.vllm.sampling import RAW, check_lengths, check_sampling, fitting_modes, parameters
+from trl_ext.generation.vllm.together import on_each
+from trl_ext.models.loading import has_adapter
+from trl_ext.models.weights import Weights
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be given
+OFFLOAD, DISCARD = 1, 2  # vLLM's sleep levels: what becomes of its weights
+
+
+class ColocatedGenerator(Generator):
+    """The engine lives as long as this object: shutting it down would take the trainer's process groups along."""
+
+    def __init__(self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool) -> None:
+        self._logprobs_mode = next(iter(fitting_modes(sampling)), RAW)
+        check_sampling(sampling, self._logprobs_mode, needs_logps)
+        self._args = args
+        self._vllm = import_extra("vllm", "vllm")
+        can_sleep = import_extra("vllm.platforms", "vllm").current_platform.is_sleep_mode_available()
+        if args.vllm_enable_sleep_mode and not can_sleep:
+            raise InputError("vLLM cannot sleep on this device. Leave out `vllm_enable_sleep_mode`.")
+        self._sleeps = can_sleep and args.vllm_enable_sleep_mode is not False
+        self._has_adapter = has_adapter(model)
+        self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
+        self._has_base = False
+        self._version: int | None = None
+        self._adapter: Any = None
+        self._adapters_made = 0
+        self._adapter_folder: tempfile.TemporaryDirectory[str] | None = None
+        on_each(args, lambda: self._start(model, tokenizer))
+
+    @contextmanager
+    def serving(self, model: Any, version: int) -> Iterator[None]:
+        is_new = version != self._version
+        needs_base = not self._has_base or (is_new and not self._has_adapter)
+        self._version = None
+        base = export.gather_base(model, self._dtype) if needs_base else None
+        adapter = export.gather_adapter(model) if is_new and self._has_adapter else None
+        try:
+            on_each(self._args, lambda: self._wake(model, base, adapter))
+            self._version = version
+            base = adapter = None  # or they stay in memory while this is open
+            yield
+        finally:
+            self._sleep()
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
+        check_lengths(prompts, self._llm.model_config.max_model_len, "vllm_max_model_length")
+        results = self._llm.generate(
+            [{"prompt_token_ids": list(prompt.tokens)} for prompt in prompts],
+            [self._vllm.SamplingParams(**parameters(prompt, sampling, self._logprobs_mode)) for prompt in prompts],
+            lora_request=self._adapter,
+            use_tqdm=False,
+        )
+        return [_completion(result.outputs[0]) for result in results]
+
+    def close(self) -> None:
+        if self._adapter is not None:
+            self._version = None
+            self._drop_adapter()
+
+    def _start(self, model: Any, tokenizer: Any) -> None:
+        args = self._args
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights pass as tensors
+        options: dict[str, Any] = {}
+        if self._has_adapter:
+            rank = export.adapter_rank(model)
+            if rank > LORA_RANKS[-1]:
+                raise InputError(f"The adapter has rank {rank}, and vLLM takes at most {LORA_RANKS[-1]}.")
+            options |= {"enable_lora": True, "max_lora_rank": min(limit for limit in LORA_RANKS if limit >= rank)}
+        if args.vllm_max_model_length:
+            options["max_model_len"] = args.vllm_max_model_length
+        with self._new_folder() as folder, _random_state_kept():
+            # The model may be in memory only, or have grown new tokens, so vLLM is built from what it is now.
+            config = copy.deepcopy(model.config)
+            config.architectures = [type(model.get_base_model() if self._has_adapter else model).__name__]
+            vars(config).pop("quantization_config", None)
+            config.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            self._llm = self._vllm.LLM(
+                model=folder,
+                load_format="dummy",
+                dtype=str(self._dtype).removeprefix("torch."),
+                model_impl=args.vllm_model_impl,
+                trust_remote_code=args.trust_remote_code,
+                generation_config="vllm",
+                logprobs_mode=self._logprobs_mode,
+                gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+                enable_sleep_mode=self._sleeps,
+                enforce_eager=args.use_cpu,  # on a CPU, compiling takes minutes
+                distributed_executor_backend="external_launcher" if args.world_size > 1 else "uni",
+                seed=args.seed,
+                **options,
+            )
+        self._sleep()
+
+    def _wake(self, model: Any, base: Weights | None, adapter: Weights | None) -> None:
+        if self._sleeps:
+            torch.accelerator.empty_cache()  # vLLM cannot use what torch holds in reserve
+            self._llm.wake_up()
+        if base is not None:
+            tensors = iter(export.as_on_disk(model, base).items())
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+            self._has_base = True
+        if adapter is not None:
+            self._drop_adapter()
+            self._adapter_folder = self._new_folder()
+            export.save_adapter(model, adapter, Path(self._adapter_folder.name))
+            self._adapters_made += 1  # vLLM caches by an adapter's name and number
+            request = import_extra("vllm.lora.request", "vllm").LoRARequest
+            self._adapter = request(str(self._adapters_made), self._adapters_made, self._adapter_folder.name)
+            self._llm.llm_engine.add_lora(self._adapter)
+        if (base is not None or adapter is not None) and not self._llm.reset_prefix_cache(reset_running_requests=True):
+            raise GenerationError("vLLM could not reset its prefix cache, which holds the work of the old weights.")
+
+    def _sleep(self) -> None:
+        if self._sleeps:
+            # A frozen base is worth keeping in main memory. Trained weights will be out of date.
+            self._llm.sleep(OFFLOAD if self._has_adapter else DISCARD)
+            self._has_base &= self._has_adapter
+
+    def _drop_adapter(self) -> None:
+        """vLLM evicts its own copy when the next one comes."""
+        if self._adapter_folder:
+            self._adapter_folder.cleanup()
+        self._adapter = self._adapter_folder = None
+
+    def _new_folder(self) -> tempfile.TemporaryDirectory[str]:
+        parent = Path(self._args.vllm_weights_dir or self._args.output_dir).expanduser().resolve()
+        parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix="trl-ext-", dir=parent)
+
+
+def _completion(output: Any) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise GenerationError(f"vLLM gave up on a completion, for the reason `{output.finish_reason}`.")
+    tokens = list(output.token_ids)
+    logps = (
+        [step[token].logprob for token, step in zip(tokens, output.logprobs, strict=True)] if output.logprobs else []
+    )
+    return Completion(tokens, logps, output.finish_reason)
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """vLLM seeds the global generators as it starts."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [torch.accelerator.current_device_index()] if torch.accelerator.is_available() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,123 @@
+"""Turn a model in training into what vLLM loads: a checkpoint's tensors, or a LoRA adapter's folder."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from trl_ext.errors import InputError, import_extra
+from trl_ext.models import weights
+from trl_ext.models.loading import has_adapter
+from trl_ext.models.weights import CRITIC, Weights
+
+PEFT_PREFIX = "base_model.model."
+LORA_MATRIX = re.compile(r"(.*\.lora_[AB])\.([^.]+)\.weight")  # the second group is the adapter's name
+# Each trains weights that vLLM has no place for, or changes what the two matrices mean.
+BEYOND_LORA = (
+    "use_dora",
+    "modules_to_save",
+    "trainable_token_indices",
+    "target_parameters",
+    "lora_bias",
+    "layer_replication",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+)
+
+
+def check_model(model: Any) -> None:
+    if model.config.is_encoder_decoder:
+        raise InputError("vLLM generation needs a decoder-only model. Set `use_vllm=False`.")
+    if getattr(model, "quantization_method", None) not in (None, "bitsandbytes"):
+        raise InputError("Of quantised weights, only bitsandbytes' can be sent to vLLM. Set `use_vllm=False`.")
+    if has_adapter(model):
+        _check_adapter(model)
+
+
+def _check_adapter(model: Any) -> None:
+    """vLLM would skip some of these without a word, and then sample from another policy."""
+    fix = "Use plain LoRA, train all weights, or set `use_vllm=False`."
+    if not hasattr(model, "get_base_model") or len(model.active_adapters) != 1:
+        raise InputError("With vLLM, a model with an adapter must be a `PeftModel` with one active adapter.")
+    config = model.active_peft_config
+    if config.peft_type != "LORA":
+        raise InputError(f"vLLM cannot load an adapter made by {type(config).__name__}. {fix}")
+    for name in BEYOND_LORA:
+        if getattr(config, name, None):
+            raise InputError(f"vLLM cannot load an adapter with `{name}`. {fix}")
+    for name in weights.trainable_names(model):
+        if not LORA_MATRIX.fullmatch(name):
+            raise InputError(f"Only the LoRA matrices of linear layers reach vLLM, and `{name}` is trained too. {fix}")
+
+
+def adapter_rank(model: Any) -> int:
+    config = model.active_peft_config
+    return max([config.r, *(config.rank_pattern or {}).values()])
+
+
+def gather_adapter(model: Any) -> Weights:
+    """All processes call this together."""
+    found = filter(None, map(LORA_MATRIX.fullmatch, weights.policy_names(model)))
+    saved_as = {match[0]: f"{match[1]}.weight" for match in found if match[2] == model.active_adapter}
+    return {saved_as[name]: value for name, value in weights.read(model, saved_as, "cpu").items()}
+
+
+def gather_base(model: Any, dtype: torch.dtype, keep: bool = True) -> Weights:
+    """All weights but the adapter's, unquantised, in main memory and named as in the plain model.
+
+    A tied head is there under its own name too: vLLM on a CPU keeps a packed copy of it, which would go stale.
+    All processes call this together. One that does not `keep` the weights only helps to gather, and gets nothing.
+    """
+    parameters, buffers = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_buffers())
+    gathered = {}
+    for name, value in model.state_dict().items():
+        is_base = not name.startswith(f"{CRITIC}.") and not (has_adapter(model) and ".lora_" in name)
+        if not is_base or not (name in parameters or name in buffers):
+            continue
+        if name in parameters:
+            value = weights.read(model, [name])[name]
+        if keep:
+            value = _unquantised(model.get_submodule(name.rpartition(".")[0]), parameters.get(name), value)
+            # Vectors are small, and vLLM holds some of them in float32 whatever its dtype.
+            is_matrix = value.is_floating_point() and value.ndim > 1
+            plain_name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".") if has_adapter(model) else name
+            gathered[plain_name] = value.to("cpu", dtype if is_matrix else value.dtype)
+    return gathered
+
+
+def _unquantised(module: Any, parameter: Any, value: Tensor) -> Tensor:
+    """With the rounding errors that the adapter is trained on, which the original checkpoint lacks."""
+    if getattr(parameter, "quant_state", None) is not None:
+        return import_extra("bitsandbytes.functional", "quantization").dequantize_4bit(value, parameter.quant_state)
+    if hasattr(parameter, "SCB"):
+        scales = module.state.SCB if parameter.SCB is None else parameter.SCB  # the first forward pass moves them
+        return import_extra("bitsandbytes.functional", "quantization").int8_vectorwise_dequant(value, scales)
+    return value
+
+
+def as_on_disk(model: Any, gathered: Weights) -> Weights:
+    """transformers renames and fuses some weights as it loads them (experts, for one), and vLLM reads the originals."""
+    return revert_weight_conversion(model.get_base_model() if has_adapter(model) else model, gathered)
+
+
+def save_base(model: Any, gathered: Weights, folder: Path) -> None:
+    _save(as_on_disk(model, gathered), folder / "model.safetensors")
+
+
+def save_adapter(model: Any, gathered: Weights, folder: Path) -> None:
+    _save(gathered, folder / "adapter_model.safetensors")
+    config = copy.deepcopy(model.active_peft_config)
+    config.init_lora_weights = True  # vLLM refuses PiSSA and its kin, which change the base; it has that base
+    config.save_pretrained(str(folder))
+
+
+def _save(tensors: Weights, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: value.contiguous() for name, value in tensors.items()}, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and a server may be another user's

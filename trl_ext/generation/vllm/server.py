@@ -1,0 +1,166 @@
+"""Generate on a vLLM server, which reads each version of the weights from a shared folder."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trl_ext.errors import InputError
+from trl_ext.generation.interface import Completion, GenerationError, Generator, Prompt, Sampling
+from trl_ext.generation.vllm import export
+from trl_ext.generation.vllm.checks import Served, inspect_server
+from trl_ext.generation.vllm.client import Client, Refusal
+from trl_ext.generation.vllm.sampling import check_lengths, check_sampling, parameters
+from trl_ext.generation.vllm.together import on_main, wait_for_all
+from trl_ext.models.loading import has_adapter
+from trl_ext.models.weights import Weights
+
+PREFIX = "trl-ext-"  # of the folders, adapters and weight versions that are ours
+MOST_REQUESTS = 256  # in flight from one process; as many as vLLM batches by default
+CLOSING_TIMEOUT = 5.0
+
+
+class ServerGenerator(Generator):
+    def __init__(self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool) -> None:
+        self._args = args
+        self._client = Client(args.vllm_url, args.vllm_request_timeout, args.vllm_max_retries)
+        self._served, self._run = on_main(args, lambda: self._connect(model, tokenizer))
+        check_sampling(sampling, self._served.logprobs_mode, needs_logps)
+        self._folder = Path(args.vllm_weights_dir or args.output_dir).expanduser().resolve() / self._run
+        self._has_adapter = has_adapter(model)
+        self._version: int | None = None
+        self._pushes = 0
+
+    @property
+    def _stamp(self) -> str:
+        """Names the latest push. It is never used twice, as vLLM caches by an adapter's name."""
+        return f"{self._run}-{self._pushes}"
+
+    @contextmanager
+    def serving(self, model: Any, version: int) -> Iterator[None]:
+        if version != self._version:
+            # The base goes once under LoRA too: an earlier run may have left its own weights on the server.
+            needs_base = not self._has_adapter or self._version is None
+            self._version = None
+            wait_for_all(self._args)  # none is still generating with the old weights
+            dtype, is_main = getattr(torch, self._served.dtype), self._args.process_index == 0
+            base = export.gather_base(model, dtype, keep=is_main) if needs_base else None
+            adapter = export.gather_adapter(model) if self._has_adapter else None
+            self._pushes += 1
+            on_main(self._args, lambda: self._push(model, base, adapter))
+            self._version = version
+            base = adapter = None  # or they stay in memory while this is open
+        yield
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
+        assert self._version is not None, "`serving` has pushed no weights"
+        check_lengths(prompts, self._served.max_length, "--max-model-len")
+        pool = ThreadPoolExecutor(MOST_REQUESTS)
+        try:
+            # A request has one seed, so each prompt is its own. The prefix cache shares a group's prefill.
+            futures = [pool.submit(self._complete, prompt, sampling) for prompt in prompts]
+            for future in as_completed(futures):
+                future.result()
+        except Refusal:
+            self._check_stamp()  # a server that was restarted refuses the adapter's name
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._check_stamp()
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        if self._args.process_index == 0 and self._pushes:
+            if self._has_adapter:
+                with suppress(GenerationError, Refusal):  # the server may be gone, and the next run tidies up too
+                    _unload_adapters(replace(self._client, timeout=CLOSING_TIMEOUT, retries=0), self._run)
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self._version = None
+
+    def _connect(self, model: Any, tokenizer: Any) -> tuple[Served, str]:
+        self._client.wait_until_up(self._args.vllm_server_timeout)
+        return inspect_server(self._client, model, tokenizer), f"{PREFIX}{uuid.uuid4().hex[:12]}"
+
+    def _push(self, model: Any, base: Weights | None, adapter: Weights | None) -> None:
+        if base is None:
+            self._check_stamp(f"{self._run}-{self._pushes - 1}")
+        # Stamped first, so that another trainer on this server learns of even half an update.
+        self._client.call("/update_weight_version", {"new_version": self._stamp})
+        if adapter is not None:
+            _unload_adapters(self._client, PREFIX)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        folder = self._folder / str(self._pushes)
+        if base is not None:
+            export.save_base(model, base, folder)
+            self._load_base(str(folder))
+            shutil.rmtree(folder)
+        if adapter is not None:
+            export.save_adapter(model, adapter, folder)  # it stays, since vLLM reads it again after an eviction
+            self._load_adapter(str(folder))
+        self._client.call("/reset_prefix_cache?reset_running_requests=true", {}, lambda reply: reply["success"])
+
+    def _load_base(self, path: str) -> None:
+        with _reading(path):
+            self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+
+    def _load_adapter(self, path: str) -> None:
+        with _reading(path):
+            try:
+                self._client.call("/v1/load_lora_adapter", {"lora_name": self._stamp, "lora_path": path})
+            except Refusal:
+                if self._stamp not in _adapters(self._client):  # else a try that timed out went through after all
+                    raise
+
+    def _check_stamp(self, expected: str | None = None) -> None:
+        if self._client.call("/weight_info")["weight_version"] != (expected or self._stamp):
+            raise GenerationError(
+                f"The vLLM server at {self._client.url} no longer has this run's weights: it was restarted, or "
+                "another trainer uses it. Give each run its own server."
+            )
+
+    def _complete(self, prompt: Prompt, sampling: Sampling) -> Completion:
+        request = parameters(prompt, sampling, self._served.logprobs_mode) | {
+            "model": self._stamp if self._has_adapter else self._served.name,
+            "prompt": list(prompt.tokens),
+            "return_token_ids": True,
+        }
+        choice = self._client.call("/v1/completions", request, _is_complete)["choices"][0]
+        tokens, reason = choice["token_ids"], choice["finish_reason"]
+        if reason == "length" and len(tokens) < prompt.max_new_tokens:
+            raise InputError(
+                f"The vLLM server cut a completion at {len(tokens)} tokens of {prompt.max_new_tokens}, as its "
+                "generation config says. Start it with `--generation-config vllm`."
+            )
+        return Completion(tokens, choice["logprobs"]["token_logprobs"] if choice["logprobs"] else [], reason)
+
+
+def _is_complete(reply: Any) -> bool:
+    """An aborted request comes back with status 200, and with the tokens so far."""
+    return isinstance(reply, dict) and "choices" in reply and reply["choices"][0]["finish_reason"] in ("stop", "length")
+
+
+def _adapters(client: Client) -> list[str]:
+    return [card["id"] for card in client.call("/v1/models")["data"] if card.get("parent")]
+
+
+def _unload_adapters(client: Client, prefix: str) -> None:
+    for name in _adapters(client):
+        if name.startswith(prefix):
+            with suppress(Refusal):  # it is gone already
+                client.call("/v1/unload_lora_adapter", {"lora_name": name})
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (GenerationError, Refusal) as error:
+        raise GenerationError(
+            f"{error} It was to read `{path}`. If it cannot see that path, set `vllm_weights_dir` to a shared folder."
+        ) from None
