@@ -1,5 +1,6 @@
 """Losses, gradients and running statistics against values computed elsewhere, in float64."""
 
+import inspect
 import json
 import os
 from pathlib import Path
@@ -8,10 +9,12 @@ import pytest
 import torch
 
 from trl_ext import objectives
-from trl_ext.objectives import Answers, Pairs, Running
+from trl_ext.objectives import Answers, Pairs, Running, advantages, corrections, policy
 
 FOLDER = Path(os.environ.get("TRL_EXT_REFERENCE_DIR") or Path(__file__).parent / "reference")
-REFERENCE = json.loads((FOLDER / "preference.json").read_bytes())
+REFERENCE, POLICY, ADVANTAGE = (
+    json.loads((FOLDER / f"{name}.json").read_bytes()) for name in ("preference", "policy", "advantage")
+)
 # These differ from DPO in where their pairs come from.
 SAME_LOSS = {"online_dpo": "dpo", "spin": "dpo"}
 
@@ -84,3 +87,41 @@ def test_case(case):
         assert_close(gradient, expected["grad"][name])
     for name, value in expected.get("state", {}).items():
         assert_close(getattr(options["state"], name), value)
+
+
+def policy_results(name, inputs, options):
+    if name.startswith("rollout_"):
+        result = getattr(corrections, name)(policy.Samples(**inputs), **options)
+        return {"weights" if name == "rollout_weights" else "mask": result}
+    aggregation = options.pop("aggregation", "seq_mean_token_mean")  # which gives a loss on whole answers its mean
+    weights = policy.token_weights(inputs["mask"], aggregation, options.pop("max_length", None))
+    if name == "value_loss":
+        losses = policy.value_loss(inputs["values"], inputs["old_values"], inputs["returns"], **options)
+        return {"loss": (losses * weights).sum()}
+    samples = policy.Samples(**inputs | {"rollout_logps": None})
+    if name == "kl":
+        per_token = policy.kl(samples.logps, samples.ref_logps, **options)
+        return {"loss": (per_token * weights).sum(), "per_token": per_token}
+    shared = {key: options.pop(key) for key in inspect.signature(policy.policy_loss).parameters if key in options}
+    return {"loss": policy.policy_loss(policy.LOSSES[name](samples, **options), samples, weights, **shared)}
+
+
+@pytest.mark.parametrize("case", POLICY["cases"], ids=lambda case: case["id"])
+def test_policy_case(case):
+    inputs, expected = tensors(POLICY["inputs"][case["input"]]), dict(case["expected"])
+    gradients = expected.pop("grad", {})
+    for name in gradients:
+        inputs[name].requires_grad_()
+    results = policy_results(case["name"], inputs, case["params"] | tensors(case.get("extra", {})))
+    for name, want in expected.items():
+        assert_close(results[name], want)
+    for name, want in gradients.items():
+        assert_close(*torch.autograd.grad(results["loss"], inputs[name], retain_graph=True), want)
+
+
+@pytest.mark.parametrize("case", ADVANTAGE["cases"], ids=lambda case: case["id"])
+def test_advantage_case(case):
+    outcomes = advantages.Outcomes(**tensors(ADVANTAGE["inputs"][case["input"]]))
+    estimate = advantages.ESTIMATORS[case["name"]](outcomes, **case["params"])
+    for name, want in case["expected"].items():
+        assert_close(getattr(estimate, name), want)

@@ -72,7 +72,7 @@ def assistant(content, **fields):
 
 
 def make_rows(kind, count=8, seed=0):
-    """Rows of unequal length: text or messages; or completion, labelled, scored or pair, perhaps after `chat_`."""
+    """Uneven rows: text or messages; or prompt, completion, labelled, scored or pair, perhaps after `chat_`."""
     rng = random.Random(seed)
 
     def words(first=""):
@@ -83,6 +83,8 @@ def make_rows(kind, count=8, seed=0):
             return {"text": words()}
         if kind == "messages":
             return {"messages": [user(words()), assistant(words()), user(words()), assistant(words())]}
+        if kind.endswith("prompt"):
+            return {"prompt": [user(words())] if kind == "chat_prompt" else words()}
         answers = {"chosen": words("yes"), "rejected": words("why")} if "pair" in kind else {"completion": words()}
         if kind.startswith("chat_"):
             return {"prompt": [user(words())]} | {name: [assistant(text)] for name, text in answers.items()}

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from trl_ext.sequences import TokenSequence
 
@@ -87,6 +87,12 @@ def tiny_classifier(name="llama", **overrides):
     settings = COMMON | (ON_TREES | ON_PADDED_ROWS).get(name, {}) | {"num_labels": 1} | overrides
     torch.manual_seed(0)
     return AutoModelForSequenceClassification.from_config(AutoConfig.for_model(name.partition("/")[0], **settings))
+
+
+def tiny_t5():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    return AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("t5", **sizes, decoder_start_token_id=0))
 
 
 def random_tree(seed, count=7, longest_branch=24):

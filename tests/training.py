@@ -6,7 +6,8 @@ from transformers import TrainerCallback
 
 import trl_ext
 from tests.text import make_rows, tiny_tokenizer
-from tests.tiny import relative_error, tiny_classifier, tiny_model
+from tests.tiny import VOCABULARY, relative_error, tiny_classifier, tiny_model
+from trl_ext.methods import METHODS
 
 # Plain SGD without clipping, because Adam and clipping both hide the scale of a gradient.
 SETTINGS = {
@@ -21,7 +22,14 @@ SETTINGS = {
     "use_cpu": True,
     "bf16": False,
 }
-KINDS = {"SFT": "chat_completion", "KD": "chat_completion", "RFT": "chat_scored", "CPT": "text"}
+ONLINE = [method.stem for method in METHODS.values() if method.module.startswith("online")]
+KINDS = dict.fromkeys(ONLINE, "chat_prompt") | {
+    "SPIN": "chat_completion",
+    "SFT": "chat_completion",
+    "KD": "chat_completion",
+    "RFT": "chat_scored",
+    "CPT": "text",
+}
 ARGUMENTS = (
     "ref_model",
     "eval_dataset",
@@ -30,7 +38,17 @@ ARGUMENTS = (
     "formatting_func",
     "quantization_config",
     "teacher_model",
+    "reward_funcs",
+    "tools",
+    "environment_factory",
+    "rollout_func",
+    "value_model",
 )
+
+
+def low_tokens(completion_ids, **_):
+    """The share of a completion's tokens that lie in the lower half of the vocabulary."""
+    return [sum(token < VOCABULARY / 2 for token in tokens) / len(tokens) for tokens in completion_ids]
 
 
 def colours(texts):
@@ -44,7 +62,11 @@ def kind_for(method):
 def build(method, folder, rows=None, model=None, library=trl_ext, tokenizer=None, **options):
     arguments = {name: options.pop(name) for name in ARGUMENTS if name in options}
     rows = make_rows(kind_for(method)) if rows is None else rows
-    if method == "KD" and "teacher_model_name_or_path" not in options:
+    if method in ONLINE:
+        options.setdefault("max_completion_length", 6)
+        if method not in ("SPIN", "OnlineKD"):
+            arguments.setdefault("reward_funcs", low_tokens)
+    if method.endswith("KD") and "teacher_model_name_or_path" not in options:
         arguments.setdefault("teacher_model", tiny_model("qwen3", hidden_size=16))
     if method == "FPO":
         options.setdefault("ner_model", f"{__file__}:colours")

@@ -39,6 +39,10 @@ if TYPE_CHECKING:
     from trl_ext.errors import InputError as InputError
     from trl_ext.trainers.dpo import *  # noqa: F403
     from trl_ext.trainers.kd import *  # noqa: F403
+    from trl_ext.trainers.online.grpo import *  # noqa: F403
+    from trl_ext.trainers.online.ppo import *  # noqa: F403
+    from trl_ext.trainers.online.preference import *  # noqa: F403
+    from trl_ext.trainers.online.supervised import *  # noqa: F403
     from trl_ext.trainers.paired import PairedConfig as PairedConfig
     from trl_ext.trainers.paired import PairedTrainer as PairedTrainer
     from trl_ext.trainers.preference.anchored import *  # noqa: F403

@@ -1,7 +1,7 @@
 """Dataclass fields that double as command-line flags."""
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import field, fields
 from typing import Any
 
 Check = tuple[Callable[[Any], bool], str]  # a test, and the words for what passes it
@@ -23,6 +23,12 @@ def option(default: Any, help: str, check: Check | None = None) -> Any:
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def preset(config: Any, name: str, default: Any) -> Any:
+    """An option of `config`, with another default."""
+    (inherited,) = (item for item in fields(config) if item.name == name)
+    return field(default=default, metadata=inherited.metadata)
 
 
 def required(help: str) -> Any:

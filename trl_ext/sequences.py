@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -55,6 +55,7 @@ class Example:
     row: int  # in its source, counted from 1
     numbers: tuple[float, ...] = ()  # from the row, such as scores that its loss uses
     source: str | None = None  # in a mixture
+    fields: dict[str, Any] | None = None  # the row itself, where rewards need it
 
 
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:

@@ -37,6 +37,9 @@ CASES = {
     "kto": ("KTO", {}),
     "reward": ("Reward", {}),
     "kd": ("KD", {}),
+    # A round is one group, so it spans the processes.
+    "grpo": ("GRPO", {"beta": 0.1, "max_steps": 2}),
+    "ppo": ("PPO", {"num_iterations": 2, "max_steps": 3, "adapter": True, "resume": True}),
     "dpo_resumed": ("DPO", {"resume": True}),
 }
 

@@ -10,7 +10,7 @@ import torch
 import trl_ext
 from tests.text import make_rows
 from tests.tiny import plain_logps, tiny_model
-from tests.training import StopAt, assert_same_update, build, kind_for, logged, trained, weights
+from tests.training import ONLINE, StopAt, assert_same_update, build, kind_for, logged, trained, weights
 from trl_ext import InputError, objectives
 from trl_ext.cli.main import main
 from trl_ext.methods import METHODS
@@ -19,7 +19,7 @@ from trl_ext.sequences import sequences_of
 from trl_ext.step.runner import StepRunner
 
 OTHER_METHODS = ("SFT", "CPT", "RFT", "KD", "Reward")
-VARIANTS = [(method.stem, {}) for method in METHODS.values() if method.stem not in OTHER_METHODS]
+VARIANTS = [(method.stem, {}) for method in METHODS.values() if method.stem not in (*OTHER_METHODS, *ONLINE)]
 VARIANTS += [
     ("KTO", {"train_sampling_strategy": "random"}),
     ("APO", {"mode": "down"}),

@@ -11,7 +11,8 @@ from trl_ext.methods import ALIASES, METHODS
 COMMANDS = {
     "sft": "Supervised fine-tuning on text, completions or conversations",
     "dpo": "Direct preference optimisation on chosen and rejected answers",
-    "methods": "List all training methods. Each is a command like those two.",
+    "grpo": "Reinforcement learning from rewards on the model's own answers",
+    "methods": "List all training methods. Each is a command like those three.",
     "data": "Convert, check, show or prepare training data",
 }
 

@@ -19,6 +19,6 @@ def list_methods(flags: list[str]) -> None:
     elif flags:
         raise InputError("`trl-ext methods` takes only `--json`.")
     else:
-        print(f"{'name':<12}{'data':<12}{'reference':<11}paper")
+        print(f"{'name':<14}{'data':<12}{'reference':<11}paper")
         for name, method in METHODS.items():
-            print(f"{name:<12}{method.data:<12}{'yes' if method.reference else 'no':<11}{method.paper}".rstrip())
+            print(f"{name:<14}{method.data:<12}{'yes' if method.reference else 'no':<11}{method.paper}".rstrip())

@@ -71,6 +71,12 @@ class Chat:
     def end_of_turn(self) -> str | None:
         return self._ending[0] or self.tokenizer.eos_token
 
+    def without_control_tokens(self, text: str) -> str:
+        """Keeps a tool's output from ending its turn and speaking as another."""
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        text = text.replace(MARKER[0], "")
+        return self._control_token.sub(lambda it: f"{it[0][0]} {it[0][1:]}" if it[0] in special else it[0], text)
+
     def renderer(self, row: dict[str, Any]) -> Render:
         options = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {}), "tokenize": False}
 

@@ -25,6 +25,7 @@ class EncodingOptions:
     assistant_only_loss: bool = False
     vocabulary: int | None = None  # the size of the model's
     encoder_decoder: bool = False
+    keep_fields: bool = False
 
 
 @dataclass

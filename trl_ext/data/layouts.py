@@ -93,7 +93,8 @@ def _other_names(row: Row, purpose: Purpose) -> None:
                 row[field] = row.pop(name)
     elif needs_completion and "answer" in row and not row.keys() & {"completion", "messages"}:
         row["completion"] = row.pop("answer")
-    if "prompt" in row and "messages" not in row and "prompt" not in purpose.mapped:
+    is_for_rewards = purpose.task == "prompt" and isinstance(row.get("prompt"), list)
+    if "prompt" in row and "messages" not in row and "prompt" not in purpose.mapped and not is_for_rewards:
         for name in ("instruction", "input", "context"):
             if row.get(name) not in (None, "") and str(row[name]) not in str(row["prompt"]):
                 raise RowError(

@@ -20,7 +20,7 @@ from trl_ext.cache import cache_folder
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import CheckedRow, Reader, is_conversational
-from trl_ext.data.problems import BadRows, count_rows
+from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.data.summary import DataSummary
 from trl_ext.errors import is_main_process, logger
@@ -101,24 +101,9 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
         record = _read_record(path) or _write(path, source, reader, encoder, good)
     bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})
     summary = DataSummary(**record["summary"])
-    bad_rows.stop_if_malformed(source.name)
-    bad_rows.stop_if_too_many(source.name, rows)
-    bad_rows.warn(source.name, rows)
-    for note, count in summary.notes.items():
-        logger.warning(f"In {count_rows(count)} of {source.name}, {note}.")
+    bad_rows.judge(source.name, rows)
+    summary.warn(source.name)
     return PreparedData(path, summary, conversational, content.hexdigest())
-
-
-def encode_at_once(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: bool) -> tuple[list[Example], bool]:
-    """A few rows, with no cache and under the usual rule on bad rows. Also says whether they are conversations."""
-    bad_rows = BadRows(skip_bad_rows)
-    rows = list(reader.read(source, bad_rows))
-    examples = list(encode_rows(rows, encoder, bad_rows, DataSummary()))
-    if bad_rows.count:
-        bad_rows.stop_if_malformed(source.name)
-        bad_rows.stop_if_too_many(source.name, len(examples) + bad_rows.count)
-        bad_rows.warn(source.name, len(examples) + bad_rows.count)
-    return examples, any(is_conversational(row.values) for row in rows)
 
 
 def encode_rows(
@@ -126,7 +111,8 @@ def encode_rows(
 ) -> Iterator[Example]:
     for row, encoded in encoder.encode_checked(rows, bad_rows, batch):
         summary.add(encoded)
-        yield Example(tuple(encoded.sequences), row.number, row.values.get("numbers", ()))
+        fields = row.columns | row.values if encoder.options.keep_fields else None
+        yield Example(tuple(encoded.sequences), row.number, row.values.get("numbers", ()), fields=fields)
 
 
 @contextmanager

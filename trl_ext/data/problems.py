@@ -36,6 +36,12 @@ class BadRows:
             self.malformed += 1
         del self.named[MOST_NAMED:]
 
+    def judge(self, source: str, rows: int) -> None:
+        """The rule for training, once all rows are read."""
+        self.stop_if_malformed(source)
+        self.stop_if_too_many(source, rows)
+        self.warn(source, rows)
+
     def stop_if_malformed(self, source: str) -> None:
         if self.malformed and not self.skip:
             raise self._error(f"{source} has {count_rows(self.malformed, 'malformed')}")

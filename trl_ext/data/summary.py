@@ -4,6 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from trl_ext.data.problems import count_rows
+from trl_ext.errors import logger
+
 if TYPE_CHECKING:
     from trl_ext.data.encoding import EncodedRow
 
@@ -31,3 +34,7 @@ class DataSummary:
         self.tokens_cut += row.tokens_cut
         for note in row.notes:
             self.notes[note] += 1
+
+    def warn(self, source: str) -> None:
+        for note, count in self.notes.items():
+            logger.warning(f"In {count_rows(count)} of {source}, {note}.")

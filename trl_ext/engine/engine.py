@@ -19,7 +19,7 @@ from trl_ext.engine.head import Project, head_replaced, measure_transform, spars
 from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
 from trl_ext.engine.packs import Packer, Plan
 from trl_ext.engine.request import LOGPS_ALONE, Request
-from trl_ext.engine.scores import Scores
+from trl_ext.engine.scores import VALUES, Scores
 from trl_ext.engine.self_check import disagreement, first_root_poisoned, plain_logps, probe_sequences
 from trl_ext.errors import logger
 from trl_ext.sequences import TokenSequence
@@ -98,10 +98,24 @@ class Engine:
             for (pack,) in self.plan(sequences, [list(range(len(sequences)))], budget=sys.maxsize).rounds:
                 some = [sequences[number] for number in pack]
                 layout = self._lay_out(some)
-                with head_replaced(self.model, self._head, to_device(layout.nodes, self.device), lambda _, x: x):
-                    states = self._forward(**layout.inputs).logits
+                states = self.states_at(layout)
                 parts |= zip(pack, states.split([sequence.num_scored for sequence in some]), strict=True)
         return torch.cat([parts[number] for number in range(len(sequences))])
+
+    def states_at(self, layout: layouts.Layout) -> Tensor:
+        """Run a layout, and return the head's inputs at its nodes."""
+        with head_replaced(self.model, self._head, to_device(layout.nodes, self.device), lambda _, states: states):
+            return self._forward(**layout.inputs).logits
+
+    @property
+    def exposes_states(self) -> bool:
+        """If not, the model's own logits stand in for its head's inputs."""
+        return self._head is not None
+
+    def decodes_on_trees(self, length: int) -> bool:
+        """Whether a row of this length can be computed a token at a time, from its position and the earlier keys."""
+        limit = min(filter(None, (self._longest_shared_row, limits.largest_pack(self.config))), default=length)
+        return self.uses_trees and length <= limit
 
     def logits_of(self, states: Tensor, project: Project | None = None) -> Tensor:
         if self._head is None:
@@ -142,10 +156,15 @@ class Engine:
         def compute(project: Project, states: Tensor) -> Tensor:
             tokens = to_device(targets[firsts], states.device)
             if is_tiled:
-                transform = self._transform.at(request.temperature)
-                return score_linear(head, states, tokens, transform, request.stats, in_place)
-            logits_of = partial(self.logits_of, project=project)
-            return score_in_chunks(logits_of, states, tokens, request, teacher_states, chunks)
+                table = score_linear(
+                    head, states, tokens, self._transform.at(request.temperature), request.stats, in_place
+                )
+            else:
+                logits_of = partial(self.logits_of, project=project)
+                table = score_in_chunks(logits_of, states, tokens, request, teacher_states, chunks)
+            if request.critic is None:
+                return table
+            return torch.cat([table[:, :VALUES], request.critic(states[copies], sequences)[firsts, None].to(table)], 1)
 
         with (
             head_replaced(self.model, head, to_device(layout.nodes[firsts], self.device), compute),

@@ -20,16 +20,16 @@ class Layout:
 
 def as_tree(rows: list[np.ndarray], sequences: list[TokenSequence], device: torch.device, may_fuse: bool) -> Layout:
     tree = fold(rows)
-    input_ids = to_device(tree.tokens, device)[None]
-    inputs = {
-        "input_ids": input_ids,
-        "position_ids": to_device(tree.positions, device)[None],
-        # Without a mask, transformers searches the positions for packed rows, which waits for the device.
-        "attention_mask": torch.ones_like(input_ids),
-        "tree_attention": TreeAttention(tree, may_fuse),
-    }
+    input_ids, position_ids = to_device(tree.tokens, device)[None], to_device(tree.positions, device)[None]
+    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, may_fuse))
     nodes = [path[sequence.scored_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
     return Layout(inputs, np.concatenate(nodes))
+
+
+def tree_inputs(input_ids: torch.Tensor, position_ids: torch.Tensor, attention: Any) -> dict[str, Any]:
+    # Without a mask, transformers searches the positions for packed rows, which waits for the device.
+    mask = torch.ones_like(input_ids)
+    return {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask, "tree_attention": attention}
 
 
 def as_padded_rows(

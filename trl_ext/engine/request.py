@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from trl_ext.sequences import TokenSequence
+
 if TYPE_CHECKING:
     from trl_ext.engine.engine import Engine
 
@@ -23,6 +25,8 @@ class Request:
     temperature: float = 1.0
     entropy_gradient: bool = False
     teacher: Teacher | None = None
+    # From the head's inputs at a pack's scored tokens, and its sequences, to `Scores.values`.
+    critic: Callable[[Tensor, list[TokenSequence]], Tensor] | None = None
 
 
 LOGPS_ALONE = Request()

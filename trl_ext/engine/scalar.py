@@ -19,18 +19,16 @@ from trl_ext.sequences import END, TokenSequence
 
 
 class ScalarEngine(Engine):
-    """Gives `Scores.values` for a sequence-classification model. `TokenSequence.whole` asks for a text's own score."""
+    """Gives `Scores.values` for a sequence-classification model. `TokenSequence.whole` asks for a text's own score.
 
-    @property
-    def scores_each_token(self) -> bool:
-        """False for a model that pools its states, as BERT does. It gives a whole text's score at any position."""
-        return self._head is not None
+    A model that pools its states, as BERT does, exposes none. It gives the whole text's score at any position.
+    """
 
     @contextmanager
     def _scoring(
         self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int
     ) -> Iterator[np.ndarray]:
-        nodes = layout.nodes if self.scores_each_token else layout.nodes // layout.inputs["input_ids"].shape[1]
+        nodes = layout.nodes if self.exposes_states else layout.nodes // layout.inputs["input_ids"].shape[1]
 
         def compute(project: Project, states: Tensor) -> Tensor:
             if self._head is not None:
@@ -59,7 +57,7 @@ class ScalarEngine(Engine):
             self._head = None
 
     def _evident_fault(self) -> str | None:
-        return super()._evident_fault() if self.scores_each_token else "it pools the states of a text"
+        return super()._evident_fault() if self.exposes_states else "it pools the states of a text"
 
     def _plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
         outputs = self._head_outputs(plain)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 StopReason = Literal["stop", "length"]
 
 
-class GenerationError(RuntimeError):
+class GenerationError(OSError):
     """A server is gone, or too slow. The trainer saves a checkpoint, and then stops with this."""
 
 

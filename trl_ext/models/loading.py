@@ -105,6 +105,15 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
         return AutoTokenizer.from_pretrained(name, **hub_options)
 
 
+def shares_vocabulary(other: Any, model: Any, tokenizer: Any, options: dict[str, Any]) -> bool:
+    """By the tokenizer that is saved with `other`, or else by the size of its embeddings."""
+    size, ours = other.config.get_text_config(decoder=True).vocab_size, tokenizer.get_vocab()
+    folder = Path(other.name_or_path)
+    if not other.name_or_path or (folder.is_dir() and not (folder / "tokenizer_config.json").exists()):
+        return size == model.config.get_text_config(decoder=True).vocab_size
+    return load_tokenizer(other.name_or_path, options).get_vocab() == ours and size > max(ours.values())
+
+
 def read_chat_template(path: str) -> str:
     with _loading("a chat template", path):
         return Path(path).expanduser().read_text(encoding="utf-8-sig")

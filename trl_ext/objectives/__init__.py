@@ -1,5 +1,6 @@
 """Losses as pure functions of tensors. Each returns one value per pair or token; the trainer averages them."""
 
+from trl_ext.objectives import advantages, corrections, policy
 from trl_ext.objectives.coupled import alpha_dpo, aot, aot_unpaired, beta_dpo, dr_dpo
 from trl_ext.objectives.distillation import kd, teacher_divergence
 from trl_ext.objectives.entities import fpo, fpo_entity_score
@@ -45,6 +46,7 @@ __all__ = [
     "Answers",
     "Pairs",
     "Running",
+    "advantages",
     "alpha_dpo",
     "alphapo",
     "aot",
@@ -59,6 +61,7 @@ __all__ = [
     "cal_dpo",
     "cdpo",
     "chi_po",
+    "corrections",
     "cpo",
     "cpo_simpo",
     "dft",
@@ -84,6 +87,7 @@ __all__ = [
     "nll",
     "odpo",
     "orpo",
+    "policy",
     "r_dpo",
     "rm",
     "robust_dpo",

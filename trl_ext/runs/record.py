@@ -1,7 +1,9 @@
-"""`run.json` and `metrics.jsonl`."""
+"""`run.json`, `metrics.jsonl` and `completions.jsonl`."""
 
+import json
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,17 @@ from trl_ext import __version__
 from trl_ext.runs.files import to_json, write_whole
 
 FORMAT_VERSION = 1
+SAMPLES = "completions.jsonl"
 PACKAGES = ("torch", "transformers", "accelerate", "datasets", "trl", "peft", "deepspeed")
 
 
 class RunRecord:
-    def __init__(self, folder: Path, description: dict[str, Any], history: list[dict[str, Any]]) -> None:
+    def __init__(self, folder: Path, description: dict[str, Any], history: list[dict[str, Any]], step: int) -> None:
         """`history` holds the metrics up to the checkpoint that the run starts from. Later lines will come again."""
         self.folder = folder
         self._run = {"format_version": FORMAT_VERSION, **description, "versions": _versions(), "started": _now()}
         write_whole(folder / "metrics.jsonl", "".join(to_json(line) + "\n" for line in history))
+        self._keep_samples_up_to(step)
 
     def set_status(self, status: str, step: int) -> None:
         self._run |= {"status": status, "step": step, "updated": _now()}
@@ -26,6 +30,17 @@ class RunRecord:
     def log(self, metrics: dict[str, Any]) -> None:
         with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(to_json(metrics) + "\n")
+
+    def add_samples(self, samples: list[dict[str, Any]]) -> None:
+        with (self.folder / SAMPLES).open("a", encoding="utf-8") as file:
+            file.writelines(to_json(sample) + "\n" for sample in samples)
+
+    def _keep_samples_up_to(self, step: int) -> None:
+        """Lines are in order of their steps, and the last may have been cut short."""
+        if (path := self.folder / SAMPLES).exists():
+            with path.open("r+b") as file:
+                kept = takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
+                file.truncate(sum(map(len, kept)))
 
 
 def without_secrets(value: Any) -> Any:

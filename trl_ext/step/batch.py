@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.engine import Scores
 from trl_ext.sequences import Example, TokenSequence, sequences_of
@@ -16,8 +18,17 @@ class Batch:
 
     examples: list[Example]
     scores: Scores
-    reference: Tensor | None  # log-probs, aligned with `scores.logps`
+    per_token: dict[str, Tensor]  # its part of the step's
     step: "Step"  # for normalisers, which are taken over the whole step
+
+    @property
+    def reference(self) -> Tensor | None:
+        """Log-probs, aligned with `scores.logps`."""
+        return self.per_token.get("reference")
+
+    def rows(self, values: Tensor) -> Tensor:
+        """From values for all scored tokens, one padded row for each sequence."""
+        return pad_sequence(list(self.scores.by_sequence(values)), batch_first=True)
 
     @property
     def numbers(self) -> Tensor:
@@ -26,22 +37,20 @@ class Batch:
 
     def from_source(self, source: str) -> "Batch":
         """Of a whole step, the examples of one source in a mixture, as a step of their own."""
-        groups = zip(self.examples, self.step.groups, strict=True)
-        numbers = [number for example, group in groups if example.source == source for number in group]
-        step = Step([example for example in self.examples if example.source == source])
-        step.reference = None if self.reference is None else self.step.pick(self.reference, numbers)
+        owners = [owner for owner, example in enumerate(self.examples) if example.source == source]
+        numbers, step = [number for owner in owners for number in self.step.groups[owner]], self.step.part(owners)
         return step.batch(Scores(self.step.pick(self.scores.table, numbers), step.lengths))
 
 
 class Step:
     """The examples of one optimiser step on all processes. Their sequences are numbered in order."""
 
-    def __init__(self, examples: list[Example]) -> None:
+    def __init__(self, examples: list[Example], per_token: dict[str, Tensor] | None = None) -> None:
         self.examples = examples
         self.sequences: list[TokenSequence] = sequences_of(examples)
         self.lengths = [sequence.num_scored for sequence in self.sequences]
         self.num_scored = sum(self.lengths)
-        self.reference: Tensor | None = None
+        self.per_token = per_token or {}  # constants of the loss, such as the reference, for each scored token
         bounds = accumulate((len(example.sequences) for example in examples), initial=0)
         self.groups = [list(range(start, end)) for start, end in pairwise(bounds)]
         self._owners = [owner for owner, group in enumerate(self.groups) for _ in group]
@@ -49,10 +58,38 @@ class Step:
     def pick(self, values: Tensor, numbers: list[int]) -> Tensor:
         """From values for all scored tokens, those of some sequences."""
         parts = values.split(self.lengths)
-        return torch.cat([parts[number] for number in numbers])
+        return torch.cat([parts[number] for number in numbers] or [values[:0]])
+
+    def part(self, owners: list[int]) -> "Step":
+        """Some of the examples, by their places, as a step of their own."""
+        numbers = [number for owner in owners for number in self.groups[owner]]
+        return Step([self.examples[owner] for owner in owners], self._per_token_of(numbers))
 
     def batch(self, scores: Scores, numbers: list[int] | None = None) -> Batch:
         if numbers is None:
-            return Batch(self.examples, scores, self.reference, self)
+            return Batch(self.examples, scores, self.per_token, self)
         examples = [self.examples[owner] for owner in dict.fromkeys(self._owners[number] for number in numbers)]
-        return Batch(examples, scores, None if self.reference is None else self.pick(self.reference, numbers), self)
+        return Batch(examples, scores, self._per_token_of(numbers), self)
+
+    def to_plain(self) -> dict[str, Any]:
+        """In the types that `torch.load` reads without running code."""
+        examples = [
+            {
+                "row": it.row,
+                "source": it.source,
+                "sequences": [[s.tokens.tolist(), s.scored.tolist()] for s in it.sequences],
+            }
+            for it in self.examples
+        ]
+        return {"examples": examples, "per_token": self.per_token}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Step":
+        examples = [
+            Example(tuple(TokenSequence.of(*pair) for pair in it["sequences"]), it["row"], source=it["source"])
+            for it in plain["examples"]
+        ]
+        return cls(examples, plain["per_token"])
+
+    def _per_token_of(self, numbers: list[int]) -> dict[str, Tensor]:
+        return {name: self.pick(values, numbers) for name, values in self.per_token.items()}

@@ -51,6 +51,12 @@ class FixedLoader(Loader):
         for indices in self._indices(self.epoch)[self.skipped :]:
             yield [self.dataset[index] for index in indices]
 
+    def from_batch(self, first: int) -> Iterator[list[Example]]:
+        """Through all epochs, from the batch with this number."""
+        start, skipped = divmod(first, len(self))
+        for epoch in count(start):
+            yield from replace(self, epoch=epoch, skipped=skipped if epoch == start else 0)
+
     def visits(self, steps: int, only_new: bool = True) -> list[list[int]]:
         """The indices in each of the first `steps` steps, by default of those that bring a row not seen before."""
         unseen, visits = set(range(len(self.dataset))), []
@@ -89,6 +95,9 @@ class EndlessLoader(StreamLoader):
     def __iter__(self) -> Iterator[list[Example]]:
         return islice(self._passes(), self.skipped, None)
 
+    def from_batch(self, first: int) -> Iterator[list[Example]]:
+        return iter(self.skipping(first))
+
     def _passes(self) -> Iterator[list[Example]]:
         for epoch in count():
             self.dataset.set_epoch(epoch)
@@ -97,3 +106,19 @@ class EndlessLoader(StreamLoader):
                 yield from step + [[]] * (self.accumulation - len(step))
             if step is None:
                 raise InputError("The stream holds less than one batch, which `dataloader_drop_last` drops.")
+
+
+@dataclass
+class Clock(Loader):
+    """Empty micro-batches, for a trainer that makes its own examples. It is endless."""
+
+    def __iter__(self) -> Iterator[list[Example]]:
+        return ([] for _ in count())
+
+
+@dataclass
+class EpochClock(Clock):
+    steps: int = 0  # in an epoch
+
+    def __len__(self) -> int:
+        return self.steps * self.accumulation

@@ -35,6 +35,8 @@ class StepRunner:
     request: Request = LOGPS_ALONE
 
     def plan(self, step: Step, batch_size: int) -> Plan:
+        if not step.examples:  # an online round may yield none, and back ends still expect a backward pass
+            return Plan([[[] for _ in range(self.accelerator.num_processes)]], True, 0)
         groups = [[number] for number in range(len(step.sequences))] if self.coupling == "sequence" else step.groups
         return self.engine.plan(
             step.sequences,
@@ -56,7 +58,7 @@ class StepRunner:
         """
         plan = self.plan(step, batch_size)
         with self.engine.active():
-            if plan.groups_are_whole and self.coupling != "step":
+            if (plan.groups_are_whole and self.coupling != "step") or not step.examples:
                 parts = self._backward_all(step, plan, lambda pack, scores: loss(step.batch(scores, pack)), stats=True)
                 return self._gather(step, plan, parts)
             # No pack holds all that the loss needs. Score first, then replay with the same random state.

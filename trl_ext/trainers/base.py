@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl_ext.engine import Engine, Request, ScalarEngine
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
-from trl_ext.sequences import END, Example
+from trl_ext.sequences import END, Example, sequences_of
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.loader import Loader
 from trl_ext.step.metrics import Means
@@ -76,13 +76,13 @@ class BaseTrainer(DataTrainer):
                 "Several GPUs are visible. Use them with `accelerate launch`, or set CUDA_VISIBLE_DEVICES."
             )
         self.router_weight = self._router_weight()
+        self._runner: StepRunner | None = None
+        self.train_means, self.eval_means = Means(), Means()
+        self._counts: Counter[str] = Counter()  # since the run began
+        self.setup()
         self._dropout = dropout.dropout_rates(model) if self.args.disable_dropout else []
         if self._dropout:
             logger.info("Dropout is off while training. Set `disable_dropout` to false to keep it.")
-        self._runner: StepRunner | None = None
-        self._train_means, self._eval_means = Means(), Means()
-        self._counts: Counter[str] = Counter()  # since the run began
-        self.setup()
 
     # What a method defines
 
@@ -149,40 +149,55 @@ class BaseTrainer(DataTrainer):
         return next(iter(dtypes & {torch.bfloat16, torch.float16}), None) if torch.float32 in dtypes else None
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        if not inputs["examples"]:
+        if not (inputs["examples"] or "step" in inputs):
             return torch.zeros((), device=self.args.device)
         model.train()
         if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimisers
             self.optimizer.train()
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
-        self.check_same_rows(self.train_dataset, inputs["examples"])
-        return self.backward(self.make_step(inputs["examples"], self.args.per_device_train_batch_size))
+        return self.backward(inputs.get("step") or self._counted_step(inputs["examples"]))
 
     def backward(self, step: Step) -> Tensor:
         """Leave a step's gradient in the model, note its metrics, and return its loss."""
         with dropout.switched_off(self._dropout):
             scores = self.runner.backward(step, self.args.per_device_train_batch_size, self._loss_share)
-        tokens = sum(int((sequence.tokens != END).sum()) for sequence in step.sequences)
+        if not step.examples:
+            return torch.zeros((), device=self.args.device)
+        return self._measure(step.batch(scores), self.train_means, loss_weight=1).to(self.args.device)
+
+    def count(self, examples: list[Example]) -> None:
+        tokens = sum(int((sequence.tokens != END).sum()) for sequence in sequences_of(examples))
         self._counts["num_tokens"] += tokens
-        self._counts.update(f"rows/{example.source}" for example in step.examples if example.source)
+        self._counts.update(f"rows/{example.source}" for example in examples if example.source)
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += tokens
-        return self._measure(step.batch(scores), self._train_means, loss_weight=1).to(self.args.device)
+
+    def generator(self, *keys: int) -> torch.Generator:
+        """Random numbers that depend on the seed, the step and `keys` alone, and so not on how the step is split."""
+        return torch.Generator().manual_seed(hash((self.args.seed, self.state.global_step, *keys)))
+
+    def _counted_step(self, examples: list[Example]) -> Step:
+        self.check_same_rows(self.train_dataset, examples)
+        self.count(examples)
+        return self.make_step(examples, self.args.per_device_train_batch_size)
 
     def prediction_step(self, model: Any, inputs: list[Example], *_: Any, **__: Any) -> tuple[None, None, None]:
-        step = self.make_step(inputs, self.args.per_device_eval_batch_size)
-        scores = self.runner.score(step, self.args.per_device_eval_batch_size, stats=True)
-        self._measure(step.batch(scores), self._eval_means, loss_weight=self.normaliser(step))
+        if (step := self.evaluation_step(inputs)).examples:
+            scores = self.runner.score(step, self.args.per_device_eval_batch_size, stats=True)
+            self._measure(step.batch(scores), self.eval_means, loss_weight=self.normaliser(step))
         return None, None, None
+
+    def evaluation_step(self, examples: list[Example]) -> Step:
+        return self.make_step(examples, self.args.per_device_eval_batch_size)
 
     def evaluation_loop(
         self, dataloader: Loader, *arguments: Any, metric_key_prefix: str = "eval", **options: Any
     ) -> Any:
-        self._eval_means = Means()
+        self.eval_means = Means()
         output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
         metrics = (
-            self._eval_means.take()
+            self.eval_means.take()
             | {"num_tokens": self._counts["num_tokens"]}
             | self.extra_eval_metrics(dataloader.dataset)
         )
@@ -210,7 +225,7 @@ class BaseTrainer(DataTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs.update(self._train_means.take(), **self._counts)
+            logs.update(self.train_means.take(), **self._counts)
         super().log(logs, start_time)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
@@ -221,15 +236,18 @@ class BaseTrainer(DataTrainer):
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
-        self._counts, self._train_means = Counter(state.get("counts", {})), Means(state.get("unlogged", {}))
+        self._counts, self.train_means = Counter(state.get("counts", {})), Means(state.get("unlogged", {}))
 
     def begin_training(self) -> None:
+        logger.info(self.describe_data())
+
+    def describe_data(self) -> str:
         steps = [Step(examples) for examples in self.first_steps(min(self.state.max_steps, STEPS_PLANNED))]
         batch_size = self.args.per_device_train_batch_size
-        logger.info(describe_data(self.train_dataset, steps, self.runner, batch_size, self.args.max_length))
+        return describe_data(self.train_dataset, steps, self.runner, batch_size, self.args.max_length)
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        return super().save_state(checkpoint) | {"counts": self._counts, "unlogged": self._train_means.totals}
+        return super().save_state(checkpoint) | {"counts": self._counts, "unlogged": self.train_means.totals}
 
     # Checks
 

@@ -127,6 +127,12 @@ class BaseConfig(TrainingArguments):
         if not holds:
             raise InputError(f"`{name}` must be {what}, not {getattr(self, name)!r}.")
 
+    def refuse_idle(self, is_idle: bool, *names: str) -> None:
+        """Refuse these options if they are set where the others leave them nothing to do."""
+        for name in names:
+            if is_idle and getattr(self, name) != getattr(type(self), name):
+                raise InputError(f"`{name}` does not apply to this method with these options. Leave it out.")
+
     def require_one_of(self, name: str, choices: tuple[str, ...], item: str | None = None) -> None:
         """`item` is one member of an option that is a list."""
         if (value := item or getattr(self, name)) not in choices:

@@ -86,8 +86,7 @@ class DPOConfig(PairedConfig):
             "f_divergence_type": not losses <= {LOSSES[name] for name in ON_THE_MARGIN},
             "use_weighting": bool(losses & COUPLED),
         }.items():
-            if is_idle and getattr(self, name) != getattr(DPOConfig, name):
-                raise InputError(f"`{name}` does not apply to this `loss_type` and these options. Leave it out.")
+            self.refuse_idle(is_idle, name)
 
 
 class DPOTrainer(PairedTrainer):

@@ -76,10 +76,17 @@ class DataTrainer(RunTrainer):
 
     def get_train_dataloader(self) -> Loader:
         args = self.args
-        loader = (FixedLoader if hasattr(self.train_dataset, "__len__") else EndlessLoader)(
+        return self.train_loader(args.per_device_train_batch_size * args.world_size, args.gradient_accumulation_steps)
+
+    def train_loader(self, batch_size: int, accumulation: int) -> FixedLoader | EndlessLoader:
+        args = self.args
+        kind: type[FixedLoader | EndlessLoader] = (
+            FixedLoader if hasattr(self.train_dataset, "__len__") else EndlessLoader
+        )
+        loader = kind(
             self.train_dataset,
-            args.per_device_train_batch_size * args.world_size,
-            args.gradient_accumulation_steps,
+            batch_size,
+            accumulation,
             self._data_seed if args.train_sampling_strategy == "random" else None,
             args.dataloader_drop_last,
         )
@@ -119,12 +126,12 @@ class DataTrainer(RunTrainer):
         }
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        return super().save_state(checkpoint) | {"order": self._order()}
+        return super().save_state(checkpoint) | {"order": self.data_order()}
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         if checkpoint is None or self.args.ignore_data_skip:
             return
-        for name, now in self._order().items():
+        for name, now in self.data_order().items():
             if (then := state["order"][name]) != now:
                 difference = "it was trained on other data" if name == "data" else f"{name} was {then} and is {now}"
                 raise InputError(
@@ -132,7 +139,7 @@ class DataTrainer(RunTrainer):
                     "Restore that, or set `ignore_data_skip` to start the data afresh."
                 )
 
-    def _order(self) -> dict[str, Any]:
+    def data_order(self) -> dict[str, Any]:
         """What decides which rows a step holds."""
         args, data = self.args, self.train_dataset
         return {

@@ -13,18 +13,14 @@ from trl_ext.models import loading
 from trl_ext.objectives.distillation import DIVERGENCES
 from trl_ext.options import POSITIVE, SHARE, one_of, option
 from trl_ext.step.batch import Batch
-from trl_ext.trainers.config import given_once
-from trl_ext.trainers.sft import LOSSES, SFTConfig, SFTTrainer
+from trl_ext.trainers.config import BaseConfig, given_once
+from trl_ext.trainers.sft import SFTConfig, SFTTrainer, TokenTrainer
 
 __all__ = ["KDConfig", "KDTrainer"]
 
 
 @dataclass
-class KDConfig(SFTConfig):
-    """The options of `KDTrainer`."""
-
-    _VALID_DICT_FIELDS: ClassVar = [*SFTConfig._VALID_DICT_FIELDS, "teacher_model_init_kwargs"]
-
+class TeacherConfig(BaseConfig):
     teacher_model_name_or_path: str | None = option(None, "The teacher. It must have the model's vocabulary.")
     teacher_model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to its `from_pretrained`.")
     divergence: str = option("forward_kl", f"One of {', '.join(DIVERGENCES)}.", one_of(*DIVERGENCES))
@@ -38,15 +34,7 @@ class KDConfig(SFTConfig):
         self.require("teacher_model_init_kwargs", not isinstance(self.teacher_model_init_kwargs, str), "a JSON object")
 
 
-class KDTrainer(SFTTrainer):
-    """Trains toward a teacher's distribution at each token that `SFTTrainer` would train on. It takes its arguments.
-
-    Args:
-        teacher_model: A model, or the name of one.
-    """
-
-    config_class = KDConfig
-
+class TeacherTrainer(TokenTrainer):
     def __init__(
         self, model: Any, args: Any = None, *arguments: Any, teacher_model: Any = None, **options: Any
     ) -> None:
@@ -56,13 +44,21 @@ class KDTrainer(SFTTrainer):
         super().__init__(model, args, *arguments, **options)
 
     def setup(self) -> None:
+        super().setup()
         options = {"trust_remote_code": self.args.trust_remote_code, **(self.args.teacher_model_init_kwargs or {})}
         if isinstance(name := self.teacher_model, str | Path):
             self.teacher_model = loading.load_model(str(name), options, trained=True)
         elif self.args.teacher_model_init_kwargs:
             raise InputError("`teacher_model_init_kwargs` cannot apply to a model that is loaded. Pass its name.")
         self.teacher_model.eval()
-        self._check_vocabulary(str(name) if isinstance(name, str | Path) else name.name_or_path, options)
+        kinds = {model.config.is_encoder_decoder for model in (self.model, self.teacher_model)}
+        if len(kinds) > 1 or not loading.shares_vocabulary(
+            self.teacher_model, self.model, self.encoder.tokenizer, options
+        ):
+            raise InputError(
+                "The teacher has another vocabulary than the model, so their logits cannot be compared. "
+                "Take a teacher of the same family, or have it write data for `trl-ext sft`."
+            )
         self._teacher: Teacher | None = None
 
     def request(self) -> Request:
@@ -71,9 +67,7 @@ class KDTrainer(SFTTrainer):
 
     def batch_loss(self, batch: Batch) -> Tensor:
         args, scores = self.args, batch.scores
-        return objectives.kd(
-            -LOSSES[args.loss_type](scores.logps), scores.divergences, args.alpha, args.temperature
-        ).sum()
+        return objectives.kd(-self.token_loss(scores.logps), scores.divergences, args.alpha, args.temperature).sum()
 
     def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
         return super().batch_metrics(batch) | {"divergence": batch.scores.divergences, "nll": -batch.scores.logps}
@@ -85,16 +79,19 @@ class KDTrainer(SFTTrainer):
             student[:, :size], teacher[:, :size], args.divergence, args.temperature, args.js_weight
         )
 
-    def _check_vocabulary(self, name: str, options: dict[str, Any]) -> None:
-        ours, models = self.encoder.tokenizer.get_vocab(), (self.teacher_model, self.model)
-        sizes = [model.config.get_text_config(decoder=True).vocab_size for model in models]
-        if name:
-            theirs = loading.load_tokenizer(loading.tokenizer_home(name, self.teacher_model), options).get_vocab()
-            agree = theirs == ours and sizes[0] > max(ours.values())
-        else:
-            agree = sizes[0] == sizes[1]
-        if not agree or len({model.config.is_encoder_decoder for model in models}) > 1:
-            raise InputError(
-                "The teacher has another vocabulary than the model, so their logits cannot be compared. "
-                "Take a teacher of the same family, or have it write data for `trl-ext sft`."
-            )
+
+@dataclass
+class KDConfig(SFTConfig, TeacherConfig):
+    """The options of `KDTrainer`."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*SFTConfig._VALID_DICT_FIELDS, "teacher_model_init_kwargs"]
+
+
+class KDTrainer(TeacherTrainer, SFTTrainer):
+    """Trains toward a teacher's distribution at each token that `SFTTrainer` would train on. It takes its arguments.
+
+    Args:
+        teacher_model: A model, or the name of one.
+    """
+
+    config_class = KDConfig

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.objectives import Answers, Running
 from trl_ext.options import POSITIVE, option
@@ -26,6 +25,7 @@ class ObjectiveConfig(ReferenceConfig):
 
 class ObjectiveTrainer(ReferenceTrainer):
     def setup(self) -> None:
+        super().setup()
         self._running: dict[str, Running] = {}
         self._updated: dict[str, Running] = {}
 
@@ -40,16 +40,9 @@ class ObjectiveTrainer(ReferenceTrainer):
             options["state"] = state
         return objective(*inputs, **options | given)
 
-    def generator(self, *keys: int) -> torch.Generator:
-        """Random numbers that depend on the seed, the step and `keys` alone, and so not on how the step is split."""
-        return torch.Generator().manual_seed(hash((self.args.seed, self.state.global_step, *keys)))
-
     def answers_of(self, batch: Batch) -> Answers:
         """One row for each sequence."""
-
-        def rows(values: Tensor) -> Tensor:
-            return pad_sequence(list(batch.scores.by_sequence(values)), batch_first=True)
-
+        rows = batch.rows
         logps, reference = batch.scores.logps, None if batch.reference is None else rows(batch.reference)
         return Answers(
             rows(logps), rows(torch.ones_like(logps, dtype=torch.bool)), reference, rows(batch.scores.log_sum_sq)

@@ -1,6 +1,7 @@
 """Trainers that compare the policy with a reference model."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainingArguments
 
+from trl_ext.engine import Engine, Request
 from trl_ext.errors import InputError
 from trl_ext.models.loading import load_model
 from trl_ext.models.reference import Reference
@@ -34,7 +36,9 @@ class ReferenceConfig(BaseConfig):
     def validate(self) -> None:
         super().validate()
         self.require("ref_model_mixup_alpha", 0 <= self.ref_model_mixup_alpha <= 1, "from 0 to 1")
-        self.require("ref_model_sync_steps", self.ref_model_sync_steps > 0, "positive")
+        self.require(
+            "ref_model_sync_steps", self.ref_model_sync_steps is None or self.ref_model_sync_steps > 0, "positive"
+        )
         if self.sync_ref_model and self.precompute_ref_log_probs:
             raise InputError("`sync_ref_model` moves the reference, so `precompute_ref_log_probs` would be stale.")
 
@@ -43,6 +47,7 @@ class ReferenceTrainer(BaseTrainer):
     """Adds the reference's log-probabilities to each batch. The arguments are those of TRL's `DPOTrainer`."""
 
     needs_reference = True
+    rows_are_fixed = True  # so that the reference can score them ahead
 
     def __init__(
         self,
@@ -106,8 +111,15 @@ class ReferenceTrainer(BaseTrainer):
     def make_step(self, examples: list[Example], batch_size: int) -> Step:
         step = self.reference_step(examples)
         if self.uses_reference:
-            step.reference = (self._scores or self._open_reference()).logps(step, batch_size)
+            step.per_token["reference"] = (self._scores or self._open_reference()).logps(step, batch_size)
         return step
+
+    @contextmanager
+    def reference_model(self) -> Iterator[Any]:
+        """A model with the reference's weights, on the device. All processes enter this together."""
+        self.reference.begin()
+        with self.reference.model() as model:
+            yield self._runner_for(model).engine.model
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
@@ -136,6 +148,7 @@ class ReferenceTrainer(BaseTrainer):
             self._second_runner = self._second_runner if self.ref_model is not None else None
 
     def after_step(self) -> None:
+        super().after_step()
         self.reference.policy_has_moved = True
         if self.args.sync_ref_model and self.state.global_step % self.args.ref_model_sync_steps == 0:
             self.reference.blend(self.args.ref_model_mixup_alpha)
@@ -151,7 +164,9 @@ class ReferenceTrainer(BaseTrainer):
     def _open_reference(self) -> ReferenceScores:
         self.reference.begin()
         args = self.args
-        is_fixed = all(hasattr(data, "__len__") for data in (self.train_dataset, *self._eval_sets()))
+        is_fixed = self.rows_are_fixed and all(
+            hasattr(data, "__len__") for data in (self.train_dataset, *self._eval_sets())
+        )
         dtypes = sorted({str(parameter.dtype) for parameter in (self.ref_model or self.model).parameters()})
         precision = (args.device.type, self.accelerator.mixed_precision, args.tf32, self.is_deepspeed_enabled or dtypes)
         key = str(precision) if is_fixed and not args.sync_ref_model else None
@@ -160,10 +175,14 @@ class ReferenceTrainer(BaseTrainer):
 
     def _runner_for(self, model: Any) -> StepRunner:
         if model is self.model:
-            return replace(self.runner, router_weight=0.0)
+            return self._scoring_only(self.runner.engine)
         if self._second_runner is None or self._second_runner.engine.model is not model:
-            self._second_runner = replace(self.runner, engine=self.frozen_engine(model), router_weight=0.0)
+            self._second_runner = self._scoring_only(self.frozen_engine(model))
         return self._second_runner
+
+    def _scoring_only(self, engine: Engine) -> StepRunner:
+        request = Request(temperature=self.runner.request.temperature)
+        return replace(self.runner, engine=engine, router_weight=0.0, request=request)
 
     def _eval_sets(self) -> list[Any]:
         data = self.eval_dataset

@@ -7,11 +7,12 @@ from typing import Any
 
 from trl_ext.data.candidates import CandidateReader
 from trl_ext.data.examples import Reader
-from trl_ext.data.prepared import encode_at_once
+from trl_ext.data.held import HeldData
 from trl_ext.data.sources import Source, as_source
 from trl_ext.errors import InputError, logger
 from trl_ext.options import POSITIVE, option, refused
 from trl_ext.step.batch import Step
+from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.sft import SFTConfig, SFTTrainer
 from trl_ext.trainers.stepping import SteppedTrainer
 
@@ -19,11 +20,15 @@ __all__ = ["RFTConfig", "RFTTrainer"]
 
 
 @dataclass
-class RFTConfig(SFTConfig):
-    """The options of `RFTTrainer`."""
-
+class SelectionConfig(BaseConfig):
     reward_threshold: float | None = option(0.5, "Keep answers with at least this reward. None keeps any.")
     keep_best: int | None = option(None, "Of those, keep at most this many for each prompt, best first.", POSITIVE)
+
+
+@dataclass
+class RFTConfig(SFTConfig, SelectionConfig):
+    """The options of `RFTTrainer`."""
+
     dataset_text_field: str = refused("text", "Rows need a prompt and an answer.")
 
 
@@ -45,13 +50,12 @@ class RFTTrainer(SFTTrainer, SteppedTrainer):
                 raise InputError(f"There are {len(rows)} rows and {len(rewards)} rewards. Give one for each.")
             rows = [{**row, "score": reward} for row, reward in zip(rows, rewards, strict=True)]
             reader = replace(self._candidates, may_keep_none=True)
-        examples, conversational = encode_at_once(
-            as_source(rows, "rows"), reader, self.encoder, self.args.skip_bad_rows
-        )
-        if conversational:
+        examples = HeldData(as_source(rows, "rows"), reader, self.encoder, self.args.skip_bad_rows, may_be_empty=True)
+        if examples.conversational:
             self.stop_at_end_of_turn()
         self.check_same_rows(None, examples)
         self.start_stepping()
+        self.count(examples)
         return (self.take_step(Step(examples)) if examples else {}) | {"kept": len(examples)}
 
     def reader(self) -> Reader:

@@ -16,7 +16,7 @@ class RunTrainer(Trainer):
     """Subclasses add to the record through `describe_run`, and to checkpoints through `save_state`."""
 
     def __init__(self, *, callbacks: list[TrainerCallback] | None, **arguments: Any) -> None:
-        self._record: RunRecord | None = None
+        self.record: RunRecord | None = None
         self._checkpoint_limit: int | None = None
         super().__init__(callbacks=[_Events(self), *(callbacks or [])], **arguments)
 
@@ -57,14 +57,14 @@ class RunTrainer(Trainer):
             raise
         finally:
             self.args.save_total_limit = self._checkpoint_limit
-            if self._record:
-                self._record.set_status(status, self.state.global_step)
+            if self.record:
+                self.record.set_status(status, self.state.global_step)
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
-        if self._record:
-            self._record.log(self.state.log_history[-1])
+        if self.record:
+            self.record.log(self.state.log_history[-1])
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
         with ExitStack() as stack:
@@ -83,8 +83,10 @@ class RunTrainer(Trainer):
 
     def open_record(self) -> None:
         if self.args.should_save:
-            self._record = RunRecord(Path(self.args.output_dir), self.describe_run(), self.state.log_history)
-            self._record.set_status("running", self.state.global_step)
+            self.record = RunRecord(
+                Path(self.args.output_dir), self.describe_run(), self.state.log_history, self.state.global_step
+            )
+            self.record.set_status("running", self.state.global_step)
 
     def _checkpoint(self) -> Path:
         return Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
@@ -96,8 +98,8 @@ class RunTrainer(Trainer):
         if self.args.should_save:
             checkpoints.seal(checkpoint, {"weights_only": self.args.save_only_model, **state})
             checkpoints.rotate(checkpoint, self._checkpoint_limit, self.state.best_model_checkpoint)
-        if self._record:
-            self._record.set_status("running", self.state.global_step)
+        if self.record:
+            self.record.set_status("running", self.state.global_step)
 
 
 class _Events(TrainerCallback):

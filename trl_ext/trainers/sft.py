@@ -67,7 +67,22 @@ class SFTConfig(BaseConfig):
             self.train_sampling_strategy = "random"
 
 
-class SFTTrainer(BaseTrainer):
+class TokenTrainer(BaseTrainer):
+    """Its loss is a mean over all the scored tokens of a step."""
+
+    coupling = "sequence"
+
+    def token_loss(self, logps: Tensor) -> Tensor:
+        return nll(logps)
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        return self.token_loss(batch.scores.logps).sum()
+
+    def normaliser(self, step: Step) -> float:
+        return step.num_scored
+
+
+class SFTTrainer(TokenTrainer):
     """Trains on text, completions or conversations. The arguments are those of TRL's `SFTTrainer`, and one more.
 
     Args:
@@ -77,7 +92,6 @@ class SFTTrainer(BaseTrainer):
 
     config_class = SFTConfig
     task = "sft"
-    coupling = "sequence"
 
     def __init__(
         self,
@@ -119,11 +133,8 @@ class SFTTrainer(BaseTrainer):
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
 
-    def batch_loss(self, batch: Batch) -> Tensor:
-        return LOSSES[self.args.loss_type](batch.scores.logps).sum()
-
-    def normaliser(self, step: Step) -> float:
-        return step.num_scored
+    def token_loss(self, logps: Tensor) -> Tensor:
+        return LOSSES[self.args.loss_type](logps)
 
     def reader(self) -> Reader:
         return replace(super().reader(), text_field=self.args.dataset_text_field, formatting_func=self._formatting_func)

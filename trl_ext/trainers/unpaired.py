@@ -123,14 +123,11 @@ class KTOTrainer(UnpairedTrainer):
         both, self._kl_log_ratios = super().make_step(examples, batch_size), None
         if self.args.loss_type != "kto":
             return both
-        assert both.reference is not None
         twins = Step([replace(example, sequences=example.sequences[1:]) for example in both.examples])
-        scores, reference = self.runner.score(twins, batch_size), both.reference.split(both.lengths)
+        scores, reference = self.runner.score(twins, batch_size), both.per_token["reference"].split(both.lengths)
         log_ratios = scores.by_sequence(scores.logps - torch.cat(reference[1::2]))
         self._kl_log_ratios = torch.stack([values.sum() for values in log_ratios])
-        step = Step(examples)
-        step.reference = torch.cat(reference[0::2])
-        return step
+        return Step(examples, {"reference": torch.cat(reference[0::2])})
 
     def batch_loss(self, batch: Batch) -> Tensor:
         return self.call(objectives.kto, *self.labelled(batch), self._kl_log_ratios).sum()

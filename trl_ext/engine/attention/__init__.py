@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trl_ext.engine.attention import fused, portable
-from trl_ext.engine.attention.spans import Reach, Spans
+from trl_ext.engine.attention.spans import Layer, Reach, Spans
 from trl_ext.engine.logprobs import compute_dtype
 from trl_ext.engine.tree import Tree
 
@@ -23,12 +23,21 @@ class TreeAttention:
         self.tree = tree
         self.may_fuse = may_fuse
         self.calls = 0
+        self.recorded: list[tuple[Tensor, Tensor]] | None = None  # given a list, each layer adds its keys and values
         self._spans: dict[tuple[Reach, torch.device], Spans] = {}
 
-    def spans(self, reach: Reach, device: torch.device) -> Spans:
-        if (reach, device) not in self._spans:
-            self._spans[reach, device] = Spans(self.tree, reach, device)
-        return self._spans[reach, device]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
+        self.calls += 1
+        if self.recorded is not None:
+            self.recorded.append((key[0], value[0]))
+        place = layer.reach, query.device
+        spans = self._spans.get(place) or self._spans.setdefault(place, Spans(self.tree, *place))
+        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+        key, value = spans.gather(key), spans.gather(value)
+        if self.may_fuse and not (layer.dropout or layer.needs_eager) and fused.supports(query, value):
+            return fused.attend(query, key, value, spans, layer.scale)[None]
+        return portable.attend(query, key, value, spans, layer)[None]
 
 
 def attend(
@@ -46,20 +55,13 @@ def attend(
     position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
     if unknown := [name for name, other in others.items() if isinstance(other, Tensor)]:
         raise NotImplementedError(f"its attention takes `{unknown[0]}`")
     if not isinstance(attention_mask, Reach):
         raise NotImplementedError("it builds its own attention mask")
-    tree_attention.calls += 1
-    spans = tree_attention.spans(attention_mask, query.device)
     dtype = compute_dtype(query)
-    query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
-    key, value = spans.gather(key), spans.gather(value)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if tree_attention.may_fuse and not (dropout or softcap or s_aux is not None) and fused.supports(query, value):
-        return fused.attend(query, key, value, spans, scale)[None], None
-    return portable.attend(query, key, value, spans, scale, dropout, softcap, s_aux)[None], None
+    layer = Layer(attention_mask, query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
+    return tree_attention.attend(query.to(dtype), key.to(dtype), value.to(dtype), layer), None
 
 
 def _describe_mask(config: Any, local_size: int | None = None, **_: Any) -> Reach:

@@ -6,38 +6,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trl_ext.engine.attention.spans import Reach, Spans
+from trl_ext.engine.attention.spans import Layer, Reach, Spans
 
 # A masked kernel computes its whole rectangle. Blocks of queries keep the masked-out share small.
 QUERY_BLOCK = 256
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    spans: Spans,
-    scale: float,
-    dropout: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer: Layer) -> Tensor:
     """Tensors are [tokens, heads, size]."""
-    needs_eager = bool(softcap) or sinks is not None
+    needs_eager = layer.needs_eager
     # With grouped keys, CUDA has no memory-efficient kernel that takes a mask.
     if (groups := query.shape[1] // key.shape[1]) > 1 and (needs_eager or query.device.type != "cpu"):
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     outputs = []
     for *states, mask in _blocks(query, key, value, spans, always_mask=needs_eager):
         q, k, v = (part.transpose(0, 1)[None] for part in states)
-        if needs_eager:
-            output = _eager(q, k, v, mask, scale, dropout, softcap, sinks)
-        else:
-            output = F.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
-        outputs.append(output[0].transpose(0, 1))
+        outputs.append(attend_block(q, k, v, mask, layer)[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+def attend_block(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
+    """Tensors are [batch, heads, tokens, size]. Without a mask it is causal."""
+    if layer.needs_eager:
+        return _eager(q, k, v, mask, layer)
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, layer.dropout, is_causal=mask is None, scale=layer.scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
 
 
 def _blocks(
@@ -69,22 +63,14 @@ def _mask(spans: Spans, like: Tensor) -> Tensor:
     return spans.masks[like.dtype]
 
 
-def _eager(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    dropout: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    scores = (q @ k.transpose(2, 3)).float() * scale
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
+def _eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
+    scores = (q @ k.transpose(2, 3)).float() * layer.scale
+    if layer.softcap:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
     if mask is not None:
         scores = scores + mask
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(1, -1, q.shape[2], 1)], dim=-1)
+    if layer.sinks is not None:  # one for each head, or for each query of each head
+        sinks = layer.sinks.float().reshape(q.shape[1], -1, 1)
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
     weights = scores.softmax(-1)[..., : k.shape[2]]
-    return F.dropout(weights, dropout).to(v.dtype) @ v
+    return F.dropout(weights, layer.dropout).to(v.dtype) @ v

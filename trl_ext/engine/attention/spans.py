@@ -1,5 +1,6 @@
 """The index logic that both attention paths share."""
 
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -27,6 +28,21 @@ class Reach:
         if self.chunk:
             return position - position % self.chunk
         return max(0, position - self.window + 1) if self.window else 0
+
+
+@dataclass(frozen=True)
+class Layer:
+    """How one layer attends."""
+
+    reach: Reach
+    scale: float
+    dropout: float = 0.0
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    @property
+    def needs_eager(self) -> bool:
+        return bool(self.softcap) or self.sinks is not None
 
 
 class Spans:

@@ -1,0 +1,229 @@
+"""From a prompt to a whole answer: one turn, or several with tools and an environment between them."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from trl_ext.data.chat import MARKER
+from trl_ext.data.encoding import Encoder
+from trl_ext.data.layouts import Row
+from trl_ext.data.messages import Message, say
+from trl_ext.data.problems import RowError
+from trl_ext.errors import InputError
+from trl_ext.generation import tools
+from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling, StopReason
+from trl_ext.generation.tools import Call, CallParser, Tool
+from trl_ext.sequences import TokenSequence
+
+PART_OF_THE_TEXT = re.compile("think|thought|tool_call", re.IGNORECASE)  # special tokens that rewards must see
+NOT_TOOLS = ("reset", "step", "get_reward")
+
+
+def seed_from(*keys: int) -> int:
+    return int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1, np.uint64)[0] >> 1)
+
+
+@dataclass
+class Episode:
+    fields: Row  # the data's row, with its `prompt`
+    prompt_tokens: list[int]
+    seed: int = 0
+    tokens: list[int] = field(default_factory=list)  # all after the prompt
+    sampled: list[bool] = field(default_factory=list)  # which of those the model wrote
+    logps: list[float] = field(default_factory=list)  # the generator's, for the sampled ones
+    messages: list[Message] = field(default_factory=list)
+    stop_reason: StopReason = "stop"
+    tool_calls: int = 0
+    tool_failures: int = 0
+    environment: Any = None
+    environment_reward: float | None = None
+
+    @property
+    def completion(self) -> str | list[Message]:
+        return self.messages if isinstance(self.fields["prompt"], list) else self.messages[0]["content"]
+
+    @property
+    def sequence(self) -> TokenSequence:
+        return TokenSequence.of(self.prompt_tokens + self.tokens, [False] * len(self.prompt_tokens) + self.sampled)
+
+
+@dataclass(frozen=True)
+class Limits:
+    tokens: int  # after the prompt, over all turns
+    context: int | None  # with the prompt
+    replies: int | None  # how often tools or the environment may answer
+    seconds: float  # for each of their calls
+    reply_length: int  # in characters
+
+
+@dataclass
+class Player:
+    """Plays episodes. Sampled tokens are kept as they are, and only replies are tokenised."""
+
+    encoder: Encoder
+    limits: Limits
+    tools: list[Tool] = field(default_factory=list)
+    environment_factory: Callable[[Row], Any] | None = None
+
+    def play(self, episodes: list[Episode], generator: Generator, sampling: Sampling) -> list[Episode]:
+        if self.environment_factory:
+            self._reset(episodes, self.environment_factory)
+        going, turn = episodes, 0
+        while going:
+            prompts = [Prompt((*it.prompt_tokens, *it.tokens), seed_from(it.seed, turn), self.room(it)) for it in going]
+            for episode, completion in zip(going, generator.generate(prompts, sampling), strict=True):
+                self.add_turn(episode, completion, sampling)
+            may_reply = self.limits.replies is None or turn < self.limits.replies
+            started = [(it, self._start_replies(it, may_reply)) for it in going if it.stop_reason == "stop"]
+            going = [it for it, finish in started if self._add_replies(it, finish(), sampling)]
+            turn += 1
+        for episode in episodes:
+            if hasattr(episode.environment, "get_reward"):
+                _add_reward(
+                    episode, _result_of(Call(episode.environment.get_reward, self.limits.seconds), "get_reward")
+                )
+        return episodes
+
+    def room(self, episode: Episode) -> int:
+        in_context = self.limits.context - len(episode.prompt_tokens) if self.limits.context else self.limits.tokens
+        return min(self.limits.tokens, in_context) - len(episode.tokens)
+
+    def add_turn(self, episode: Episode, completion: Completion, sampling: Sampling) -> None:
+        left_out = self._control_tokens | set(sampling.stop_tokens)
+        text = self.encoder.tokenizer.decode([token for token in completion.tokens if token not in left_out])
+        message = say("assistant", text)
+        if self._tools_of(episode):
+            message = self._parse(
+                text, completion.tokens, episode.prompt_tokens + episode.tokens, episode.fields["tools"]
+            )
+        episode.messages.append(message)
+        episode.tokens += completion.tokens
+        episode.sampled += [True] * len(completion.tokens)
+        episode.logps += completion.logps
+        episode.stop_reason = completion.stop_reason
+
+    @cached_property
+    def _parse(self) -> CallParser:
+        return CallParser(self.encoder.tokenizer)
+
+    @cached_property
+    def _control_tokens(self) -> set[int]:
+        added = self.encoder.tokenizer.added_tokens_decoder.items()
+        return {number for number, token in added if token.special and not PART_OF_THE_TEXT.search(token.content)}
+
+    def _tools_of(self, episode: Episode) -> dict[str, Tool]:
+        methods = inspect.getmembers(type(episode.environment), inspect.isfunction)
+        own = {
+            name: getattr(episode.environment, name) for name, _ in methods if name[0] != "_" and name not in NOT_TOOLS
+        }
+        return {tool.__name__: tool for tool in self.tools} | own
+
+    def _reset(self, episodes: list[Episode], factory: Callable[[Row], Any]) -> None:
+        """What `reset` returns is added to the prompt's last message."""
+        for episode in episodes:
+            episode.environment = factory(episode.fields)
+            if not hasattr(episode.environment, "reset"):
+                raise InputError("An environment needs a `reset` method, which is given the row's columns.")
+        calls = [Call(partial(it.environment.reset, **it.fields), self.limits.seconds) for it in episodes]
+        for episode, call in zip(episodes, calls, strict=True):
+            *earlier, last = episode.fields["prompt"]
+            prompt = [*earlier, last | {"content": f"{last['content']}{_result_of(call, 'reset') or ''}"}]
+            schemas = [tools.schema_of(tool) for tool in self._tools_of(episode).values()]
+            episode.fields = episode.fields | {"prompt": prompt} | ({"tools": schemas} if schemas else {})
+            episode.prompt_tokens = self.encoder.prompt_tokens(episode.fields)
+            check_tools_are_shown(self.encoder.tokenizer.decode(episode.prompt_tokens), schemas)
+            if self.room(episode) < 1:
+                raise InputError("What the environment's `reset` returned fills the model's context. Shorten it.")
+
+    def _start_replies(self, episode: Episode, may_reply: bool) -> Callable[[], list[Message]]:
+        """Returns a function that waits for the replies to the last turn. With none, the episode ends."""
+        message, limits = episode.messages[-1], self.limits
+        if calls := message.get("tool_calls"):
+            running = [
+                (call, tools.start(call, self._tools_of(episode), limits.seconds)) for call in calls if may_reply
+            ]
+            return lambda: [self._tool_reply(episode, *pair) for pair in running]
+        if not hasattr(episode.environment, "step"):
+            return list
+        step = Call(partial(episode.environment.step, message["content"]), limits.seconds)
+
+        def observe() -> list[Message]:
+            result = _result_of(step, "step")
+            if not (isinstance(result, tuple) and len(result) == 3):
+                raise InputError("An environment's `step` must return (observation, reward, done).")
+            observation, reward, is_done = result
+            _add_reward(episode, reward)
+            return (
+                [say("user", tools.shortened(str(observation), limits.reply_length))]
+                if may_reply and not is_done
+                else []
+            )
+
+        return observe
+
+    def _tool_reply(self, episode: Episode, call: dict[str, Any], running: Call) -> Message:
+        episode.tool_calls += 1
+        try:
+            text = str(running.result())
+        except Exception as error:  # the model may do better next time
+            episode.tool_failures += 1
+            text = f"Error: {type(error).__name__}: {error}"
+        return say("tool", tools.shortened(text, self.limits.reply_length)) | {"name": call["function"]["name"]}
+
+    def _add_replies(self, episode: Episode, replies: list[Message], sampling: Sampling) -> bool:
+        """Returns whether the model has another turn."""
+        if not replies:
+            return False
+        tokens = self._tokens_between_turns(episode, replies, sampling)
+        if len(tokens) >= self.room(episode):
+            episode.stop_reason = "length"
+            return False
+        episode.messages += replies
+        episode.tokens += tokens
+        episode.sampled += [False] * len(tokens)
+        return True
+
+    def _tokens_between_turns(self, episode: Episode, replies: list[Message], sampling: Sampling) -> list[int]:
+        """What the template writes from the end of the model's turn to the start of its next one."""
+        tokenizer, turn = self.encoder.tokenizer, say("assistant", MARKER)
+        if calls := episode.messages[-1].get("tool_calls"):  # some templates show the calls and not the content
+            turn["tool_calls"] = [
+                call | {"function": call["function"] | {"arguments": {"a": MARKER}}} for call in calls
+            ]
+        replies = [reply | {"content": self.encoder.chat.without_control_tokens(reply["content"])} for reply in replies]
+        try:
+            text = self.encoder.chat.renderer(episode.fields)([*episode.fields["prompt"], turn, *replies], True)
+        except RowError as error:
+            raise InputError(f"A reply to the model cannot be added: {error}. Set `chat_template_path`.") from None
+        tokens = tokenizer.encode(text.rpartition(MARKER)[2], add_special_tokens=False)
+        end = next((place for place, token in enumerate(tokens) if token in sampling.stop_tokens), None)
+        if end is None:
+            return tokens
+        return tokens[end + (episode.tokens[-1] in sampling.stop_tokens) :]  # a stop string leaves the turn open
+
+
+def check_tools_are_shown(prompt: str, schemas: list[dict[str, Any]]) -> None:
+    if any(schema["function"]["name"] not in prompt for schema in schemas):
+        raise InputError(
+            "The chat template does not show tools to the model. Set `chat_template_path` to one that does."
+        )
+
+
+def _result_of(call: Call, method: str) -> Any:
+    try:
+        return call.result()
+    except Exception as error:
+        raise InputError(f"The environment's `{method}` failed: {type(error).__name__}: {error}") from error
+
+
+def _add_reward(episode: Episode, reward: Any) -> None:
+    if reward is None:
+        return
+    if not (isinstance(reward, int | float | np.number) and np.isfinite(reward)):
+        raise InputError(f"An environment gave the reward {reward!r:.40}. It must be a finite number, or None.")
+    episode.environment_reward = (episode.environment_reward or 0.0) + float(reward)

@@ -1,0 +1,115 @@
+"""The options that all online methods share."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from trl_ext.errors import InputError
+from trl_ext.generation.vllm.options import VLLMOptions
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, SHARE, needless, option, refused
+from trl_ext.trainers.config import BaseConfig
+
+OWN_BATCHES = "Local generation shares prompts and drops finished rows already."
+OWN_SAMPLER = "Use `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty` and `stop_strings`."
+IN_THE_RUN_FOLDER = "Samples go to completions.jsonl in `output_dir`."
+
+
+@dataclass
+class OnlineConfig(VLLMOptions, BaseConfig):
+    """As in TRL's GRPO, batch sizes count completions."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*BaseConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]
+
+    learning_rate: float = option(1e-6, "The peak learning rate.")
+    reward_funcs: list[str] | None = option(None, "Built-in rewards, reward models, or file.py:function.")
+    reward_model_name_or_path: str | None = option(None, "A reward model, which comes before `reward_funcs`.")
+    reward_weights: list[float] | None = option(None, "The weight of each reward in their sum.")
+    reward_timeout: float | None = option(600.0, "Seconds that a reward may take for a batch.", POSITIVE)
+
+    num_generations: int = option(8, "Completions for each prompt.", POSITIVE)
+    num_generations_eval: int | None = option(None, "The same in evaluation. None follows training.", POSITIVE)
+    generation_batch_size: int | None = option(None, "Completions in a round. None is one step's.", POSITIVE)
+    steps_per_generation: int | None = option(None, "The same, in micro-batches.", POSITIVE)
+    num_iterations: int = option(1, "Passes over each round.", POSITIVE)
+    shuffle_dataset: bool = option(True, "Shuffle the prompts each epoch.")
+    dynamic_sampling: bool = option(False, "Replace groups whose rewards are all equal with new prompts (DAPO).")
+    dynamic_sampling_reward: str | None = option(None, "The reward that must vary. None takes their sum.")
+    max_sampling_batches: int = option(10, "The most batches of prompts that dynamic sampling tries.", POSITIVE)
+
+    max_completion_length: int = option(512, "The most tokens after the prompt, over all turns.", POSITIVE)
+    max_length: int | None = option(None, "The most tokens with the prompt. None takes the model's context.")
+    temperature: float = option(1.0, "The logits are divided by this.", POSITIVE)
+    top_p: float = option(
+        1.0, "Draw from the likeliest tokens that reach this mass.", (lambda p: 0 < p <= 1, "in (0, 1]")
+    )
+    top_k: int = option(0, "Draw from this many tokens. 0 is all.", NOT_NEGATIVE)
+    min_p: float | None = option(None, "Draw from tokens at least this share as likely as the first.", SHARE)
+    repetition_penalty: float = option(1.0, "Above 1, tokens seen before are less likely.", POSITIVE)
+    stop_strings: list[str] | None = option(None, "Texts that end a turn, besides the model's end tokens.")
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Passed to the chat template.")
+    max_generation_rows: int = option(256, "The most rows in a local batch. Lower it to save memory.", POSITIVE)
+
+    tools: list[str] | None = option(None, "Functions that the model may call, as file.py:function.")
+    environment_factory: str | None = option(None, "What makes an environment, as file.py:name.")
+    max_tool_calling_iterations: int | None = option(None, "How often tools or the environment may reply.", POSITIVE)
+    tool_timeout: float = option(60.0, "Seconds for each call of a tool or the environment.", POSITIVE)
+    max_tool_reply_length: int = option(4000, "Longer replies lose their middle. In characters.", POSITIVE)
+
+    log_completions: bool = option(False, "Write all completions to completions.jsonl, not one group a round.")
+    num_completions_to_print: int | None = option(None, "Also show this many of each round.", NOT_NEGATIVE)
+
+    remove_unused_columns: bool = needless(False, "rewards are given every column")
+    truncation_mode: str = refused("keep_start", "A prompt is never cut.")
+    generation_kwargs: dict[str, Any] | str | None = refused(None, OWN_SAMPLER)
+    cache_implementation: str | None = refused(None, OWN_BATCHES)
+    use_transformers_continuous_batching: bool = refused(False, OWN_BATCHES)
+    transformers_continuous_batching_config: dict[str, Any] | str | None = refused(None, OWN_BATCHES)
+    use_transformers_paged: bool = refused(False, OWN_BATCHES)
+    ds3_gather_for_generation: bool = refused(True, "For a model that one device cannot hold, use a vLLM server.")
+    cast_lm_head_to_fp32: bool = refused(False, "The drawn token's logit is always computed in float32.")
+    log_multimodal: bool = refused(True, "Only text is supported.")
+    log_unique_prompts: bool = refused(False, IN_THE_RUN_FOLDER)
+    log_completions_hub_repo: str | None = refused(None, IN_THE_RUN_FOLDER)
+
+    def validate(self) -> None:
+        super().validate()
+        self.validate_vllm()
+        if not self.shuffle_dataset:
+            self.train_sampling_strategy = "sequential"
+        for name in ("reward_funcs", "stop_strings", "tools"):
+            if isinstance(getattr(self, name), str):
+                setattr(self, name, [getattr(self, name)])
+        for name in ("num_generations", "max_completion_length"):
+            self.require(name, getattr(self, name) is not None, "set")
+        self.require("stop_strings", all(self.stop_strings or ()), "texts that are not empty")
+        self.require("chat_template_kwargs", not isinstance(self.chat_template_kwargs, str), "a JSON object")
+        if self.steps_per_generation and self.generation_batch_size not in (None, self._micro_batches):
+            raise InputError("Give either `generation_batch_size` or `steps_per_generation`.")
+        asked, step = self.generation_batch_size or self._micro_batches, self.rows_per_step
+        if asked and asked % step and step % asked:
+            raise InputError(f"A round has {asked} completions and a step {step}. Make one a multiple of the other.")
+        if self.rows_per_round % self.num_generations:
+            raise InputError(
+                f"A round has {self.rows_per_round} completions, which is no multiple of `num_generations` "
+                f"({self.num_generations}). Change the batch size, its accumulation or `generation_batch_size`."
+            )
+        if self.dynamic_sampling:
+            self.require("num_generations", self.num_generations > 1, "at least 2 for `dynamic_sampling`")
+        self.refuse_idle(not self.dynamic_sampling, "dynamic_sampling_reward", "max_sampling_batches")
+        self.refuse_idle(self.use_vllm, "max_generation_rows")
+
+    @property
+    def rows_per_round(self) -> int:
+        """Two rounds in one step would have the same weights, so they are one."""
+        return max(self.generation_batch_size or self._micro_batches, self.rows_per_step)
+
+    @property
+    def steps_per_pass(self) -> int:
+        return self.rows_per_round // self.rows_per_step
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.steps_per_pass * self.num_iterations
+
+    @property
+    def _micro_batches(self) -> int:
+        return (self.steps_per_generation or 0) * self.per_device_train_batch_size * self.world_size

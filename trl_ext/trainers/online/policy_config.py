@@ -1,0 +1,195 @@
+"""The options of policy-gradient methods, and the objectives that they select."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from trl_ext.errors import InputError, did_you_mean
+from trl_ext.objectives import advantages, corrections, policy
+from trl_ext.objectives.samples import AGGREGATIONS
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, SHARE, one_of, option, refused
+from trl_ext.trainers.online.config import OnlineConfig
+from trl_ext.trainers.referenced import ReferenceConfig
+
+# Each `loss_type` is a loss and the aggregation that goes with it. The first five are TRL's names for `ppo_clip`.
+LOSS_TYPES = {
+    "dapo": ("ppo_clip", "token_mean"),
+    "bnpo": ("ppo_clip", "token_mean"),
+    "grpo": ("ppo_clip", "seq_mean_token_mean"),
+    "dr_grpo": ("ppo_clip", "seq_mean_token_sum_norm"),
+    "luspo": ("ppo_clip", "seq_mean_token_sum"),
+    **{name: (name, "token_mean") for name in policy.LOSSES},
+    **{name: (name, "seq_mean_token_mean") for name in ("gspo", "sapo", "gmpo", "sequence_clip")},
+}
+# The fields that fill the parameters of losses.
+LOSS_FIELDS = {
+    "clip_low": "epsilon",
+    "clip_high": "epsilon_high",
+    "dual_clip": "delta",
+    "tau_pos": "sapo_temperature_pos",
+    "tau_neg": "sapo_temperature_neg",
+    **{name: f"vespo_{name}" for name in ("k_pos", "lambda_pos", "k_neg", "lambda_neg")},
+}
+ADVANTAGE_FIELDS = {"scale": "scale_rewards", "gamma": "gamma", "lam": "lam"}
+WITHOUT_GROUPS = ("gae", "reinforce_pp", "remax")
+CORRECTIONS = [f"{level}_{mode}" for level in ("token", "sequence") for mode in ("truncate", "mask")]
+CORRECTION_FIELDS = [f"vllm_importance_sampling_{name}" for name in ("mode", "clip_min", "clip_max", "normalize")]
+FIXED_ENTROPY = "Use a fixed `entropy_coef`."
+
+
+@dataclass
+class PolicyConfig(OnlineConfig, ReferenceConfig):
+    _VALID_DICT_FIELDS: ClassVar = [*OnlineConfig._VALID_DICT_FIELDS, "loss_kwargs", "advantage_kwargs"]
+
+    loss_type: str = option("dapo", f"One of {', '.join(LOSS_TYPES)}.")
+    loss_aggregation: str | None = option(
+        None, f"One of {', '.join(AGGREGATIONS)}. None takes the loss's own.", one_of(*AGGREGATIONS)
+    )
+    loss_kwargs: dict[str, Any] | str | None = option(None, "Parameters of the loss that have no option.")
+    epsilon: float = option(0.2, "How far a ratio may fall below 1.", POSITIVE)
+    epsilon_high: float | None = option(None, "How far it may rise. For cispo, the largest ratio (5).", POSITIVE)
+    delta: float | None = option(None, "The largest ratio where the advantage is negative (dual clip).")
+    importance_sampling_level: str = option(
+        "token", "A ratio for each token, or sequence.", one_of("token", "sequence")
+    )
+    sapo_temperature_pos: float = option(1.0, "SAPO's tau for positive advantages.", POSITIVE)
+    sapo_temperature_neg: float = option(1.05, "SAPO's tau for negative advantages.", POSITIVE)
+    vespo_k_pos: float = option(2.0, "VESPO's power for positive advantages.", NOT_NEGATIVE)
+    vespo_lambda_pos: float = option(3.0, "VESPO's decay for positive advantages.", POSITIVE)
+    vespo_k_neg: float = option(3.0, "VESPO's power for negative advantages.", NOT_NEGATIVE)
+    vespo_lambda_neg: float = option(2.0, "VESPO's decay for negative advantages.", POSITIVE)
+    mask_truncated_completions: bool = option(False, "Leave completions that were cut short out of the loss.")
+    off_policy_mask_threshold: float | None = option(
+        None, "Drop bad completions that have drifted this far.", NOT_NEGATIVE
+    )
+    top_entropy_quantile: float = option(1.0, "Train on this share of the tokens, by entropy.", SHARE)
+    entropy_coef: float = option(0.0, "The weight of an entropy bonus.", NOT_NEGATIVE)
+
+    advantage_estimator: str = option("grpo", f"One of {', '.join(advantages.ESTIMATORS)}.")
+    advantage_kwargs: dict[str, Any] | str | None = option(None, "Parameters of the estimator that have no option.")
+    scale_rewards: str | bool = option("group", "Divide by the spread of the group, the batch, or none.")
+    multi_objective_aggregation: str = option(
+        "sum_then_normalize",
+        "normalize_then_sum is the gdpo estimator.",
+        one_of("sum_then_normalize", "normalize_then_sum"),
+    )
+    gamma: float = option(1.0, "The discount of gae and reinforce_pp.", SHARE)
+    lam: float = option(0.95, "GAE's lambda.", SHARE)
+    normalize_advantages: bool = option(False, "Standardise the completions' advantages over the round.")
+    reward_clip_range: list[float] | None = option(None, "The lowest and highest reward.")
+    overlong_buffer: int | None = option(
+        None, "Penalise the last this many tokens before the limit. 0 is off.", NOT_NEGATIVE
+    )
+    overlong_penalty: float = option(1.0, "That penalty, at the limit.", POSITIVE)
+
+    beta: float = option(0.0, "The weight of the KL from the reference. At 0 there is no reference.", NOT_NEGATIVE)
+    kl_in_reward: bool = option(False, "Take the KL off each token's reward, instead of adding it to the loss.")
+    kl_estimator: str | None = option(
+        None, "k1, abs, k2, k3 or k3+. None is k1 in the reward, and k3 in the loss.", one_of(*policy.KL_ESTIMATORS)
+    )
+    use_bias_correction_kl: bool = option(True, "Weight the KL in the loss by the ratio.")
+
+    vllm_importance_sampling_correction: bool = option(True, "Weight by our probability over vLLM's.")
+    vllm_importance_sampling_mode: str = option(
+        "sequence_mask", f"One of {', '.join(CORRECTIONS)}.", one_of(*CORRECTIONS)
+    )
+    vllm_importance_sampling_clip_min: float | None = option(None, "The lowest such weight.", NOT_NEGATIVE)
+    vllm_importance_sampling_clip_max: float | None = option(3.0, "The highest such weight.", POSITIVE)
+    vllm_importance_sampling_normalize: bool = option(False, "Divide those weights by their mean in the step.")
+    rollout_rejection: str | None = option(
+        None, "Leave out tokens on which the generator disagrees, as by token_k1.", one_of(*corrections.CRITERIA)
+    )
+    rollout_rejection_low: float | None = option(None, "Its lower bound, for k1.", POSITIVE)
+    rollout_rejection_high: float | None = option(None, "Its upper bound.", POSITIVE)
+
+    vllm_importance_sampling_cap: float | None = refused(None, "Use `vllm_importance_sampling_clip_max`.")
+    use_adaptive_entropy: bool = refused(False, FIXED_ENTROPY)
+    entropy_coef_min: float = refused(0.0, FIXED_ENTROPY)
+    entropy_coef_max: float = refused(1.0, FIXED_ENTROPY)
+    entropy_coef_delta: float = refused(0.005, FIXED_ENTROPY)
+    entropy_target: float = refused(0.2, FIXED_ENTROPY)
+
+    def validate(self) -> None:
+        super().validate()
+        spellings: dict[Any, str] = {True: "group", False: "none", "True": "group", "False": "none"}
+        self.scale_rewards = spellings.get(self.scale_rewards, self.scale_rewards)
+        self.require_one_of("scale_rewards", ("group", "batch", "none"))
+        self.require_one_of("loss_type", tuple(LOSS_TYPES))
+        self.require_one_of("advantage_estimator", tuple(advantages.ESTIMATORS))
+        self.refuse_idle(self.multi_objective_aggregation == "normalize_then_sum", "advantage_estimator")
+        self._check_parameters(self.loss, LOSS_FIELDS, "loss_kwargs")
+        self._check_parameters(advantages.ESTIMATORS[self.estimator], ADVANTAGE_FIELDS, "advantage_kwargs")
+        self.refuse_idle(self.loss is policy.cispo, "epsilon")
+        self.refuse_idle(self.loss.__name__ not in ("ppo_clip", "gspo", "cispo", "sapo"), "importance_sampling_level")
+        self.refuse_idle(not self.beta, "kl_in_reward", "kl_estimator")
+        self.refuse_idle(self.kl_in_reward, "use_bias_correction_kl")
+        self.refuse_idle(not self.overlong_buffer, "overlong_penalty")
+        self.refuse_idle(not self.corrects_rollouts, *CORRECTION_FIELDS)
+        self.refuse_idle(not self.rollout_rejection, "rollout_rejection_low", "rollout_rejection_high")
+        self.refuse_idle(not str(self.rollout_rejection).endswith("k1"), "rollout_rejection_low")
+        self.refuse_idle(self.estimator == "gdpo", "reward_clip_range", "overlong_buffer", "kl_in_reward")
+        if self.rollout_rejection:
+            self.require("rollout_rejection_high", self.rollout_rejection_high is not None, "set")
+        highest = 1 + (self.epsilon_high or self.epsilon)
+        self.require("delta", self.delta is None or self.delta >= highest, f"at least {highest:g}")
+        bounds = self.reward_clip_range
+        self.require(
+            "reward_clip_range", not bounds or (len(bounds) == 2 and bounds[0] < bounds[1]), "a low and a high"
+        )
+        is_short = (self.overlong_buffer or 0) <= self.max_completion_length
+        self.require("overlong_buffer", is_short, "at most `max_completion_length`")
+        is_enough = self.num_generations > 1 or self.estimator in WITHOUT_GROUPS
+        self.require("num_generations", is_enough, f"at least 2, as {self.estimator} compares a prompt's completions")
+
+    @property
+    def loss(self) -> Callable[..., Any]:
+        return policy.LOSSES[LOSS_TYPES[self.loss_type][0]]
+
+    @property
+    def aggregation(self) -> str:
+        return self.loss_aggregation or LOSS_TYPES[self.loss_type][1]
+
+    @property
+    def estimator(self) -> str:
+        return "gdpo" if self.multi_objective_aggregation == "normalize_then_sum" else self.advantage_estimator
+
+    @property
+    def corrects_rollouts(self) -> bool:
+        return self.use_vllm and self.vllm_importance_sampling_correction
+
+    def loss_options(self) -> dict[str, Any]:
+        options = self._options_for(self.loss, LOSS_FIELDS)
+        if self.loss is policy.cispo:
+            options = {"clip_low": None, "clip_high": (self.epsilon_high or 5.0) - 1}
+        elif "clip_high" in options:
+            options["clip_high"] = self.epsilon_high or self.epsilon
+        return options | dict(self.loss_kwargs or {})  # type: ignore[arg-type]
+
+    def advantage_options(self) -> dict[str, Any]:
+        options = self._options_for(advantages.ESTIMATORS[self.estimator], ADVANTAGE_FIELDS)
+        return options | dict(self.advantage_kwargs or {})  # type: ignore[arg-type]
+
+    def _options_for(self, function: Callable[..., Any], names: dict[str, str]) -> dict[str, Any]:
+        return {
+            name: getattr(self, field)
+            for name, field in names.items()
+            if name in inspect.signature(function).parameters
+        }
+
+    def _check_parameters(self, function: Callable[..., Any], names: dict[str, str], extra: str) -> None:
+        _, *parameters = (
+            name for name in inspect.signature(function).parameters if name not in ("generator", "weights")
+        )
+        self.refuse_idle(True, *(field for name, field in names.items() if name not in parameters))
+        self.require(extra, not isinstance(getattr(self, extra), str), "a JSON object")
+        for name, value in (getattr(self, extra) or {}).items():
+            if name not in parameters:
+                raise InputError(
+                    f"`{extra}` has `{name}`, which {function.__name__} lacks.{did_you_mean(name, parameters)}"
+                )
+            choices = {"whiten_level": ("sequence", "token"), "scale": ("group", "batch", "none")}.get(name)
+            if value not in choices if choices else not isinstance(value, int | float | None):
+                raise InputError(
+                    f"In `{extra}`, `{name}` must be {' or '.join(choices or ['a number'])}, not {value!r}."
+                )

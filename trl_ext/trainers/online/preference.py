@@ -1,0 +1,94 @@
+"""Pair losses on answers that the model generates."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trl_ext.errors import InputError
+from trl_ext.options import option, preset
+from trl_ext.sequences import Example, TokenSequence
+from trl_ext.trainers.dpo import DPOConfig, DPOTrainer
+from trl_ext.trainers.online.config import OnlineConfig
+from trl_ext.trainers.online.loop import OnlineTrainer
+from trl_ext.trainers.online.reports import varies
+from trl_ext.trainers.online.rollouts import Group
+
+__all__ = ["OnlineDPOConfig", "OnlineDPOTrainer", "SPINConfig", "SPINTrainer"]
+
+
+@dataclass
+class OnlineDPOConfig(OnlineConfig, DPOConfig):
+    """The options of `OnlineDPOTrainer`."""
+
+    num_generations: int = preset(OnlineConfig, "num_generations", 2)
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("num_generations", self.num_generations > 1, "at least 2, to make a pair")
+
+
+class OnlineDPOTrainer(OnlineTrainer, DPOTrainer):
+    """Prefers each prompt's best completion to its worst, under any `loss_type` of `DPOTrainer`."""
+
+    config_class = OnlineDPOConfig
+
+    def examples_from(self, groups: list[Group]) -> list[Example]:
+        ranked = [group for group in groups if varies(group.rewards)]
+        self.means.add({"frac_skipped": torch.arange(len(groups)) >= len(ranked)})
+        return [
+            Example(
+                tuple(group.episodes[pick(group.rewards)].sequence for pick in (np.nanargmax, np.nanargmin)),
+                group.example.row,
+            )
+            for group in ranked
+        ]
+
+
+@dataclass
+class SPINConfig(OnlineConfig, DPOConfig):
+    """The options of `SPINTrainer`."""
+
+    num_generations: int = preset(OnlineConfig, "num_generations", 1)
+    sync_ref_model: bool = preset(DPOConfig, "sync_ref_model", True)
+    ref_model_mixup_alpha: float = preset(DPOConfig, "ref_model_mixup_alpha", 1.0)
+    ref_model_sync_steps: int | None = option(None, "Steps until the opponent catches up. None is an epoch.")  # type: ignore[assignment]
+
+    def validate(self) -> None:
+        super().validate()
+        self.refuse_idle(True, "dynamic_sampling")
+
+
+class SPINTrainer(OnlineTrainer, DPOTrainer):
+    """Prefers the data's answer to one from the model of the previous epoch, which is also the reference."""
+
+    config_class = SPINConfig
+    task = "scored"
+    needs_rewards = False
+
+    def setup(self) -> None:
+        super().setup()
+        if not self.uses_reference or self._tools or self._factory:
+            raise InputError("SPIN needs a `loss_type` with a reference, and takes no tools or environment.")
+        self.args.ref_model_sync_steps = self.args.ref_model_sync_steps or self.steps_per_epoch
+        self.args.require("ref_model_sync_steps", self.args.ref_model_sync_steps is not None, "set for a stream")
+
+    def sampling_model(self) -> AbstractContextManager[Any]:
+        return self.reference_model()
+
+    def examples_from(self, groups: list[Group]) -> list[Example]:
+        pairs = [
+            Example((self._as_sampled(group.example.sequences[0]), episode.sequence), group.example.row)
+            for group in groups
+            for episode in group.episodes
+        ]
+        is_equal = [np.array_equal(pair.sequences[0].tokens, pair.sequences[1].tokens) for pair in pairs]
+        self.means.add({"frac_skipped": torch.tensor(is_equal)})
+        return [pair for pair, equal in zip(pairs, is_equal, strict=True) if not equal]
+
+    def _as_sampled(self, answer: TokenSequence) -> TokenSequence:
+        """Without what a template writes after the end of the turn, which no sample has."""
+        ends = np.flatnonzero(np.isin(answer.tokens, self.sampling.stop_tokens) & answer.scored)
+        return answer[: ends[-1] + 1] if len(ends) else answer

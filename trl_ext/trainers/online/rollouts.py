@@ -1,0 +1,198 @@
+"""Generate for a batch of prompts on all processes, and score what comes out."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+
+from trl_ext.errors import InputError
+from trl_ext.generation.episodes import Episode, Player, seed_from
+from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
+from trl_ext.rewards.reward_set import RewardSet
+from trl_ext.sequences import Example
+from trl_ext.trainers.online.prompts import prompt_tokens
+
+RolloutFunction = Callable[[list[Any]], dict[str, Any]]
+
+NOT_COLUMNS = {"prompt", "completion", "completion_ids", "chat_template_kwargs", "tools"}
+ENVIRONMENT = "environment"  # the name of its reward
+
+
+@dataclass
+class Group:
+    """The episodes of one prompt."""
+
+    example: Example
+    episodes: list[Episode]
+    scores: np.ndarray  # [episodes, rewards], NaN where one does not apply
+    rewards: np.ndarray  # [episodes], the weighted sum; NaN where none applies
+    extras: list[dict[str, Any]]  # what rewards logged for each episode
+
+
+@dataclass(frozen=True)
+class Job:
+    examples: list[Example]
+    size: int  # of each group
+    seed: int
+    sampling: Sampling
+
+
+@dataclass
+class Rollouts:
+    """All processes call each method together, and all get every group.
+
+    Args:
+        serving: Opens the generator on the weights to sample from.
+        rollout_func: The user's own way to generate, in place of the player's.
+    """
+
+    args: Any
+    player: Player
+    generator: Generator
+    serving: Callable[[], AbstractContextManager[None]]
+    rewards: RewardSet
+    rollout_func: RolloutFunction | None = None
+
+    def __post_init__(self) -> None:
+        self.names = self.rewards.names + [ENVIRONMENT] * bool(self.player.environment_factory)
+        weights = self.args.reward_weights or [1.0] * len(self.rewards.names)
+        if len(weights) != len(self.rewards.names):
+            raise InputError(f"There are {len(self.rewards.names)} rewards and {len(weights)} `reward_weights`.")
+        self.weights = np.array([*weights, 1.0][: len(self.names)])
+        self.logged: dict[str, list[float]] = {}  # by the rewards, in the last `finish`
+        self._in_background: list[Future[list[Episode]]] = []
+
+    def start(self, job: Job, in_background: bool = False) -> Future[list[Episode]]:
+        """Play this process's share of the episodes."""
+        self.wait()
+        play, future = partial(self._play, job), Future[list[Episode]]()
+        with self.serving():
+            if in_background:
+                pool = ThreadPoolExecutor(1)
+                self._in_background.append(future := pool.submit(play))
+                pool.shutdown(wait=False)
+                return future
+            try:
+                with _seeded(seed_from(job.seed, self.args.process_index)):
+                    future.set_result(play())
+            except GenerationError as error:
+                future.set_exception(error)
+        return future
+
+    def wait(self) -> None:
+        wait(self._in_background)
+        self._in_background.clear()
+
+    def finish(self, job: Job, future: Future[list[Episode]], state: Any) -> list[Group]:
+        failure = future.exception()
+        own = [] if isinstance(failure, GenerationError) else future.result()
+        if failures := [error for error in gather_object([failure]) if error]:
+            raise failures[0]
+        episodes = gather_object([replace(episode, environment=None) for episode in own])
+        first, end = self._share(len(job.examples))
+        mine = own if self._keeps_groups_whole else episodes[first * job.size : end * job.size]
+        with _seeded(seed_from(job.seed, self.args.process_index, 1)):
+            parts = gather_object([self._score(mine, job.size, state)])
+        scores, extras = np.concatenate([part[0] for part in parts]), list(chain(*(part[1] for part in parts)))
+        self.logged = defaultdict(list)
+        for name, value in chain(*(part[2] for part in parts)):
+            self.logged[name].append(value)
+        totals = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self.weights, 1))
+        places = [slice(start, start + job.size) for start in range(0, len(episodes), job.size)]
+        return [
+            Group(example, episodes[place], scores[place], totals[place], extras[place])
+            for example, place in zip(job.examples, places, strict=True)
+        ]
+
+    @property
+    def _keeps_groups_whole(self) -> bool:
+        """An environment stays in its process, where the rewards of its group need it."""
+        return bool(self.player.environment_factory)
+
+    def _share(self, count: int) -> tuple[int, int]:
+        rank, processes = self.args.process_index, self.args.world_size
+        return count * rank // processes, count * (rank + 1) // processes
+
+    def _play(self, job: Job) -> list[Episode]:
+        episodes = [
+            Episode(example.fields or {}, prompt_tokens(example), seed_from(job.seed, example.row, place, member))
+            for place, example in enumerate(job.examples)
+            for member in range(job.size)
+        ]
+        unit = job.size if self._keeps_groups_whole else 1
+        first, end = self._share(len(episodes) // unit)
+        episodes = episodes[first * unit : end * unit]
+        if self.rollout_func and episodes:
+            return self._from_users(self.rollout_func([it.fields["prompt"] for it in episodes]), episodes, job.sampling)
+        return self.player.play(episodes, self.generator, job.sampling)
+
+    def _from_users(self, output: dict[str, Any], episodes: list[Episode], sampling: Sampling) -> list[Episode]:
+        for name in ("prompt_ids", "completion_ids"):
+            if len(output.get(name) or ()) != len(episodes) or not all(map(len, output[name])):
+                raise InputError(
+                    f"`rollout_func` must return `{name}` with tokens for each of {len(episodes)} prompts."
+                )
+        for number, episode in enumerate(episodes):
+            own = {name: values[number] if isinstance(values, list) else values for name, values in output.items()}
+            episode.prompt_tokens, tokens = list(own.pop("prompt_ids")), list(own.pop("completion_ids"))
+            sampled = [bool(flag) for flag in own.pop("env_mask", None) or [True] * len(tokens)]
+            if len(sampled) != len(tokens) or not any(sampled):
+                raise InputError("Each `env_mask` of `rollout_func` must be as long as its completion, and hold a 1.")
+            logps = [logp for logp, flag in zip(own.pop("logprobs", None) or (), sampled, strict=False) if flag]
+            completion = Completion(tokens, logps, "stop" if tokens[-1] in sampling.stop_tokens else "length")
+            self.player.add_turn(episode, completion, sampling)
+            episode.sampled, episode.fields = sampled, episode.fields | own
+        return episodes
+
+    def _score(
+        self, episodes: list[Episode], size: int, state: Any
+    ) -> tuple[np.ndarray, list[dict[str, Any]], list[tuple[str, float]]]:
+        extras: list[dict[str, Any]] = [{} for _ in episodes]
+        metrics: list[tuple[str, float]] = []
+
+        def log_extra(column: str, values: list[Any]) -> None:
+            for extra, value in zip(extras, values, strict=True):
+                extra[column] = value
+
+        names = {name for episode in episodes for name in episode.fields} - NOT_COLUMNS
+        environments = {"environments": [it.environment for it in episodes]} if self._keeps_groups_whole else {}
+        scores = self.rewards(
+            [episode.fields["prompt"] for episode in episodes],
+            [episode.completion for episode in episodes],
+            [episode.tokens for episode in episodes],
+            {name: [episode.fields.get(name) for episode in episodes] for name in sorted(names)},
+            trainer_state=state,
+            log_extra=log_extra,
+            log_metric=lambda name, value: metrics.append((name, float(value))),
+            groups=[number // size for number in range(len(episodes))],
+            stop_reasons=[episode.stop_reason for episode in episodes],
+            prompt_texts=[self.player.encoder.tokenizer.decode(episode.prompt_tokens) for episode in episodes],
+            **environments,
+        )
+        if environments:
+            scores = np.column_stack([scores, np.array([it.environment_reward for it in episodes], dtype=float)])
+        return scores, extras, metrics
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The user's functions may draw from the global generators, and must draw the same after a restart."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
