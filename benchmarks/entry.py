@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.workloads import BF16, MAX_LENGTH, MODEL, STEPS, WORKLOADS
+from transformers import TrainerCallback
+
+from benchmarks.workloads import BF16, GROUP, MAX_LENGTH, MODEL, NEW_TOKENS, STEPS, WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -21,20 +23,28 @@ class Entry:
     batch_size: int = 8
     options: dict[str, Any] = field(default_factory=dict)
     patches: dict[str, Any] = field(default_factory=dict)  # parts of the engine to switch off
-    methods: tuple[str, ...] = ("DPO", "KTO", "Reward", "SFT")
+    methods: tuple[str, ...] = ("DPO", "KTO", "Reward", "SFT", "GRPO")
 
 
 NO_CHECKPOINTING = {"activation_checkpointing": False}
+CONTINUOUS_BATCHING = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {
+        "num_blocks": 128,
+        "max_batch_tokens": 1024,
+    },  # else it takes all memory
+}
 NO_SHARING = {"trl_ext.engine.packs.shared_length": lambda *_: 0, "trl_ext.engine.tree.shared_length": lambda *_: 0}
 ALL_LOGITS = {"trl_ext.engine.engine.measure_transform": lambda *_: None}
 ENTRIES = {
     "TRL, defaults": Entry("trl"),
-    "TRL, batch 1": Entry("trl", 1, NO_CHECKPOINTING, methods=("DPO", "Reward", "SFT")),
+    "TRL, batch 1": Entry("trl", 1, NO_CHECKPOINTING, methods=("DPO", "Reward", "SFT", "GRPO")),
     "TRL, batch 2": Entry("trl", 2, NO_CHECKPOINTING, methods=("KTO",)),  # its KTO refuses batch 1
     "TRL, batch 1, reference ahead": Entry(
         "trl", 1, NO_CHECKPOINTING | {"precompute_ref_log_probs": True}, methods=("DPO",)
     ),
     "TRL, packing": Entry("trl", 1, NO_CHECKPOINTING | {"packing": True}, methods=("SFT",)),
+    "TRL, continuous batching": Entry("trl", 1, NO_CHECKPOINTING | CONTINUOUS_BATCHING, methods=("GRPO",)),
     "trl-ext, defaults": Entry("trl_ext"),
     "trl-ext, no checkpointing": Entry("trl_ext", 8, NO_CHECKPOINTING),
     "ablation: no sharing": Entry("trl_ext", 8, NO_CHECKPOINTING, NO_SHARING),
@@ -42,6 +52,30 @@ ENTRIES = {
         "trl_ext", 8, NO_CHECKPOINTING, NO_SHARING | ALL_LOGITS, ("DPO", "KTO", "SFT")
     ),
 }
+
+
+class Phases(TrainerCallback):
+    """A reward that varies. In either library it is called as generation ends, which parts a step in two."""
+
+    def __init__(self) -> None:
+        self.totals = {"generation": 0.0, "update": 0.0, "tokens": 0}
+
+    def digits(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        self._end_phase("generation")
+        self.totals["tokens"] += sum(map(len, completion_ids))
+        texts = [completion[0]["content"] for completion in completions]
+        return [(1 + sum(map(str.isdigit, text))) / (1 + len(text)) for text in texts]
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._since = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._end_phase("update")
+
+    def _end_phase(self, name: str) -> None:
+        now = time.perf_counter()
+        self.totals[name] += now - self._since
+        self._since = now
 
 
 def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_dir: str) -> dict[str, float]:
@@ -55,26 +89,31 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
         import_module("deepspeed")  # Accelerate would, inside either constructor, though neither uses it
     for target, stand_in in entry.patches.items():
         mock.patch(target, stand_in).start()
+    is_online, phases = workload.method == "GRPO", Phases()
+    lengths = (
+        {"max_completion_length": NEW_TOKENS, "num_generations": GROUP} if is_online else {"max_length": MAX_LENGTH}
+    )
+    online = {"reward_funcs": phases.digits, "callbacks": [phases]} if is_online else {}
     config = config_class(
         output_dir,
         bf16=BF16,
         use_cpu=not torch.cuda.is_available(),
-        max_length=MAX_LENGTH,
         num_train_epochs=1,
         per_device_train_batch_size=entry.batch_size,
-        gradient_accumulation_steps=workload.rows_per_step // entry.batch_size,
+        gradient_accumulation_steps=workload.rows_per_step * (GROUP if is_online else 1) // entry.batch_size,
         save_strategy="no",
-        **entry.options,
+        **lengths | entry.options,
     )
     dataset = Dataset.from_list(rows)
     start = time.perf_counter()
-    trainer = trainer_class(MODEL, args=config, train_dataset=dataset)
+    trainer = trainer_class(MODEL, args=config, train_dataset=dataset, **online)
     if entry.options.get("packing"):  # a batch now counts blocks, so the same rows need fewer for the same steps
         trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / STEPS)
     output = trainer.train()
     seconds = time.perf_counter() - start
     assert output.global_step == STEPS
-    return {"seconds": seconds, "loss": output.training_loss, "cuda_bytes": torch.cuda.max_memory_allocated()}
+    result = {"seconds": seconds, "loss": output.training_loss, "cuda_bytes": torch.cuda.max_memory_allocated()}
+    return result | (phases.totals if is_online else {})
 
 
 if __name__ == "__main__":

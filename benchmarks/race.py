@@ -72,23 +72,24 @@ def run_entry(workload: str, entry: str, rows: list[Row], memory_cap: float) -> 
         return result | {"gigabytes": (result["cuda_bytes"] or peak) / 1e9}
 
 
-def report(results: dict[str, list[Any]], flop: float, rate: float) -> None:
+def report(results: dict[str, list[Any]], flop: float | None, rate: float) -> None:
+    """Online work has no fixed `flop`, and is reported by its phases."""
     times = {entry: [run["seconds"] for run in runs] for entry, runs in results.items() if all(runs)}
     best = min((median(seconds) for entry, seconds in times.items() if ENTRIES[entry].library == "trl"), default=None)
-    print(
-        "| Entry | Seconds (range) | Against TRL's best | Peak GB | Share of matmul rate | Loss |\n" + "|---" * 6 + "|"
-    )
+    last = "Share of matmul rate | Loss" if flop else "Generation + update | Tokens sampled"
+    print(f"| Entry | Seconds (range) | Against TRL's best | Peak GB | {last} |\n" + "|---" * 6 + "|")
     for entry, runs in results.items():
         if entry not in times:
             print(f"| {entry} | over the memory cap | | | | |")
             continue
-        seconds = median(times[entry])
+        middle = {name: median(run[name] for run in runs) for name in runs[0]}
         spread = f" ({min(times[entry]):.1f} to {max(times[entry]):.1f})" if len(runs) > 1 else ""
-        print(
-            f"| {entry} | {seconds:.1f}{spread} | {f'{best / seconds:.2f}' if best else ''} "
-            f"| {max(run['gigabytes'] for run in runs):.1f} | {flop / seconds / rate:.0%} | {runs[0]['loss']:.4f} |",
-            flush=True,
-        )
+        if flop:
+            last = f"{flop / middle['seconds'] / rate:.0%} | {middle['loss']:.4f}"
+        else:
+            last = f"{middle['generation']:.1f} + {middle['update']:.1f} | {middle['tokens']:.0f}"
+        ratio, peak = f"{best / middle['seconds']:.2f}" if best else "", max(run["gigabytes"] for run in runs)
+        print(f"| {entry} | {middle['seconds']:.1f}{spread} | {ratio} | {peak:.1f} | {last} |", flush=True)
 
 
 def main(
@@ -122,7 +123,7 @@ def main(
                     runs.append(run_entry(name, entry, rows, memory_cap))
                     print(f"{name}: {entry}: {runs[-1]}", file=sys.stderr)
         print(f"\n{workload.method}, {name}\n")
-        report(results, useful_flop(rows, tokenizer, workload.method), rate)
+        report(results, None if workload.method == "GRPO" else useful_flop(rows, tokenizer, workload.method), rate)
 
 
 if __name__ == "__main__":

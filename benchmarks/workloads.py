@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ BF16 = torch.cuda.is_available() or cpu_has_bf16()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LENGTH = 1024
 STEPS = 2
+GROUP, NEW_TOKENS = 8, 128
 
 Row = dict[str, Any]
 
@@ -57,6 +59,15 @@ def instructions(path: Path) -> Iterator[Row]:
         yield {"prompt": [say("user", question)], "completion": [say("assistant", row["output"])]}
 
 
+def questions(path: Path, shots: int = 0) -> Iterator[Row]:
+    """The first rows are the worked examples before each of the others."""
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    examples = [
+        turn for row in rows[:shots] for turn in (say("user", row["question"]), say("assistant", row["answer"]))
+    ]
+    return ({"prompt": [*examples, say("user", row["question"])]} for row in rows[4:])
+
+
 @dataclass(frozen=True)
 class Workload:
     method: str
@@ -71,7 +82,7 @@ class Workload:
 
 
 def lengths(row: Row, tokenizer: Any) -> list[int]:
-    answers = [value for name, value in row.items() if name not in ("prompt", "label")]
+    answers = [value for name, value in row.items() if name not in ("prompt", "label")] or [[]]
     return [len(tokenizer.apply_chat_template(row["prompt"] + answer, return_dict=False)) for answer in answers]
 
 
@@ -81,4 +92,6 @@ WORKLOADS = {
     "labels": Workload("KTO", "gsm8k_model_solutions.jsonl", math_labels, 8),
     "reward": Workload("Reward", "gsm8k_model_solutions.jsonl", math_pairs, 8),
     "alpaca": Workload("SFT", "alpaca_en_demo.json", instructions, 32),
+    "questions": Workload("GRPO", "gsm8k_train_2000.jsonl", questions, 2),
+    "4-shot": Workload("GRPO", "gsm8k_train_2000.jsonl", partial(questions, shots=4), 2),
 }

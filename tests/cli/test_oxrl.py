@@ -77,3 +77,16 @@ def test_each_renamed_setting_is_an_option_of_its_method(setting, name):
     algorithm = max((it for it in (*METHODS, *ALIASES) if setting.startswith(f"{it}_")), key=len)
     config = getattr(trl_ext, f"{METHODS[ALIASES.get(algorithm, algorithm)].stem}Config")
     assert oxrl.translate({"train": {"alg_name": algorithm, setting: 1}}, None, options_of(config), "file") == {name: 1}
+
+
+def test_a_file_for_reinforcement_learning_trains(settings, tmp_path, caplog):
+    settings["train"] = {"alg_name": "rlhf", "total_number_of_epochs": 1, "train_steps_per_epoch": 2, "clip_high": 0.3}
+    settings["train"] |= {"kl_coeff": 0.01, "train_batch_size_per_gpu": 5}
+    settings["rollout"] = {"n_samples": 3, "max_tokens": 4, "top_k": -1, "rollout_batch_size_per_gpu": 4}
+    settings["reward"] = {"reward_func": "default_reward_func"}
+    del settings["data"]["chosen_key"]
+    run("rlhf", settings, tmp_path, "--max_steps", "2")
+    config = json.loads((tmp_path / "run" / "run.json").read_bytes())["config"]
+    want = {"num_iterations": 2, "epsilon_high": 0.3, "beta": 0.01, "num_generations": 3, "max_completion_length": 4}
+    assert {name: config[name] for name in want} == want
+    assert "4 x 3 completions" in caplog.text and "train.train_batch_size_per_gpu" in caplog.text

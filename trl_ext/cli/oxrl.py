@@ -31,6 +31,22 @@ RENAMED = {
     "data.val_files_path": "eval_dataset_name",
     "data.max_seq_len": "max_length",
 }
+ONLINE = {
+    "train.kl_coeff": "beta",
+    "train.clip_low": "epsilon",
+    "train.clip_high": "epsilon_high",
+    "train.entropy_coeff": "entropy_coef",
+    "train.train_steps_per_epoch": "num_iterations",
+    "train.loss_variant": "loss_type",
+    "reward.reward_func": "reward_funcs",
+    "reward.reward_model.model_path": "reward_model_name_or_path",
+    "train.reward_model_path": "reward_model_name_or_path",
+    "rollout.temperature": "temperature",
+    "rollout.top_p": "top_p",
+    "rollout.top_k": "top_k",
+    "rollout.max_tokens": "max_completion_length",
+    "rollout.stop": "stop_strings",
+}
 LORA = {
     "r": "lora_r",
     "lora_alpha": "lora_alpha",
@@ -48,6 +64,8 @@ OWN_SETTINGS = {
     "odpo_delta": "offset",
     "exo_epsilon": "label_smoothing",
     "bpo_balance_factor": "alpha",
+    "ppo_tau": "lam",
+    "ppo_vf_clip": "cliprange_value",
 }
 SCHEDULES = {"WarmupCosineLR": "cosine", "WarmupDecayLR": "linear", "WarmupLR": "constant_with_warmup"}
 
@@ -65,11 +83,14 @@ def translate(settings: Settings, method: str | None, options: Collection[str], 
             printable(f"{file} is for `{algorithm}`. Run `trl-ext {algorithm}`, or change its `alg_name`.")
         )
     try:
-        ours = _schedule(left) | _columns(left) | _adapter(left) | _reference(left, options)
+        ours = _rounds(left, algorithm) if "num_generations" in options else {}
+        ours |= _schedule(left) | _columns(left) | _adapter(left) | _reference(left, options)
         ours |= _method(left, algorithm, options)
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"{file} has a number of steps, `betas` or a ratio that cannot be read: {error}") from None
-    ours |= {name: left.pop(key) for key, name in RENAMED.items() if key in left and name in options}
+    ours |= {
+        name: left.pop(key) for key, name in RENAMED.items() if key in left and name in options and name not in ours
+    }
     if left.get("model.trust_remote_code") is False:
         del left["model.trust_remote_code"]
     if left:
@@ -82,6 +103,22 @@ def _flatten(settings: Settings, prefix: str = "") -> Settings:
     for key, value in settings.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def _rounds(left: Settings, algorithm: str) -> Settings:
+    """oxRL's round is the whole data set. Ours is one of its batches of prompts, with a step for each pass."""
+    # Its CISPO is given a distance from 1, and ours, like TRL's, the largest ratio.
+    skipped = ("train.clip_low",) if algorithm == "cispo" else ()
+    ours = {name: left.pop(key) for key, name in ONLINE.items() if key in left and key not in skipped}
+    if skipped and "epsilon_high" in ours:
+        ours["epsilon_high"] = 1 + float(ours["epsilon_high"])
+    if ours.get("top_k") == -1:
+        ours["top_k"] = 0
+    if ours.get("reward_funcs") == "rm_reward_func":
+        del ours["reward_funcs"]
+    samples, prompts = left.pop("rollout.n_samples", 8), left.pop("rollout.rollout_batch_size_per_gpu", 2)
+    sizes = {"num_generations": samples, "per_device_train_batch_size": samples, "gradient_accumulation_steps": prompts}
+    return ours | sizes
 
 
 def _schedule(left: Settings) -> Settings:

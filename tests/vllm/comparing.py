@@ -1,0 +1,79 @@
+"""Open a generator as a trainer would, and hold its output against transformers'."""
+
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests.text import tiny_tokenizer
+from trl_ext.generation.interface import Prompt, Sampling
+from trl_ext.generation.vllm import open_vllm
+from trl_ext.generation.vllm.options import VLLMOptions
+
+GREEDY = Sampling(temperature=0)
+# The second fills a block of vLLM's prefix cache, so that a stale cache shows.
+PROMPTS = [Prompt((5, 6, 7), 1, 8), Prompt(tuple(range(10, 210)), 2, 8)]
+
+
+@dataclass
+class Arguments(VLLMOptions):
+    output_dir: str = ""
+    process_index: int = 0
+    world_size: int = 1
+    seed: int = 0
+    bf16: bool = False
+    fp16: bool = False
+    use_cpu: bool = True
+    trust_remote_code: bool = False
+
+
+def connect(url, folder, model, sampling=GREEDY, needs_logps=True, tokenizer=None, **options):
+    """Without a `url`, vLLM is colocated."""
+    where = {"vllm_mode": "server", "vllm_server_base_url": url} if url else {}
+    args = Arguments(use_vllm=True, output_dir=str(folder), **where | options)
+    args.validate_vllm()
+    return open_vllm(args, model, tokenizer or tiny_tokenizer(), sampling, needs_logps)
+
+
+def with_lora(model, **options):
+    return get_peft_model(model, LoraConfig(**{"r": 4, "target_modules": "all-linear"} | options))
+
+
+@torch.no_grad()
+def update(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+
+
+@torch.no_grad()
+def plain_greedy(model, prompt):
+    tokens = list(prompt.tokens)
+    for _ in range(prompt.max_new_tokens):
+        tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
+    return tokens[len(prompt.tokens) :]
+
+
+@torch.no_grad()
+def plain_logps(model, prompt, tokens, temperature=1.0):
+    logits = model(torch.tensor([[*prompt.tokens, *tokens]])).logits[0, len(prompt.tokens) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+def assert_follows_updates(generator, model):
+    seen = []
+    for version in range(3):
+        update(model, version)
+        with generator.serving(model, version):
+            seen.append([completion.tokens for completion in generator.generate(PROMPTS, GREEDY)])
+        assert seen[-1] == [plain_greedy(model, prompt) for prompt in PROMPTS]
+    assert seen[0] != seen[1] != seen[2]
+
+
+def assert_logps_agree(generator, model, sampling, version=0):
+    with generator.serving(model, version):
+        completions = generator.generate(PROMPTS, sampling)
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        want = plain_logps(model, prompt, completion.tokens, sampling.temperature)
+        torch.testing.assert_close(completion.logps, want, atol=2e-3, rtol=0)

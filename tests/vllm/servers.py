@@ -1,0 +1,77 @@
+"""Start real vLLM servers on the loopback address, and make tiny models that they can serve."""
+
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.text import tiny_tokenizer
+from tests.tiny import tiny_model
+
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",
+}
+FLAGS = ["--host=127.0.0.1", "--max-model-len=256", "--max-num-seqs=32", "--max-num-batched-tokens=1024"]
+
+
+def servable(name="llama", **overrides):
+    """vLLM's kernels know no head smaller than this."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "tie_word_embeddings": True}
+    return tiny_model(name, **sizes | overrides).eval()
+
+
+def save_servable(folder, name="llama", **overrides):
+    model = servable(name, **overrides)
+    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)  # which must never apply
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+
+    def kill(self):
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # its own group, with the engine and the workers
+            self.process.wait()
+
+
+@contextmanager
+def real_server(model, *flags):
+    port = free_port()
+    module = "vllm.entrypoints.openai.api_server"
+    command = [os.environ["VLLM_PYTHON"], "-m", module, f"--model={model}", f"--port={port}", "--enforce-eager"]
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
+        process = subprocess.Popen(
+            [*command, *FLAGS, *flags], env=os.environ | ENVIRONMENT, stdout=output, stderr=output, process_group=0
+        )
+        server, deadline = Server(f"http://127.0.0.1:{port}", process), time.monotonic() + 600
+        try:
+            while b"Application startup complete" not in log.read_bytes():
+                assert process.poll() is None and time.monotonic() < deadline, "vLLM did not start"
+                time.sleep(0.5)
+            yield server
+        finally:
+            server.kill()
+            print(log.read_text(encoding="utf-8", errors="replace")[-8000:])

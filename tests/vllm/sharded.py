@@ -1,0 +1,41 @@
+"""Run by two processes: weights that ZeRO-3 has split reach the server whole."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+sys.path[0] = str(Path(__file__).parents[2])
+
+from tests.vllm.comparing import GREEDY, PROMPTS, connect, plain_greedy, update, with_lora
+from trl_ext.generation.interface import GenerationError
+
+
+def main(url, checkpoint, folder):
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")
+    place = {"process_index": dist.get_rank(), "world_size": 2}
+    for prepare in (lambda model: model, with_lora):
+        model = prepare(AutoModelForCausalLM.from_pretrained(checkpoint))
+        for parameter in model.parameters():
+            dist.broadcast(parameter.data, 0)
+        update(model, 1)
+        prompt = PROMPTS[dist.get_rank()]
+        want = plain_greedy(model, prompt)
+        deepspeed.zero.Init(module=model, config_dict_or_path={"train_micro_batch_size_per_gpu": 1}, dtype=model.dtype)
+        assert not any(parameter.numel() for parameter in model.parameters())
+        generator = connect(url, folder, model, **place)
+        with generator.serving(model, 0):
+            assert generator.generate([prompt], GREEDY)[0].tokens == want
+
+    unwritable = connect(url, folder, model, vllm_weights_dir=str(Path(checkpoint) / "config.json"), **place)
+    with pytest.raises(GenerationError, match="NotADirectoryError"), unwritable.serving(model, 0):
+        pass
+    print("passed")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
