@@ -23,9 +23,9 @@ SETTINGS = {
     "bf16": False,
 }
 ONLINE = [method.stem for method in METHODS.values() if method.module.startswith("online")]
-KINDS = dict.fromkeys(ONLINE, "chat_prompt") | {
+KINDS = {"SFT": "chat_completion", "DPO": "chat_pair"}
+OTHER_KINDS = dict.fromkeys(ONLINE, "chat_prompt") | {
     "SPIN": "chat_completion",
-    "SFT": "chat_completion",
     "KD": "chat_completion",
     "RFT": "chat_scored",
     "CPT": "text",
@@ -56,7 +56,7 @@ def colours(texts):
 
 
 def kind_for(method):
-    return KINDS.get(method, "chat_pair")
+    return (KINDS | OTHER_KINDS).get(method, "chat_pair")
 
 
 def build(method, folder, rows=None, model=None, library=trl_ext, tokenizer=None, **options):

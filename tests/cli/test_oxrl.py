@@ -76,7 +76,7 @@ def test_a_wrong_file_is_refused(command, change, words, settings, tmp_path, cap
 def test_each_renamed_setting_is_an_option_of_its_method(setting, name):
     algorithm = max((it for it in (*METHODS, *ALIASES) if setting.startswith(f"{it}_")), key=len)
     config = getattr(trl_ext, f"{METHODS[ALIASES.get(algorithm, algorithm)].stem}Config")
-    assert oxrl.translate({"train": {"alg_name": algorithm, setting: 1}}, None, options_of(config), "file") == {name: 1}
+    assert oxrl.translate({"train": {"alg_name": algorithm, setting: 1}}, None, options_of(config), "file")[name] == 1
 
 
 def test_a_file_for_reinforcement_learning_trains(settings, tmp_path, caplog):

@@ -89,8 +89,8 @@ def run(case, model, folder, processes, backend=None):
 
 
 if __name__ == "__main__":
-    backend, model, folder = sys.argv[1:]
+    backend, model, folder, *cases = sys.argv[1:]
     engine.LOGITS_PER_CHUNK = 4000  # several chunks, so that their number would differ between the processes
-    for case in CASES:
+    for case in cases or CASES:
         run(case, model, f"{folder}/{case}", 2, backend)
     torch.distributed.destroy_process_group()

@@ -22,7 +22,7 @@ def trained_adapter(**options):
 
 
 def reference_logps(trainer, rows):
-    return trainer.make_step(list(trainer.prepare_data(rows, "rows")), 8).reference
+    return trainer.make_step(list(trainer.prepare_data(rows, "rows")), 8).per_token["reference"]
 
 
 def plain(trainer, model, rows):

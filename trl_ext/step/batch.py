@@ -84,12 +84,12 @@ class Step:
         return {"examples": examples, "per_token": self.per_token}
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Step":
+    def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "Step":
         examples = [
             Example(tuple(TokenSequence.of(*pair) for pair in it["sequences"]), it["row"], source=it["source"])
             for it in plain["examples"]
         ]
-        return cls(examples, plain["per_token"])
+        return cls(examples, {name: values.to(device) for name, values in plain["per_token"].items()})
 
     def _per_token_of(self, numbers: list[int]) -> dict[str, Tensor]:
         return {name: self.pick(values, numbers) for name, values in self.per_token.items()}

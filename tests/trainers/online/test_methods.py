@@ -1,12 +1,10 @@
 """What holds for every online method."""
 
-from statistics import fmean
-
 import pytest
 import torch
 
-from tests.text import assistant, make_rows
-from tests.tiny import tiny_model
+from tests.text import assistant, make_rows, tiny_tokenizer
+from tests.tiny import VOCABULARY, tiny_model
 from tests.training import ONLINE, StopAt, assert_same_update, build, kind_for, logged, trained, weights
 from trl_ext.objectives.advantages import ESTIMATORS
 from trl_ext.objectives.policy import LOSSES
@@ -22,25 +20,25 @@ VARIANTS = [(stem, {}) for stem in ONLINE] + [
 @pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("stem", ONLINE)
 def test_it_learns(stem, seed, tmp_path):
-    rows = [row | {"completion": [assistant("yes")]} for row in make_rows("chat_prompt", 2)] * 16
-    settings = {"optim": "adamw_torch", "learning_rate": 0.02, "per_device_train_batch_size": 32, "max_steps": 8}
+    """The task is the first token. Its chance of being right comes from a plain forward pass, without noise."""
+    (row,), tokenizer = make_rows("chat_prompt", 1), tiny_tokenizer()
+    prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_tensors="pt")
+    right = tokenizer.encode("yes")[:1] if stem == "SPIN" else list(range(VOCABULARY // 2))
+    settings = {"optim": "adamw_torch", "learning_rate": 0.02, "per_device_train_batch_size": 48, "max_steps": 10}
     own = {
         "PPO": {"num_iterations": 1},
+        "ReMax": {"max_steps": 20},
+        "OnlineDPO": {"max_steps": 20},
         "DAPO": {"overlong_buffer": 0},
-        "SPIN": {
-            "reward_funcs": lambda completion_ids, **_: [tokens[0] == first for tokens in completion_ids],
-            "max_steps": 16,
-            "ref_model_sync_steps": 4,
-            "loss_type": ["sigmoid", "sft"],
-        },
+        "SPIN": {"max_steps": 16, "ref_model_sync_steps": 4, "loss_type": ["sigmoid", "sft"]},
     }.get(stem, {})
-    trainer = build(stem, tmp_path, rows, tiny_model(num_hidden_layers=1), seed=seed, **QUICK | settings | own)
-    first = trainer.processing_class.encode("yes")[0]
-    trainer.train()
+    model, options = tiny_model(num_hidden_layers=1), QUICK | settings | {"max_completion_length": 1} | own
+    before = model(**prompt).logits[0, -1].softmax(0)[right].sum()
+    trainer = trained(stem, tmp_path, [row | {"completion": [assistant("yes")]}] * 48, model, seed=seed, **options)
     if stem == "OnlineKD":
         assert logged(trainer, "divergence")[-1] < 0.7 * logged(trainer, "divergence")[0]
     else:
-        assert fmean(logged(trainer, "reward")[-2:]) > logged(trainer, "reward")[0] + 0.15
+        assert model(**prompt).logits[0, -1].softmax(0)[right].sum() > before + 0.15
 
 
 @pytest.mark.parametrize(("stem", "options"), VARIANTS)
@@ -57,3 +55,9 @@ def test_neither_the_split_nor_a_restart_in_mid_round_matters(stem, options, tmp
     assert torch.equal(weights(run("resumed", resume_from_checkpoint=True).model), weights(whole.model))
     samples = [(tmp_path / folder / "completions.jsonl").read_bytes() for folder in ("whole", "resumed")]
     assert samples[0] == samples[1] != b""
+
+
+def test_the_held_out_reward_does_not_depend_on_the_batch_size(tmp_path):
+    rows = make_rows("chat_prompt", 5, seed=1)
+    one, other = (build("GRPO", tmp_path, eval_dataset=rows, per_device_eval_batch_size=n).evaluate() for n in (2, 8))
+    assert one["eval_reward"] == pytest.approx(other["eval_reward"])

@@ -256,4 +256,6 @@ class OnlineTrainer(SamplingTrainer):
         self._loop = _Loop(loop.get("batches_drawn", 0), position=loop.get("position") or 0)
         self.weights_have_changed()
         if checkpoint and loop.get("position") is not None:
-            self._loop.round = Step.from_plain(torch.load(checkpoint / ROUND_FILE, self.args.device, weights_only=True))
+            self._loop.round = Step.from_plain(
+                torch.load(checkpoint / ROUND_FILE, "cpu", weights_only=True), self.args.device
+            )

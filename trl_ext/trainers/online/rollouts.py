@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -118,16 +118,15 @@ class Rollouts:
         """An environment stays in its process, where the rewards of its group need it."""
         return bool(self.player.environment_factory)
 
-    def _share(self, count: int) -> tuple[int, int]:
+    def _share(self, total: int) -> tuple[int, int]:
         rank, processes = self.args.process_index, self.args.world_size
-        return count * rank // processes, count * (rank + 1) // processes
+        return total * rank // processes, total * (rank + 1) // processes
 
     def _play(self, job: Job) -> list[Episode]:
-        episodes = [
-            Episode(example.fields or {}, prompt_tokens(example), seed_from(job.seed, example.row, place, member))
-            for place, example in enumerate(job.examples)
-            for member in range(job.size)
-        ]
+        episodes, members = [], defaultdict[int, Iterator[int]](count)  # a row that comes twice draws afresh
+        for example in job.examples:
+            seeds = (seed_from(job.seed, example.row, member) for member in islice(members[example.row], job.size))
+            episodes += [Episode(example.fields or {}, prompt_tokens(example), seed) for seed in seeds]
         unit = job.size if self._keeps_groups_whole else 1
         first, end = self._share(len(episodes) // unit)
         episodes = episodes[first * unit : end * unit]

@@ -1,0 +1,69 @@
+"""Trainers that generate through a real vLLM."""
+
+import os
+import subprocess
+import sysconfig
+from statistics import fmean
+
+import pytest
+from peft import LoraConfig
+from transformers import TrainerCallback
+
+from tests.text import make_rows
+from tests.training import build, logged, trained
+from tests.vllm.servers import ENVIRONMENT, real_server, servable
+from trl_ext.generation.interface import GenerationError
+
+pytestmark = pytest.mark.vllm
+
+GAP = "sampling/sampling_logp_difference/max"
+
+
+def through(server, **options):
+    settings = {"optim": "adamw_torch", "learning_rate": 0.01, "per_device_train_batch_size": 32, "max_steps": 12}
+    where = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
+    return {"rows": make_rows("chat_prompt", 1) * 48, "model": servable(), "max_completion_length": 2} | (
+        settings | where | options
+    )
+
+
+@pytest.mark.parametrize("adapter", [None, LoraConfig(target_modules="all-linear")], ids=["full", "lora"])
+def test_grpo_learns_from_samples_of_its_newest_weights(adapter, server, tmp_path):
+    trainer = trained("GRPO", tmp_path, **through(server, peft_config=adapter))
+    rewards = logged(trainer, "reward")
+    assert fmean(rewards[-3:]) > fmean(rewards[:2]) + 0.15
+    assert max(logged(trainer, GAP)) < 0.01
+
+
+def test_overlapped_samples_are_one_round_stale(server, tmp_path):
+    class FreezeAfterTwoSteps(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            for group in optimizer.param_groups if state.global_step >= 2 else ():
+                group["lr"] = 0.0
+
+    options = through(server, vllm_overlap=True, max_steps=4, callbacks=[FreezeAfterTwoSteps()])
+    assert [gap > 0.01 for gap in logged(trained("GRPO", tmp_path, **options), GAP)] == [False, True, True, False]
+
+
+def test_a_killed_server_leaves_a_checkpoint_to_go_on_from(server, checkpoint, tmp_path):
+    class Kill(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                doomed.kill()
+
+    with real_server(checkpoint, "--dtype=float32") as doomed:
+        trainer = build("GRPO", tmp_path, **through(doomed, max_steps=3, vllm_max_retries=1, callbacks=[Kill()]))
+        with pytest.raises(GenerationError, match=r"2 time\(s\).*Step 2 is saved"):
+            trainer.train()
+    resumed = trained("GRPO", tmp_path, **through(server, max_steps=3, resume_from_checkpoint=True))
+    assert len(logged(resumed, GAP)) == 3 and max(logged(resumed, GAP)) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_colocated_outputs_follow_the_weights(kind, tmp_path):
+    # vLLM's environment comes first, and ours supplies what it lacks.
+    script = f"import runpy, sys; sys.path.append({sysconfig.get_path('purelib')!r}); "
+    script += "runpy.run_module('tests.vllm.colocated', run_name='__main__')"
+    command = [os.environ["VLLM_PYTHON"], "-c", script, kind, tmp_path / "run"]
+    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
