@@ -4,16 +4,22 @@ BIN := .venv/bin
 DATA ?= ../shared/data
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-real test-vllm test-gpu lint format bench bench-data bench-gpu
+.PHONY: quickstart test test-real test-distributed test-faults test-vllm test-gpu lint format bench bench-data bench-gpu
 
 quickstart: .venv/base
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not real_model"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not (real_model or distributed or faults)"
 
 test-real: .venv/dev
 	$(BIN)/pytest -m real_model
+
+test-distributed: .venv/dev
+	$(BIN)/pytest tests/distributed $(FLAGS)
+
+test-faults: .venv/dev
+	$(BIN)/pytest tests/faults -rP $(FLAGS)
 
 test-vllm: .venv/dev .venv-vllm/ready
 	VLLM_PYTHON=$(abspath .venv-vllm/bin/python) $(BIN)/pytest tests/vllm $(FLAGS)

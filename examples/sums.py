@@ -1,22 +1,18 @@
 """Teach SmolLM2-135M-Instruct to answer sums rightly and briefly, by GRPO, and print its held-out reward.
 
 python examples/sums.py
-python examples/sums.py --use_vllm --vllm_mode server --vllm_server_base_url http://127.0.0.1:8000
+python examples/sums.py --vllm_url http://127.0.0.1:8000
 """
 
 import random
 import re
-import sys
 from typing import Any
 
-from trl_ext import GRPOConfig, GRPOTrainer, command_line
+import tyro
 
-DEFAULTS = """
---model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --output_dir outputs/sums --save_strategy no
---learning_rate 1e-5 --lr_scheduler_type constant --max_steps 20 --no_activation_checkpointing
---per_device_train_batch_size 64 --max_completion_length 16
---eval_strategy steps --eval_steps 4 --eval_on_start --per_device_eval_batch_size 32 --num_generations_eval 2
-"""
+from trl_ext import GRPOConfig, GRPOTrainer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def right_and_brief(completions: list[Any], answer: list[str], stop_reasons: list[str], **_: Any) -> list[float]:
@@ -35,13 +31,33 @@ def make_rows() -> list[dict[str, Any]]:
     return [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)} for a, b in pairs]
 
 
-if __name__ == "__main__":
-    with command_line(GRPOConfig, DEFAULTS.split() + sys.argv[1:]) as (_, config, model):
-        rows = make_rows()
-        trainer = GRPOTrainer(model.model_name_or_path, right_and_brief, config, rows[64:], eval_dataset=rows[:64])
-        trainer.train()
-        trainer.save_model()
-        trainer.end()
+def main(output_dir: str = "outputs/sums", vllm_url: str | None = None) -> None:
+    config = GRPOConfig(
+        output_dir,
+        learning_rate=1e-5,
+        lr_scheduler_type="constant",
+        max_steps=16,
+        per_device_train_batch_size=64,
+        max_completion_length=16,
+        activation_checkpointing=False,
+        save_strategy="no",
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=4,
+        eval_on_start=True,
+        per_device_eval_batch_size=32,
+        num_generations_eval=2,
+        **({"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": vllm_url} if vllm_url else {}),
+    )
+    rows = make_rows()
+    trainer = GRPOTrainer(MODEL, right_and_brief, config, train_dataset=rows[64:], eval_dataset=rows[:64])
+    trainer.train()
+    trainer.save_model()
+    trainer.end()
     for line in trainer.state.log_history:
         if "eval_reward" in line:
             print(f"step {line['step']:3}  {line['eval_reward']:.2f}  {'#' * round(40 * line['eval_reward'])}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -30,6 +30,7 @@ OTHER_KINDS = dict.fromkeys(ONLINE, "chat_prompt") | {
     "RFT": "chat_scored",
     "CPT": "text",
 }
+NEW_TOKENS = ["blue sky", *(f"<new {number}>" for number in range(99))]  # more than the tiny model has room for
 ARGUMENTS = (
     "ref_model",
     "eval_dataset",
@@ -112,3 +113,9 @@ class StopAt(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == self.step:
             control.should_save = control.should_training_stop = True
+
+
+def spoil_row(trainer, row):
+    """Make the loss of any batch with this row infinite, and leave its gradient finite."""
+    sound = trainer.batch_loss
+    trainer.batch_loss = lambda batch: sound(batch) + (torch.inf if any(it.row == row for it in batch.examples) else 0)

@@ -11,7 +11,7 @@ def rows_of(seed, count=12):
 
 
 def plan(rows, groups, padded=False, min_packs=1, budget=None, processes=1):
-    packer = Packer(rows, padded, runs_alone=lambda row: False)
+    packer = Packer(rows, [0] * len(rows), padded, runs_alone=lambda row: False)
     return packer.plan(groups, min_packs=min_packs, target=None, budget=budget, processes=processes)
 
 
@@ -60,3 +60,11 @@ def test_a_smaller_micro_batch_gives_smaller_packs():
 def test_rows_with_one_prompt_meet_in_one_pack():
     rows = [np.append(np.arange(prompt, prompt + 50), answer) for answer in range(4) for prompt in (100, 200)]
     assert plan(rows, [[number] for number in range(8)], min_packs=2).tokens == 2 * (50 + 4)
+
+
+def test_processes_get_equal_costs_and_not_equal_tokens():
+    rows = [np.full(length, number) for number, length in enumerate([400, *[100] * 8])]
+    packer = Packer(rows, [400, *[0] * 8], False, runs_alone=lambda row: False)
+    dealt = packer.plan([[number] for number in range(9)], min_packs=2, target=None, budget=None, processes=2)
+    assert sorted(dealt.rounds[0]) == [[0], list(range(1, 9))] and dealt.imbalance == 1
+    assert packer.plan([[0]], min_packs=1, target=None, budget=None, processes=2).imbalance == 2

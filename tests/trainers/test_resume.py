@@ -106,7 +106,7 @@ def test_an_old_checkpoint_goes_only_once_its_successor_is_whole(tmp_path, monke
     monkeypatch.setattr(checkpoints, "seal", fail_at_the_last)
     with pytest.raises(OSError):
         trained("SFT", tmp_path, **options)
-    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4"]
     assert checkpoints.find(True, tmp_path).name == "checkpoint-4"
     assert json.loads((tmp_path / "run.json").read_bytes())["status"] == "failed"
 
@@ -128,7 +128,7 @@ def test_weights_that_are_saved_under_other_names_come_back(name, tmp_path):
         ({"rows": make_rows("chat_pair", seed=1)}, "other data"),
         ({"gradient_accumulation_steps": 1}, "rows_per_step was 4 and is 2"),
         ({"seed": 1}, "seed"),
-        ({"sync_ref_model": False}, "sync_ref_model=True"),
+        ({"sync_ref_model": False}, "`sync_ref_model` was True"),
         ({"resume_from_checkpoint": None}, "of an earlier run"),
     ],
 )

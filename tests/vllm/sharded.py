@@ -1,10 +1,13 @@
-"""Run by two processes: weights that ZeRO-3 has split reach the server whole."""
+"""Run by two processes: weights that ZeRO-3 or FSDP has split reach the server whole."""
 
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 sys.path[0] = str(Path(__file__).parents[2])
@@ -18,15 +21,20 @@ def main(url, checkpoint, folder):
 
     deepspeed.init_distributed("gloo")
     place = {"process_index": dist.get_rank(), "world_size": 2}
-    for prepare in (lambda model: model, with_lora):
+    for prepare, is_fsdp in product((lambda model: model, with_lora), (True, False)):
         model = prepare(AutoModelForCausalLM.from_pretrained(checkpoint))
         for parameter in model.parameters():
             dist.broadcast(parameter.data, 0)
         update(model, 1)
         prompt = PROMPTS[dist.get_rank()]
         want = plain_greedy(model, prompt)
-        deepspeed.zero.Init(module=model, config_dict_or_path={"train_micro_batch_size_per_gpu": 1}, dtype=model.dtype)
-        assert not any(parameter.numel() for parameter in model.parameters())
+        if is_fsdp:
+            fully_shard(model)
+            assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+        else:
+            config = {"train_micro_batch_size_per_gpu": 1}
+            deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=model.dtype)
+            assert not any(parameter.numel() for parameter in model.parameters())
         generator = connect(url, folder, model, **place)
         with generator.serving(model, 0):
             assert generator.generate([prompt], GREEDY)[0].tokens == want

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests.step.test_processes import launch
+from tests.distributed.launching import launch
 from tests.text import tiny_tokenizer
 from tests.vllm import sharded
 from tests.vllm.comparing import (

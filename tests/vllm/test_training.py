@@ -11,8 +11,12 @@ from transformers import TrainerCallback
 
 from tests.text import make_rows
 from tests.training import build, logged, trained
-from tests.vllm.servers import ENVIRONMENT, real_server, servable
-from trl_ext.generation.interface import GenerationError
+from tests.vllm.comparing import GREEDY, plain_greedy
+from tests.vllm.servers import ENVIRONMENT, real_server, save_servable, servable
+from trl_ext.generation.interface import GenerationError, Prompt
+from trl_ext.generation.vllm.client import Client
+from trl_ext.generation.vllm.sampling import parameters
+from trl_ext.runs.export import export
 
 pytestmark = pytest.mark.vllm
 
@@ -67,3 +71,18 @@ def test_colocated_outputs_follow_the_weights(kind, tmp_path):
     command = [os.environ["VLLM_PYTHON"], "-c", script, kind, tmp_path / "run"]
     done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_an_export_is_served_as_it_was_trained(tmp_path):
+    options = {
+        "optim": "adamw_torch",
+        "learning_rate": 0.01,
+        "peft_config": LoraConfig(target_modules=["q_proj", "lm_head"]),
+    }
+    trainer = trained("SFT", tmp_path / "run", model=str(save_servable(tmp_path / "base")), **options)
+    trainer.save_model()
+    prompt = Prompt((5, 6, 7), 0, 8)
+    with real_server(export(tmp_path / "run", tmp_path / "out").output, "--dtype=float32") as server:
+        request = parameters(prompt, GREEDY, "raw_logprobs") | {"prompt": prompt.tokens, "return_token_ids": True}
+        (choice,) = Client(server.url, 60, 0).call("/v1/completions", request)["choices"]
+    assert choice["token_ids"] == plain_greedy(trainer.model.eval(), prompt)

@@ -14,6 +14,7 @@ COMMANDS = {
     "grpo": "Reinforcement learning from rewards on the model's own answers",
     "methods": "List all training methods. Each is a command like those three.",
     "data": "Convert, check, show or prepare training data",
+    "export": "Merge a run's adapter or shards into one plain model",
 }
 
 
@@ -30,6 +31,10 @@ def main(argv: list[str] | None = None) -> None:
             from trl_ext.cli import data
 
             data.main(flags)
+        elif command == "export":
+            from trl_ext.cli import export
+
+            export.main(flags)
         elif command == "methods":
             from trl_ext.cli.methods import list_methods
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trl_ext.engine import layouts, limits
+from trl_ext.engine import layouts, limits, sharding
 from trl_ext.engine.attention import tree_attention_in
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.head import Project, head_replaced, measure_transform, sparse_embedding_gradient
@@ -43,7 +43,8 @@ class Engine:
         self.model = model
         self.wrapped = model if wrapped is None else wrapped
         self.autocast = autocast
-        self.device: torch.device = model.device
+        self.is_wrapped = self.wrapped is not model or sharding.is_fully_sharded(model)
+        self.device = sharding.compute_device(model)
         self.config = model.config.get_text_config(decoder=True)
         self._longest_shared_row = limits.longest_shared_row(self.config)
         self.uses_trees = False
@@ -52,6 +53,10 @@ class Engine:
             fault = self._self_check()
         if fault:
             logger.warning(f"{type(model).__name__} runs on padded rows, with equal results but slower: {fault}.")
+
+    def runs(self, wrapped: nn.Module) -> bool:
+        """Whether it was built for this, as it is now."""
+        return self.wrapped is wrapped and (self.is_wrapped or not sharding.is_fully_sharded(wrapped))
 
     def plan(
         self,
@@ -64,7 +69,9 @@ class Engine:
     ) -> Plan:
         """Pack `sequences`. Each of `groups` lists some that should stay together."""
         largest = limits.largest_pack(self.config) if self.uses_trees else None
-        packer = Packer([self._row(sequence) for sequence in sequences], not self.uses_trees, self._runs_alone)
+        rows = [self._row(sequence) for sequence in sequences]
+        costs = [self._cost(len(row), sequence.num_scored) for row, sequence in zip(rows, sequences, strict=True)]
+        packer = Packer(rows, costs, not self.uses_trees, self._runs_alone)
         return packer.plan(
             groups,
             min_packs=min_packs,
@@ -151,7 +158,7 @@ class Engine:
         is_tiled = type(head) is nn.Linear and "forward" not in vars(head)
         is_tiled &= not (request.teacher or request.entropy_gradient)
         # On a CPU, fresh memory for vocabulary-sized gradients is a tenth of a step. Wrappers must see each gradient.
-        in_place = self.device.type == "cpu" and self.wrapped is self.model
+        in_place = self.device.type == "cpu" and not self.is_wrapped
 
         def compute(project: Project, states: Tensor) -> Tensor:
             tokens = to_device(targets[firsts], states.device)
@@ -175,6 +182,12 @@ class Engine:
     def _forward(self, **inputs: Any) -> Any:
         with self.casting():
             return self.wrapped(**inputs, use_cache=False)
+
+    def _cost(self, length: int, scored: int) -> int:
+        """What a row's attention and head cost, in tokens through the layers' weights, of about 12 w² each."""
+        width, layers = getattr(self.config, "hidden_size", 1024), getattr(self.config, "num_hidden_layers", 24)
+        head = scored * self.config.vocab_size / layers if self.model.can_generate() else 0
+        return round((length**2 + head) / (12 * width))
 
     def _runs_alone(self, row: np.ndarray | TokenSequence) -> bool:
         return self._longest_shared_row is not None and len(row) > self._longest_shared_row
@@ -249,7 +262,7 @@ class Engine:
             fault = disagreement(outputs, wanted, spread, in_half)
             if calls < self.config.num_hidden_layers or poisoned[healthy].isnan().any():
                 fault = "it mixes tokens by other means than attention"
-        if self.wrapped is not self.model and dist.is_initialized():
+        if self.is_wrapped and dist.is_initialized():
             faults: list[str | None] = [None] * dist.get_world_size()
             dist.all_gather_object(faults, fault)
             return next(filter(None, faults), None)

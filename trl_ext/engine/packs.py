@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from math import ceil
+from math import ceil, inf
 
 import numpy as np
 
@@ -18,6 +19,8 @@ class Plan:
     rounds: list[list[Pack]]  # a pack for each process in each round; one with nothing to do has an empty pack
     groups_are_whole: bool  # false if the rows of some group lie in different packs
     tokens: int  # how many tokens the model will compute, at most
+    largest: int = 0  # the tokens in the largest pack of several rows, which a lower budget would split
+    imbalance: float = 1.0  # the busiest process's cost over the mean
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,13 @@ class _Piece:
 
     rows: Pack
     size: int
+    extra: int  # its cost beyond its size
     longest: int
     alone: bool
+
+    @property
+    def cost(self) -> int:
+        return self.size + self.extra
 
 
 @dataclass(frozen=True)
@@ -35,33 +43,33 @@ class Packer:
     """Packs the rows of one step. It is deterministic, so that every process derives the same plan."""
 
     rows: list[np.ndarray]
+    extras: list[int]  # what each row costs beyond its tokens, counted in tokens
     padded: bool  # a pack is a rectangle of padded rows, not a tree
     runs_alone: Callable[[np.ndarray], bool]
 
     def plan(
         self, groups: list[Pack], *, min_packs: int, target: int | None, budget: int | None, processes: int
     ) -> Plan:
-        """Cut the step into packs of even size: at least about `min_packs`, and near `target` tokens or under.
+        """Cut the step into packs of even cost: at least about `min_packs`, and near `target` tokens or under.
 
         A group stays whole unless it is over `budget`, which only a pack of one row may exceed.
         """
         pieces = [piece for group in groups for piece in self._split(group, budget)]
-        groups_are_whole = len(pieces) == len(groups)
-        pieces, shared = self._line_up(pieces)
-        total = sum(size for _, size in self._fill(pieces, shared, limit=None))
-        count = max(min_packs, ceil(total / target) if target else 1, len(self._fill(pieces, shared, budget)))
-        count = ceil(count / processes) * processes
-        limit = bisect_left(range(total), True, key=lambda limit: len(self._fill(pieces, shared, limit)) <= count)
-        packs = self._fill(pieces, shared, limit)
-        return Plan(_deal(packs, processes), groups_are_whole, sum(size for _, size in packs))
+        fill = partial(self._fill, *self._line_up(pieces))
+        whole = fill(None)
+        for_target = ceil(sum(pack.size for pack in whole) / target) if target else 1
+        count = ceil(max(min_packs, for_target, len(fill(budget))) / processes) * processes
+        costs = range(sum(pack.cost for pack in whole))
+        packs = fill(budget, bisect_left(costs, True, key=lambda cost: len(fill(budget, cost)) <= count))
+        rounds, loads = _deal(packs, processes)
+        largest = max((pack.size for pack in packs if len(pack.rows) > 1), default=0)
+        tokens = sum(pack.size for pack in packs)
+        return Plan(rounds, len(pieces) == len(groups), tokens, largest, max(loads) * processes / (sum(loads) or 1))
 
     def _split(self, group: Pack, budget: int | None) -> list[_Piece]:
         rows = [(number, self.rows[number]) for number in group]
-        singles = [_Piece([number], len(row), len(row), self.runs_alone(row)) for number, row in rows]
-        return [
-            _Piece(pack, size, max(len(self.rows[number]) for number in pack), self.runs_alone(self.rows[pack[0]]))
-            for pack, size in self._fill(*self._line_up(singles), budget)
-        ]
+        singles = [_Piece([n], len(row), self.extras[n], len(row), self.runs_alone(row)) for n, row in rows]
+        return self._fill(*self._line_up(singles), budget)
 
     def _line_up(self, pieces: list[_Piece]) -> tuple[list[_Piece], list[int]]:
         """Put pieces that pack well next to each other, and say what each shares with the one before."""
@@ -72,34 +80,30 @@ class Packer:
         shared = [shared_length(firsts[before], firsts[after]) for before, after in pairwise(order)]
         return [pieces[index] for index in order], [0, *shared]
 
-    def _fill(self, pieces: list[_Piece], shared: list[int], limit: int | None) -> list[tuple[Pack, int]]:
-        packs: list[Pack] = []
-        sizes: list[int] = []
-        is_open = False
-        for piece, saved in zip(pieces, shared, strict=True):
-            if is_open and not piece.alone:
-                rows = len(packs[-1]) + len(piece.rows)
-                size = rows * piece.longest if self.padded else sizes[-1] + piece.size - saved
-                if limit is None or size <= limit:
-                    packs[-1] += piece.rows
-                    sizes[-1] = size
-                    continue
-            packs.append(list(piece.rows))
-            sizes.append(piece.size)
-            is_open = not piece.alone
-        return list(zip(packs, sizes, strict=True))
+    def _fill(self, pieces: list[_Piece], shared: list[int], budget: int | None, cost: float = inf) -> list[_Piece]:
+        packs = pieces[:1]
+        for piece, saved in zip(pieces[1:], shared[1:], strict=True):
+            last = packs[-1]
+            rows, longest = last.rows + piece.rows, max(last.longest, piece.longest)
+            size = len(rows) * longest if self.padded else last.size + piece.size - saved
+            joined = _Piece(rows, size, last.extra + piece.extra, longest, alone=False)
+            if last.alone or piece.alone or size > (budget or inf) or joined.cost > cost:
+                packs.append(piece)
+            else:
+                packs[-1] = joined
+        return packs
 
 
-def _deal(packs: list[tuple[Pack, int]], processes: int) -> list[list[Pack]]:
-    """Packs of like size run in the same round, the largest on the process that has done least."""
-    packs = sorted(packs, key=lambda pack: -pack[1])
+def _deal(packs: list[_Piece], processes: int) -> tuple[list[list[Pack]], list[int]]:
+    """Packs of like cost run in the same round, the dearest on the process that has done least. Returns the loads too."""
+    packs = sorted(packs, key=lambda pack: -pack.cost)
     loads = [0] * processes
     rounds = []
     for first in range(0, len(packs), processes):
         hands: list[Pack] = [[] for _ in range(processes)]
         least_loaded = sorted(range(processes), key=loads.__getitem__)
-        for process, (pack, size) in zip(least_loaded, packs[first : first + processes], strict=False):
-            hands[process] = pack
-            loads[process] += size
+        for process, pack in zip(least_loaded, packs[first : first + processes], strict=False):
+            hands[process] = pack.rows
+            loads[process] += pack.cost
         rounds.append(hands)
-    return rounds
+    return rounds, loads

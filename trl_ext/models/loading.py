@@ -1,6 +1,7 @@
 """Load a model and its tokenizer, and make them fit for training."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import PartialState
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -24,14 +26,15 @@ from transformers.integrations.deepspeed import (
 
 from trl_ext.errors import InputError, import_extra
 
+BASE_FILE, BASE_FORMAT_VERSION = "trl_ext_base.json", 1
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 
 
 @contextmanager
-def _loading(what: str, name: str) -> Iterator[None]:
+def explaining(what: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise InputError(f"Cannot load {what} from `{name}`: {error}") from error
 
 
@@ -58,9 +61,11 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
     options = {"dtype": "float32", "trust_remote_code": False} | {k: v for k, v in options.items() if v is not None}
     if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
         peft = import_extra("peft", "peft")
-        base = load_model(peft.PeftConfig.from_pretrained(name).base_model_name_or_path, options, loader)
-        return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
-    with _loading("a model", name):
+        with explaining("an adapter", name):
+            base = load_model(peft.PeftConfig.from_pretrained(name).base_model_name_or_path, options, loader)
+            restore_base(base, Path(name))
+            return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
+    with explaining("a model", name):
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
         # These formats have no backward pass.
@@ -77,6 +82,50 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
         if trained and report["missing_keys"]:
             raise ValueError(f"it has no trained `{min(report['missing_keys'])}`, so it is a model of another kind")
         return model
+
+
+def grow_embeddings(model: Any, size: int) -> None:
+    if size > model.config.get_text_config(decoder=True).vocab_size:
+        model.resize_token_embeddings(size)
+
+
+def describe_base(model: Any, options: dict[str, Any], folder: Path) -> None:
+    """Write down what an adapter's own files, or a checkpoint's shards, do not say about the model."""
+    config, quantization = (
+        model.config.get_text_config(decoder=True),
+        getattr(model.config, "quantization_config", None),
+    )
+    description = {
+        "format_version": BASE_FORMAT_VERSION,
+        "revision": options.get("revision"),
+        "vocab_size": config.vocab_size,
+        "pad_token_id": getattr(config, "pad_token_id", None),
+        "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
+        "stop_tokens": model.generation_config.eos_token_id if model.can_generate() else None,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / BASE_FILE).write_text(json.dumps(description, indent=2, default=str), encoding="utf-8")
+
+
+def read_base(folder: Path) -> dict[str, Any]:
+    """Empty for an adapter from elsewhere."""
+    if not (folder / BASE_FILE).exists():
+        return {}
+    with explaining(BASE_FILE, str(folder)):
+        description = json.loads((folder / BASE_FILE).read_bytes())
+    if description["format_version"] > BASE_FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a newer trl-ext. Upgrade to load it.")
+    return description
+
+
+def restore_base(model: Any, folder: Path) -> None:
+    """Make a freshly loaded model what it was when `folder` was saved."""
+    if description := read_base(folder):
+        if description["vocab_size"] != (config := model.config.get_text_config(decoder=True)).vocab_size:
+            model.resize_token_embeddings(description["vocab_size"])
+        config.pad_token_id = description["pad_token_id"]
+        if description["stop_tokens"] is not None and model.can_generate():
+            model.generation_config.eos_token_id = description["stop_tokens"]
 
 
 def set_up_scalar_model(model: Any, tokenizer: Any) -> None:
@@ -101,7 +150,7 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     if not name:
         raise InputError("The model was not loaded from anywhere, so pass its tokenizer as `processing_class`.")
     hub_options = {"trust_remote_code": False} | {key: options[key] for key in HUB_OPTIONS if options.get(key)}
-    with _loading("a tokenizer", name):
+    with explaining("a tokenizer", name):
         return AutoTokenizer.from_pretrained(name, **hub_options)
 
 
@@ -115,7 +164,7 @@ def shares_vocabulary(other: Any, model: Any, tokenizer: Any, options: dict[str,
 
 
 def read_chat_template(path: str) -> str:
-    with _loading("a chat template", path):
+    with explaining("a chat template", path):
         return Path(path).expanduser().read_text(encoding="utf-8-sig")
 
 
@@ -143,6 +192,11 @@ def check_adapters(model: Any) -> None:
             raise InputError("Adapters that add or look for prompt tokens are not supported. Use LoRA or its kin.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no trainable weights. Load an adapter with `is_trainable=True`.")
+
+
+def stop_tokens(model: Any) -> tuple[int, ...]:
+    declared = model.generation_config.eos_token_id, getattr(model.config.get_text_config(), "eos_token_id", None)
+    return tuple(sorted({token for it in declared for token in ([it] if isinstance(it, int) else it or ())}))
 
 
 def add_stop_token(model: Any, token: int) -> None:

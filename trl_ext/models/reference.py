@@ -32,6 +32,7 @@ class Reference:
         self._is_given = given is not None
         self._second: Any = given
         self._swapped: weights.Weights | None = None
+        self.settings = weights.settings(policy if given is None else given)
         self._origin = policy.name_or_path
         self._load_options = load_options
         if moves and given is not None and weights.policy_names(given) != weights.policy_names(policy):
@@ -97,19 +98,10 @@ class Reference:
             stored = weights.read(self._second, weights.trainable_names(self.policy), "cpu")
         if stored is not None and should_write:
             save_file(stored, checkpoint / WEIGHTS_FILE)
-        return {
-            "fingerprint": self.fingerprint,
-            "origin": self._origin,
-            "moves": self.moves,
-            "stored": stored is not None,
-        }
+        return {"fingerprint": self.fingerprint, "origin": self._origin, "stored": stored is not None}
 
     def restore(self, checkpoint: Path, record: dict[str, Any]) -> None:
         """Take up the reference of a stopped run. Call this before the checkpoint's weights reach the policy."""
-        if record["moves"] != self.moves:
-            raise InputError(
-                f"{checkpoint} was trained with `sync_ref_model={record['moves']}`. Resume it the same way."
-            )
         stored = load_file(checkpoint / WEIGHTS_FILE) if record["stored"] else None
         if stored is not None and not self.moves and self._swapped is None:
             raise InputError(f"{checkpoint} was trained against another reference. Resume it with the same one.")

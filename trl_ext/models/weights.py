@@ -1,13 +1,15 @@
-"""Read, write and identify a model's weights, also when ZeRO-3 has split them over the processes."""
+"""Read, write and identify a model's weights, also when ZeRO-3 or FSDP has split them over the processes."""
 
 import json
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
+
+from trl_ext.engine.sharding import is_fully_sharded, is_shard, reshard
 
 Weights = dict[str, Tensor]
 
@@ -27,7 +29,7 @@ INCIDENTAL = (
 
 
 def is_partitioned(model: nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return is_fully_sharded(model) or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
 def policy_names(model: nn.Module) -> list[str]:
@@ -40,31 +42,43 @@ def trainable_names(model: nn.Module) -> list[str]:
 
 def read(model: nn.Module, names: Iterable[str], device: str | None = None) -> Weights:
     """Copies of the named weights."""
+    reshard(model)
     weights = {}
     for name in names:
-        with _whole(parameter := model.get_parameter(name)):
-            weights[name] = parameter.detach().to(device, copy=True)
+        with _gathered(model.get_parameter(name)) as whole:
+            weights[name] = whole.to(device, copy=True)
     return weights
 
 
 def write(model: nn.Module, weights: Weights) -> None:
+    reshard(model)
     for name, value in weights.items():
-        with _whole(parameter := model.get_parameter(name), writing=True):
-            parameter.data.copy_(value)
+        parameter: Any = model.get_parameter(name)
+        if is_shard(parameter):
+            from torch.distributed.tensor import distribute_tensor
+
+            shard = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            parameter.detach().to_local().copy_(shard.to_local())
+        else:
+            with _gathered(parameter, writing=True) as whole:
+                whole.copy_(value)
 
 
 def fingerprint(model: Any, replaced: Weights | None = None) -> str:
-    """Identifies the function that a model computes, as if `replaced` stood for those of its weights."""
-    adapters = {name: config.to_dict() for name, config in getattr(model, "peft_config", {}).items()}
-    settings = _essentials({"model": model.config.to_dict(), "adapters": adapters})
-    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
+    """Identifies a model's weights, as if `replaced` stood for some of them. No library's version affects it."""
+    digest = xxhash.xxh3_128()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and not name.startswith(f"{CRITIC}."):
-            with _whole(tensor):
-                values = (replaced or {}).get(name, tensor).detach().flatten()
-                for part in values.split(2**24):
+            with _gathered(tensor) as whole:
+                for part in (replaced or {}).get(name, whole).flatten().split(2**24):
                     digest.update(part.cpu().to(torch.float32).numpy())
     return digest.hexdigest()
+
+
+def settings(model: Any) -> str:
+    """What else decides the function that it computes."""
+    adapters = {name: config.to_dict() for name, config in getattr(model, "peft_config", {}).items()}
+    return json.dumps(_essentials({"model": model.config.to_dict(), "adapters": adapters}), sort_keys=True, default=str)
 
 
 def _essentials(value: Any) -> Any:
@@ -73,9 +87,14 @@ def _essentials(value: Any) -> Any:
     return sorted(value) if isinstance(value, set) else value
 
 
-def _whole(parameter: Tensor, writing: bool = False) -> AbstractContextManager[None]:
-    if not hasattr(parameter, "ds_id"):
-        return nullcontext()
-    import deepspeed
+@contextmanager
+def _gathered(parameter: Any, writing: bool = False) -> Iterator[Tensor]:
+    if hasattr(parameter, "ds_id"):
+        import deepspeed
 
-    return deepspeed.zero.GatheredParameters([parameter], modifier_rank=0 if writing else None)
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0 if writing else None):
+            yield parameter.data
+    elif is_shard(parameter):  # an offloaded one must be on the device of its collectives
+        yield parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
+    else:
+        yield parameter.data

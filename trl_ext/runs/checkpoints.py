@@ -1,6 +1,7 @@
 """Tell whole checkpoints from half-written ones, and find the one to resume from."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -13,9 +14,16 @@ FORMAT_VERSION = 1
 SEAL = "trl_ext_state.json"
 
 
+class _TooNew(InputError):
+    """Going on from an earlier checkpoint would overwrite this one."""
+
+
 def seal(checkpoint: Path, state: dict[str, Any]) -> None:
     """Written last, so that a checkpoint with this file is whole."""
     files = [file for file in checkpoint.rglob("*") if file.is_file() and file.name not in (SEAL, "README.md")]
+    for file in files:  # or after a power cut, the seal might be on the disk and they not
+        with file.open("r+b") as opened:
+            os.fsync(opened.fileno())
     sizes = {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
     write_whole(checkpoint / SEAL, json.dumps({"format_version": FORMAT_VERSION, "files": sizes, **state}, indent=2))
 
@@ -34,7 +42,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
             f"{checkpoint} has no readable {SEAL}: it is half-written, or no trl-ext checkpoint. Use an earlier one."
         ) from None
     if state["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{checkpoint} was written by a newer trl-ext. Upgrade to resume it.")
+        raise _TooNew(f"{checkpoint} was written by a newer trl-ext. Upgrade to resume it.")
     for name, size in state["files"].items():
         if not (checkpoint / name).is_file() or (checkpoint / name).stat().st_size != size:
             raise InputError(f"In {checkpoint}, {name} is missing or has changed. Use an earlier checkpoint.")
@@ -42,41 +50,44 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def find(request: str | Path | bool | None, run: Path) -> Path | None:
-    """The checkpoint that `resume_from_checkpoint` means: a path, or `True` for the newest whole one."""
+    """The checkpoint that `resume_from_checkpoint` means: a path, `True` for the newest whole one, or "auto" for any."""
     if not request or str(request).lower() == "false":
         return None
-    if str(request).lower() != "true":
+    if str(request).lower() not in ("true", "auto"):
         return Path(str(request))
-    for checkpoint in reversed(_in_order(run)):
+    for checkpoint in reversed(in_order(run)):
         try:
             read_state(checkpoint)
+        except _TooNew:
+            raise
         except InputError as error:
             logger.warning(str(error))
         else:
             return checkpoint
+    if str(request).lower() == "auto":
+        return None
     raise InputError(f"There is no whole checkpoint in {run} to resume from.")
 
 
-def refuse_if_any(run: Path) -> None:
-    """A new run would overwrite them, and a later resume could not tell its checkpoints from theirs."""
-    if found := _in_order(run):
-        raise InputError(
-            f"{run} holds {found[-1].name} of an earlier run. "
-            "Set `resume_from_checkpoint` to go on with it, or choose another `output_dir`."
-        )
+def discard(checkpoint: Path) -> None:
+    unseal(checkpoint)
+    shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     """Delete the oldest checkpoints, now that `newest` is whole."""
     if not limit or limit < 0:
         return
-    checkpoints = _in_order(newest.parent)
+    checkpoints = [path for path in in_order(newest.parent) if (path / SEAL).exists() or _step(path) < _step(newest)]
     spare = [path for path in checkpoints if path.name not in (newest.name, Path(best or "").name)]
     for checkpoint in spare[: max(0, len(checkpoints) - limit)]:
-        unseal(checkpoint)
-        shutil.rmtree(checkpoint, ignore_errors=True)
+        discard(checkpoint)
 
 
-def _in_order(run: Path) -> list[Path]:
+def in_order(run: Path) -> list[Path]:
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(found, key=_step)
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])

@@ -12,6 +12,7 @@ from trl_ext.runs.files import to_json, write_whole
 
 FORMAT_VERSION = 1
 SAMPLES = "completions.jsonl"
+RECORDS = (SAMPLES, "metrics.jsonl", "run.json")
 PACKAGES = ("torch", "transformers", "accelerate", "datasets", "trl", "peft", "deepspeed")
 
 

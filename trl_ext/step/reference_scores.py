@@ -30,7 +30,7 @@ class ReferenceScores:
         self._runner_for = runner_for
         self._accelerator = accelerator
         is_keeper = precision is not None and accelerator.is_main_process
-        self._cache = ScoreCache(f"{reference.fingerprint} {precision}") if is_keeper else None
+        self._cache = ScoreCache(f"{reference.fingerprint} {reference.settings} {precision}") if is_keeper else None
 
     def cached(self, step: Step) -> np.ndarray | None:
         if self.is_live:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from accelerate import DistributedType
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
 
 from trl_ext.engine import Engine, Plan, Request, Scores
@@ -15,6 +16,8 @@ from trl_ext.engine.engine import in_eval_mode
 from trl_ext.engine.packs import Pack
 from trl_ext.engine.request import LOGPS_ALONE
 from trl_ext.engine.scores import COLUMNS
+from trl_ext.engine.sharding import is_fully_sharded
+from trl_ext.errors import InputError, logger
 from trl_ext.sequences import TokenSequence
 from trl_ext.step.batch import Batch, Step
 
@@ -23,6 +26,7 @@ Coupling = Literal["sequence", "example", "step"]
 Loss = Callable[[Batch], Tensor]
 
 FILLER = TokenSequence.of([0, 0], [False, True])
+AFTER_RUNNING_OUT = 0.7  # of the largest pack, the next budget
 
 
 @dataclass
@@ -33,6 +37,8 @@ class StepRunner:
     budget: int | None = None
     router_weight: float = 0.0
     request: Request = LOGPS_ALONE
+    may_lower_budget: bool = False  # and repeat a step that runs out of memory
+    imbalance: float = 1.0  # of the last step
 
     def plan(self, step: Step, batch_size: int) -> Plan:
         if not step.examples:  # an online round may yield none, and back ends still expect a backward pass
@@ -49,26 +55,45 @@ class StepRunner:
     def score(self, step: Step, batch_size: int, stats: bool = False) -> Scores:
         """The scores of the whole step, on every process, without gradients."""
         with self.engine.active(), in_eval_mode(self.engine.wrapped):
-            return self._score_all(step, self.plan(step, batch_size), stats)
+            return self._within_memory(step, batch_size, lambda plan: self._score_all(step, plan, stats))
 
     def backward(self, step: Step, batch_size: int, loss: Loss) -> Scores:
         """Leave the gradient of the step's loss in the model, and return the whole step's scores.
 
         `loss` gives a batch's share of the step's loss, so that the shares add up.
         """
-        plan = self.plan(step, batch_size)
         with self.engine.active():
-            if (plan.groups_are_whole and self.coupling != "step") or not step.examples:
-                parts = self._backward_all(step, plan, lambda pack, scores: loss(step.batch(scores, pack)), stats=True)
-                return self._gather(step, plan, parts)
-            # No pack holds all that the loss needs. Score first, then replay with the same random state.
-            device = self.engine.device
-            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-                whole = self._score_all(step, plan, stats=True)
-            table = whole.table.clone().requires_grad_()
-            (slopes,) = torch.autograd.grad(loss(step.batch(Scores(table, whole.lengths))), table)
-            self._backward_all(step, plan, lambda pack, scores: (scores.table * step.pick(slopes, pack)).sum())
-            return whole
+            return self._within_memory(step, batch_size, lambda plan: self._backward(step, plan, loss))
+
+    def _within_memory(self, step: Step, batch_size: int, run: Callable[[Plan], Scores]) -> Scores:
+        while True:
+            plan = self.plan(step, batch_size)
+            try:
+                return run(plan)
+            except (RuntimeError, MemoryError) as error:
+                if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)):
+                    raise
+                if not (self.may_lower_budget and plan.largest):
+                    raise InputError(_out_of_memory(step, plan)) from error
+            # Out here, the error no longer holds the pack's tensors.
+            self.budget = max(1, int(AFTER_RUNNING_OUT * plan.largest))
+            logger.warning(f"Out of memory. Repeating the step with `max_tokens_per_pack={self.budget}`.")
+            self.engine.model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+
+    def _backward(self, step: Step, plan: Plan, loss: Loss) -> Scores:
+        self.imbalance = plan.imbalance
+        if (plan.groups_are_whole and self.coupling != "step") or not step.examples:
+            parts = self._backward_all(step, plan, lambda pack, scores: loss(step.batch(scores, pack)), stats=True)
+            return self._gather(step, plan, parts)
+        # No pack holds all that the loss needs. Score first, then replay with the same random state.
+        device = self.engine.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            whole = self._score_all(step, plan, stats=True)
+        table = whole.table.clone().requires_grad_()
+        (slopes,) = torch.autograd.grad(_spoilt_unless_finite(loss(step.batch(Scores(table, whole.lengths)))), table)
+        self._backward_all(step, plan, lambda pack, scores: (scores.table * step.pick(slopes, pack)).sum())
+        return whole
 
     def _score_all(self, step: Step, plan: Plan, stats: bool) -> Scores:
         with torch.no_grad(), self.engine.keeping_casts():
@@ -79,18 +104,20 @@ class StepRunner:
     ) -> list[tuple[Pack, Scores]]:
         accelerator, parts = self.accelerator, []
         is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
+        # Held back, a sharded model's gradients would be whole on every process.
+        syncs_each_pack = is_deepspeed or is_fully_sharded(self.engine.model)
         with self.engine.keeping_casts():
             for number, hands in enumerate(plan.rounds, 1):
                 # DeepSpeed steps the optimiser inside `backward` whenever this is set.
                 accelerator.sync_gradients = is_last = number == len(plan.rounds)
-                with nullcontext() if is_last or is_deepspeed else accelerator.no_sync(self.engine.wrapped):
+                with nullcontext() if is_last or syncs_each_pack else accelerator.no_sync(self.engine.wrapped):
                     pack, scores = self._forward(step, hands, stats)
                     loss = share(pack, scores) if pack else 0 * scores.table.sum()
                     if scores.router_loss is not None:
                         loss = loss + scores.router_loss * (self.router_weight / _count_packs(plan) if pack else 0)
                     # Back ends average over processes, and shares must be summed.
                     options = {"scale_wrt_gas": False} if is_deepspeed else {}
-                    accelerator.backward(loss * accelerator.num_processes, **options)
+                    accelerator.backward(_spoilt_unless_finite(loss) * accelerator.num_processes, **options)
                 parts.append((pack, scores.detach()))
         return parts
 
@@ -117,3 +144,17 @@ class StepRunner:
 
 def _count_packs(plan: Plan) -> int:
     return sum(bool(pack) for hands in plan.rounds for pack in hands)
+
+
+def _spoilt_unless_finite(loss: Tensor) -> Tensor:
+    """Such a loss gets a gradient of NaN, so that every back end's check of the gradient covers the loss too."""
+    return loss * (1 + 0 * loss.detach())
+
+
+def _out_of_memory(step: Step, plan: Plan) -> str:
+    if plan.largest:
+        return f"Out of memory, with packs of up to {plan.largest:,} tokens. Set `max_tokens_per_pack` below that."
+    return (
+        f"Out of memory, with one sequence at a time of up to {max(map(len, step.sequences), default=0):,} tokens. "
+        "Lower `max_length`, or use activation checkpointing, an adapter or sharding."
+    )

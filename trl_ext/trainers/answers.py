@@ -6,8 +6,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-import torch
-import torch.distributed as dist
+from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from trl_ext.data.encoding import Encoder
@@ -15,16 +14,11 @@ from trl_ext.data.examples import CheckedRow, Reader
 from trl_ext.data.messages import say
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
-from trl_ext.engine import Engine
-from trl_ext.engine.engine import in_eval_mode
 from trl_ext.errors import InputError
-from trl_ext.models.weights import is_partitioned
-from trl_ext.sequences import batched
+from trl_ext.generation.interface import Generator, Prompt, Sampling
+from trl_ext.models.loading import stop_tokens
 
 ScoreFunction = Callable[..., Any]
-
-# A checkpoint's own generation config would otherwise decide these.
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "use_cache": True}
 
 
 class AnswerScorer:
@@ -45,14 +39,16 @@ class AnswerScorer:
         names = sorted({name for row in rows for name in row.columns} - {"prompts", "completions", "references"})
         self.columns = {name: [row.columns.get(name) for row in rows] for name in names}
 
-    def score(self, engine: Engine, batch_size: int, max_new_tokens: int) -> dict[str, float]:
-        batches = list(batched(self.tokens, batch_size))
-        rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        answered = []
-        for first in range(0, len(batches), processes):
-            number = min(first + rank, len(batches) - 1)  # a spare process repeats a batch, to keep in step
-            answered.append((number, self._generate(engine, batches[number], max_new_tokens)))
-        texts = [text for _, some in sorted(dict(gather_object(answered)).items()) for text in some]
+    def score(self, model: Any, generator: Generator, max_new_tokens: int) -> dict[str, float]:
+        state, greedy = PartialState(), Sampling(temperature=0, stop_tokens=stop_tokens(model))
+        first, end = (
+            len(self.tokens) * rank // state.num_processes for rank in (state.process_index, state.process_index + 1)
+        )
+        with generator.serving(model, 0):
+            answers = generator.generate(
+                [Prompt(tuple(it), 0, max_new_tokens) for it in self.tokens[first:end]], greedy
+            )
+        texts = gather_object([self.tokenizer.decode(answer.tokens, skip_special_tokens=True) for answer in answers])
         completions = [text if isinstance(self.prompts[0], str) else [say("assistant", text)] for text in texts]
         result = self.function(
             prompts=self.prompts, completions=completions, references=self.references, **self.columns
@@ -64,20 +60,6 @@ class AnswerScorer:
                 raise InputError(f"`{function}` must return one value for each of the {len(texts)} completions.")
             metrics[name] = fmean([float(value) for value in values if value is not None] or [math.nan])
         return metrics
-
-    def _generate(self, engine: Engine, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
-        model = engine.model
-        inputs = self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(engine.device)
-        with in_eval_mode(model), torch.autocast(engine.device.type, engine.autocast, enabled=bool(engine.autocast)):
-            output = model.generate(
-                **inputs,
-                **GREEDY,
-                max_new_tokens=max_new_tokens,
-                pad_token_id=self.tokenizer.pad_token_id,
-                synced_gpus=is_partitioned(model),
-            )
-        start = 0 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        return self.tokenizer.batch_decode(output[:, start:], skip_special_tokens=True)
 
 
 def _prompt_and_reference(row: CheckedRow) -> tuple[Any, Any]:

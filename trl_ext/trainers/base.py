@@ -1,5 +1,6 @@
 """The trainer under every method: `transformers.Trainer`, with each step run through the engine."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,11 +13,14 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl_ext.engine import Engine, Request, ScalarEngine
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
+from trl_ext.runs.folder import check_writable
 from trl_ext.sequences import END, Example, sequences_of
 from trl_ext.step.batch import Batch, Step
+from trl_ext.step.finite import name_suspects, withhold_unless_finite
 from trl_ext.step.loader import Loader
 from trl_ext.step.metrics import Means
 from trl_ext.step.runner import Coupling, StepRunner
+from trl_ext.trainers import backends
 from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.feeding import DataTrainer
 from trl_ext.trainers.setup import load_policy, tokenizer_of
@@ -54,6 +58,8 @@ class BaseTrainer(DataTrainer):
     ) -> None:
         self.args = self._resolve_config(model, args)
         self._check_arguments(train_dataset, eval_dataset, unsupported)
+        if self.args.should_save:
+            check_writable(Path(self.args.output_dir))
         model, processing_class = load_policy(
             model, self.args, processing_class, quantization_config, peft_config, self.engine_class is ScalarEngine
         )
@@ -71,14 +77,12 @@ class BaseTrainer(DataTrainer):
             optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )
         model.config.use_cache = use_cache  # `Trainer` turns it off, and would save it so
-        if self.args.n_gpu > 1:
-            raise InputError(
-                "Several GPUs are visible. Use them with `accelerate launch`, or set CUDA_VISIBLE_DEVICES."
-            )
+        backends.check_in_use(self.args, self.accelerator)
         self.router_weight = self._router_weight()
         self._runner: StepRunner | None = None
         self.train_means, self.eval_means = Means(), Means()
         self._counts: Counter[str] = Counter()  # since the run began
+        self.skipped_in_a_row = 0
         self.setup()
         self._dropout = dropout.dropout_rates(model) if self.args.disable_dropout else []
         if self._dropout:
@@ -116,7 +120,7 @@ class BaseTrainer(DataTrainer):
     @property
     def runner(self) -> StepRunner:
         """Built on first use and after each wrapping, since a sharded model cannot run any earlier."""
-        if self._runner is None or self._runner.engine.wrapped is not self.model_wrapped:
+        if self._runner is None or not self._runner.engine.runs(self.model_wrapped):
             engine = self.engine_class(self.model, self.model_wrapped, self.autocast_dtype)
             self._runner = StepRunner(
                 engine,
@@ -125,18 +129,12 @@ class BaseTrainer(DataTrainer):
                 self.args.max_tokens_per_pack,
                 self.router_weight,
                 self.request(),
+                may_lower_budget=not (self.args.max_tokens_per_pack or engine.is_wrapped),
             )
         return self._runner
 
     def frozen_engine(self, model: Any) -> Engine:
-        """For a second model, which all processes run together. It is sharded as the first one is."""
-        if self.is_deepspeed_enabled:
-            from trl.models import prepare_deepspeed
-
-            return Engine(model, prepare_deepspeed(model, self.accelerator), self.autocast_dtype)
-        return Engine(
-            model if hasattr(model, "hf_device_map") else model.to(self.args.device), None, self.autocast_dtype
-        )
+        return backends.frozen_engine(model, self.accelerator, self.autocast_dtype)
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
@@ -164,7 +162,24 @@ class BaseTrainer(DataTrainer):
             scores = self.runner.backward(step, self.args.per_device_train_batch_size, self._loss_share)
         if not step.examples:
             return torch.zeros((), device=self.args.device)
-        return self._measure(step.batch(scores), self.train_means, loss_weight=1).to(self.args.device)
+        batch = step.batch(scores)
+        loss = self._loss_of(batch).to(self.args.device)
+        if withhold_unless_finite(self.model_wrapped, self.accelerator, loss):
+            self.skipped_in_a_row = 0
+            self._measure(batch, loss, self.train_means, loss_weight=1)
+        else:
+            self._note_skipped(name_suspects(step, scores))
+        if self.args.world_size > 1:
+            self.train_means.add({"imbalance": torch.tensor(self.runner.imbalance)})
+        return loss
+
+    def _note_skipped(self, suspects: str) -> None:
+        self._counts["skipped_steps"] += 1
+        self.skipped_in_a_row += 1
+        logger.warning(f"Skipped step {self.state.global_step + 1}, whose loss or gradient is not finite. {suspects}")
+        if self.skipped_in_a_row >= self.args.max_skipped_steps:
+            advice = "Check those rows, lower the learning rate, or use bf16 for fp16."
+            self.stop(FloatingPointError(f"{self.skipped_in_a_row} steps in a row were not finite. {advice}"))
 
     def count(self, examples: list[Example]) -> None:
         tokens = sum(int((sequence.tokens != END).sum()) for sequence in sequences_of(examples))
@@ -184,8 +199,8 @@ class BaseTrainer(DataTrainer):
 
     def prediction_step(self, model: Any, inputs: list[Example], *_: Any, **__: Any) -> tuple[None, None, None]:
         if (step := self.evaluation_step(inputs)).examples:
-            scores = self.runner.score(step, self.args.per_device_eval_batch_size, stats=True)
-            self._measure(step.batch(scores), self.eval_means, loss_weight=self.normaliser(step))
+            batch = step.batch(self.runner.score(step, self.args.per_device_eval_batch_size, stats=True))
+            self._measure(batch, self._loss_of(batch), self.eval_means, loss_weight=self.normaliser(step))
         return None, None, None
 
     def evaluation_step(self, examples: list[Example]) -> Step:
@@ -211,20 +226,25 @@ class BaseTrainer(DataTrainer):
         return self.batch_loss(batch) / self.normaliser(batch.step)
 
     @torch.no_grad()
-    def _measure(self, batch: Batch, means: Means, loss_weight: float) -> Tensor:
-        loss, metrics = self._loss_share(batch), self.batch_metrics(batch)
+    def _loss_of(self, batch: Batch) -> Tensor:
+        router_loss = batch.scores.router_loss
+        return self._loss_share(batch) + (0 if router_loss is None else self.router_weight * router_loss)
+
+    @torch.no_grad()
+    def _measure(self, batch: Batch, loss: Tensor, means: Means, loss_weight: float) -> None:
+        metrics = self.batch_metrics(batch)
         if batch.scores.router_loss is not None:
-            loss = loss + self.router_weight * batch.scores.router_loss
             metrics["aux_loss"] = batch.scores.router_loss
         means.add({"loss": loss}, loss_weight)
         means.add(metrics)
         for source in sorted({example.source for example in batch.examples if example.source}):
             part = batch.from_source(source)
             means.add({f"loss/{source}": self._loss_share(part)}, self.normaliser(part.step))
-        return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
+            if self.skipped_in_a_row:  # `Trainer` has put 0 for it, if no step since the last line was sound
+                logs["loss"] = math.nan
             logs.update(self.train_means.take(), **self._counts)
         super().log(logs, start_time)
 

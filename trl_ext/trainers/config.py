@@ -1,6 +1,7 @@
 """The options that all trainers share."""
 
 import os
+import re
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,11 +11,15 @@ from transformers import TrainingArguments
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from trl_ext.errors import InputError, did_you_mean, logger
-from trl_ext.options import needless, option, refused
+from trl_ext.options import POSITIVE, needless, option, refused
+from trl_ext.trainers.backends import check_request
 
 NO_PADDING = "nothing is padded"
 NO_WORKERS = "rows are tokenised in batches, on all cores, and then read from a mapped file"
 NO_LOGITS = "evaluation keeps no logits"
+OPERATIONAL = re.compile(
+    "^(eval|log|ref_model_name)_|vllm|_(eval|timeout|to_print|learning_rate|init_kwargs)$|^max_generation"
+)
 
 
 @dataclass
@@ -30,9 +35,10 @@ class BaseConfig(TrainingArguments):
         None, "Hold out this share of the rows for evaluation, with no prompt on both sides."
     )
     max_tokens_per_pack: int | None = option(
-        None, "The most tokens in one forward pass. Lower it to save memory; the update stays the same."
+        None, "The most tokens in a forward pass; it leaves the update as it is. None lowers it if memory runs out."
     )
     chat_template_path: str | None = option(None, "A .jinja file, or a model whose chat template to take.")
+    added_tokens: list[str] | None = option(None, "New tokens. Their embeddings are trained, under an adapter too.")
     eos_token: str | None = option(None, "The token that ends a completion, if not the tokenizer's.")
     pad_token: str | None = option(None, "The pad token to save with the model. Training never uses one.")
     disable_dropout: bool = option(True, "Switch dropout off in the model and its adapter while training.")
@@ -44,6 +50,8 @@ class BaseConfig(TrainingArguments):
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     bf16: bool | None = option(None, "Compute in bf16. None does so on accelerators that support it.")
     activation_checkpointing: bool | None = option(None, "Trade a third more compute for memory. None means on.")
+    activation_offloading: bool = option(False, "Hold what checkpointing keeps in main memory, not on the device.")
+    max_skipped_steps: int = option(3, "Stop after this many steps in a row that are not finite.", POSITIVE)
     logging_steps: float = option(10, "Log after this many steps, or after this share of them if below 1.")
 
     padding_free: bool = needless(False, NO_PADDING)
@@ -53,12 +61,11 @@ class BaseConfig(TrainingArguments):
     remove_unused_columns: bool = needless(True, "only the columns that the method uses reach the model")
     eval_accumulation_steps: int | None = needless(None, NO_LOGITS)
 
-    activation_offloading: bool = refused(False, "Use `activation_checkpointing_kwargs={'offload': True}`.")
-    auto_find_batch_size: bool = refused(False, "Set `max_tokens_per_pack`, which leaves the update as it is.")
+    auto_find_batch_size: bool = refused(False, "`max_tokens_per_pack` is found by itself, and keeps the batch.")
     average_tokens_across_devices: bool = refused(True, "Token counts are always those of the whole step.")
     batch_eval_metrics: bool = refused(False, f"{NO_LOGITS.capitalize()}.")
     ddp_static_graph: bool | None = refused(None, "The graph changes from pack to pack.")
-    enable_jit_checkpoint: bool = refused(False, "Its checkpoints lack what an exact resume needs. Lower `save_steps`.")
+    enable_jit_checkpoint: bool = refused(False, "SIGTERM always finishes the step and saves.")
     label_smoothing_factor: float = refused(0.0, "For noisy preferences, use `label_smoothing`.")
     neftune_noise_alpha: float | None = refused(None, "Its noise would depend on how rows are packed.")
     torch_compile: bool = refused(False, "Packs change shape from step to step.")
@@ -104,13 +111,13 @@ class BaseConfig(TrainingArguments):
         self.require_one_of("train_sampling_strategy", ("random", "sequential"))
         steps_in_backward = "lomo" in self.optim.value or "layerwise" in self.optim.value
         self.require("optim", not steps_in_backward, "one that steps after the backward pass, as a step has several")
-        for name, is_set in {
-            "fsdp": self.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
-            "parallelism_config": self.parallelism_config
-            or os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG") == "true",
-        }.items():
-            if is_set:
-                raise InputError(f"`{name}` is not supported. Use DDP or DeepSpeed ZeRO.")
+        check_request(self)
+        if self.activation_offloading:
+            self.require("activation_checkpointing", bool(self.activation_checkpointing), "on to offload activations")
+            self.activation_checkpointing_kwargs = {**(self.activation_checkpointing_kwargs or {}), "offload": True}
+        if self.use_cpu and (self.activation_checkpointing_kwargs or {}).get("offload"):
+            logger.info("Offloading activations has no effect on a CPU, where they are in main memory already.")
+            self.activation_checkpointing_kwargs = {**self.activation_checkpointing_kwargs, "offload": False}
         if self.accelerator_config.split_batches or self.include_for_metrics:
             name = "include_for_metrics" if self.include_for_metrics else "accelerator_config.split_batches"
             raise InputError(f"`{name}` is not supported. Leave it out.")
@@ -122,6 +129,13 @@ class BaseConfig(TrainingArguments):
     @property
     def rows_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    def objective(self) -> dict[str, Any]:
+        """The method's own options, less those that only say how to run it."""
+        shared = {item.name for item in fields(BaseConfig)}
+        own = [item.name for item in fields(self) if not {"needless", "refused"} & item.metadata.keys()]
+        values = {name: getattr(self, name) for name in own if name not in shared and not OPERATIONAL.search(name)}
+        return {"method": type(self).__name__.removesuffix("Config"), **values}
 
     def require(self, name: str, holds: bool, what: str) -> None:
         if not holds:

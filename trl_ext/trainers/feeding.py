@@ -113,11 +113,18 @@ class DataTrainer(RunTrainer):
         self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: Any
     ) -> tuple[list[dict[str, Any]], None]:
         """Hand the whole step to its last micro-batch. The others only keep `Trainer`'s counters right."""
+        if self.has_ended():
+            return [], None
         batches = list(islice(epoch_iterator, num_batches))
         samples: list[dict[str, Any]] = [{"examples": [], "input_ids": torch.empty(0)} for _ in batches]
         for batch in batches:
             samples[-1]["examples"] += batch
         return samples, None
+
+    def has_ended(self) -> bool:
+        """Resumed from its last step, `Trainer` would take one more."""
+        self.control.should_training_stop |= self.state.global_step >= self.state.max_steps
+        return self.control.should_training_stop
 
     def describe_run(self) -> dict[str, Any]:
         data = self.train_dataset

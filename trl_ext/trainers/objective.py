@@ -50,7 +50,8 @@ class ObjectiveTrainer(ReferenceTrainer):
 
     def after_step(self) -> None:
         super().after_step()
-        self._running, self._updated = self._running | self._updated, {}
+        self._running |= {} if self.skipped_in_a_row else self._updated
+        self._updated = {}
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
         return super().save_state(checkpoint) | {

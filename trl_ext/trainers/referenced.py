@@ -127,8 +127,6 @@ class ReferenceTrainer(BaseTrainer):
             return
         self.reference.begin()
         if checkpoint:
-            if "reference" not in state:
-                raise InputError(f"{checkpoint} is from a method with no reference. Pass it as the model instead.")
             self.reference.restore(checkpoint, state["reference"])
         scores = self._open_reference()
         # The checkpoint is about to replace the weights that any missing scores need.

@@ -1,28 +1,41 @@
-"""A trainer that keeps a run folder, and resumes from it exactly."""
+"""A trainer that keeps a run folder, stops in good order, and resumes exactly."""
 
-from contextlib import ExitStack
-from functools import partial
+import json
+import signal
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+import torch
+from accelerate.utils import gather_object
+from transformers import TrainerCallback, TrainerControl
 
-from trl_ext.errors import InputError
-from trl_ext.runs import checkpoints
+from trl_ext.errors import InputError, logger
+from trl_ext.runs import checkpoints, folder
+from trl_ext.runs.files import to_json
 from trl_ext.runs.record import RunRecord, without_secrets
+from trl_ext.runs.signals import StopRequest
+from trl_ext.trainers import backends
+from trl_ext.trainers.saving import SavingTrainer
 
 
-class RunTrainer(Trainer):
+class RunTrainer(SavingTrainer):
     """Subclasses add to the record through `describe_run`, and to checkpoints through `save_state`."""
 
     def __init__(self, *, callbacks: list[TrainerCallback] | None, **arguments: Any) -> None:
         self.record: RunRecord | None = None
-        self._checkpoint_limit: int | None = None
+        self._request = StopRequest()
+        self._reason_to_stop: BaseException | None = None
         super().__init__(callbacks=[_Events(self), *(callbacks or [])], **arguments)
 
     def describe_run(self) -> dict[str, Any]:
-        config = without_secrets(self.args.to_dict()) | {"save_total_limit": self._checkpoint_limit}
-        return {"trainer": type(self).__name__, "model": self.model.name_or_path, "config": config}
+        config = without_secrets(self.args.to_dict()) | {"save_total_limit": self.checkpoint_limit}
+        names = {"trainer": type(self).__name__, "model": self.model.name_or_path}
+        return names | {"backend": backends.describe(self.accelerator), "config": config}
+
+    def describe_objective(self) -> dict[str, Any]:
+        """What a resumed run must have in common with its checkpoint."""
+        return without_secrets(self.args.objective())
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         """Called before a checkpoint's weights are loaded, with what `save_state` returned for it."""
@@ -34,31 +47,37 @@ class RunTrainer(Trainer):
         """Called after each optimiser step, before any logging, evaluation or saving."""
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        """Called on all processes. Returns what must survive a restart, as JSON values."""
-        return {}
+        return {"objective": json.loads(to_json(self.describe_objective()))}
+
+    def stop(self, reason: BaseException) -> None:
+        """Save, and then have `train` raise this. All processes call it together."""
+        self._reason_to_stop = self._reason_to_stop or reason
+        self.control.should_training_stop = True
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        checkpoint = checkpoints.find(request, Path(self.args.output_dir))
-        state = checkpoints.read_state(checkpoint) if checkpoint else {}
-        if state.get("weights_only"):
-            raise InputError(f"{checkpoint} was saved with `save_only_model`, so it has no optimiser to resume.")
-        if checkpoint is None and self.state.global_step == 0:
-            checkpoints.refuse_if_any(Path(self.args.output_dir))
-        self.before_training(checkpoint, state)
-        # `Trainer` would delete old checkpoints before the new one is sealed.
-        self._checkpoint_limit, self.args.save_total_limit = self.args.save_total_limit, None
-        status = "failed"
-        try:
-            output = super().train(checkpoint and str(checkpoint), **options)
-            status = "completed" if self.state.global_step >= self.state.max_steps else "stopped"
-        except KeyboardInterrupt:
-            status = "stopped"
-            raise
-        finally:
-            self.args.save_total_limit = self._checkpoint_limit
-            if self.record:
-                self.record.set_status(status, self.state.global_step)
+        status, self._reason_to_stop = "failed", None
+        with ExitStack() as stack:
+            checkpoint = self._take_folder(request, stack)
+            state = self._read_checkpoint(checkpoint) if checkpoint else {}
+            self.before_training(checkpoint, state)
+            if checkpoint and self.args.eval_on_start:  # its line is in the history already
+                self.args.eval_on_start = False
+                stack.callback(setattr, self.args, "eval_on_start", True)
+            try:
+                with self.checkpointing():
+                    output = super().train(checkpoint and str(checkpoint), **options)
+                self._raise_reason_to_stop()
+                status = "completed" if self.state.global_step >= self.state.max_steps else "stopped"
+            except KeyboardInterrupt:
+                status = "stopped"
+                raise
+            finally:
+                self._request.close()
+                with suppress(*[OSError] * (status == "failed")):  # a full disk must not hide the first error
+                    self._set_status(status)
+                if self._reason_to_stop:
+                    self.accelerator.wait_for_everyone()
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -66,52 +85,88 @@ class RunTrainer(Trainer):
         if self.record:
             self.record.log(self.state.log_history[-1])
 
-    def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
-        with ExitStack() as stack:
-            if output_dir and Path(output_dir) == self._checkpoint():
-                if self.args.should_save:
-                    checkpoints.unseal(self._checkpoint())  # it may be overwritten, after resuming an earlier one
-                if isinstance(self.model, PreTrainedModel):
-                    # `Trainer` loads a checkpoint by the names that weights have in memory, and passes over the others.
-                    self.model.save_pretrained = partial(self.model.save_pretrained, save_original_format=False)
-                    stack.callback(delattr, self.model, "save_pretrained")
-            super().save_model(output_dir, *arguments, **options)
-
-    def create_model_card(self, dataset_name: str | None = None, **options: Any) -> None:
-        """Takes TRL's `dataset_name` as well."""
-        super().create_model_card(**({"dataset": dataset_name} if dataset_name else {}) | options)
-
     def open_record(self) -> None:
         if self.args.should_save:
             self.record = RunRecord(
                 Path(self.args.output_dir), self.describe_run(), self.state.log_history, self.state.global_step
             )
-            self.record.set_status("running", self.state.global_step)
+        self._set_status("running")
 
-    def _checkpoint(self) -> Path:
-        return Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
-
-    def _seal_checkpoint(self) -> None:
-        checkpoint = self._checkpoint()
-        state = self.save_state(checkpoint)
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            checkpoints.seal(checkpoint, {"weights_only": self.args.save_only_model, **state})
-            checkpoints.rotate(checkpoint, self._checkpoint_limit, self.state.best_model_checkpoint)
+    def _set_status(self, status: str) -> None:
         if self.record:
-            self.record.set_status("running", self.state.global_step)
+            self.record.set_status(status, self.state.global_step)
+
+    def _take_folder(self, request: Any, stack: ExitStack) -> Path | None:
+        """The first process decides, so that all resume from the same checkpoint or all fail."""
+        run, outcome = Path(self.args.output_dir), None
+        if self.is_world_process_zero():
+            try:
+                stack.enter_context(folder.locked(run))
+                outcome = checkpoints.find(request, run)
+                if not (outcome.parent.resolve() == run.resolve() if outcome else self.state.global_step):
+                    folder.clear_for_new_run(run)
+            except InputError as error:
+                outcome = error  # type: ignore[assignment]
+        if isinstance(decided := gather_object([outcome])[0], InputError):
+            raise decided
+        return decided
+
+    def _read_checkpoint(self, checkpoint: Path) -> dict[str, Any]:
+        state = checkpoints.read_state(checkpoint)
+        if state.get("weights_only"):
+            raise InputError(f"{checkpoint} was saved with `save_only_model`, so it has no optimiser to resume.")
+        then, now = state["objective"], json.loads(to_json(self.describe_objective()))
+        # Options that only one side knows came or went with a release.
+        if changed := [name for name in now if then.get(name, now[name]) != now[name]]:
+            changed = changed[:1] if "method" in changed else changed
+            differences = "; ".join(f"`{name}` was {then[name]!r} and is {now[name]!r}" for name in changed)
+            raise InputError(
+                f"{checkpoint} was trained with another objective: {differences}. "
+                "Restore that, or start a new run with the checkpoint as the model."
+            )
+        return state
+
+    def _heed_signals(self) -> None:
+        number = self._request.signal
+        if self.args.world_size > 1:  # a signal may reach one process only, or each in another step
+            number = int(self.accelerator.gather(torch.tensor([number], device=self.args.device)).max())
+        if number and self.state.global_step < self.state.max_steps and not self._reason_to_stop:
+            logger.info("Saving, and then stopping.")
+            self.stop(KeyboardInterrupt(f"Stopped by {signal.Signals(number).name}."))
+
+    def _raise_reason_to_stop(self) -> None:
+        if reason := self._reason_to_stop:
+            step = self.state.global_step
+            advice = f" Step {step} is saved. Go on from it with `resume_from_checkpoint`." if step else ""
+            raise type(reason)(f"{reason}{advice}") from reason.__cause__
 
 
 class _Events(TrainerCallback):
     def __init__(self, trainer: RunTrainer) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        self.trainer.saved_step = state.global_step
         self.trainer.open_record()
         self.trainer.begin_training()
+        self.trainer._request.listen()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.trainer.after_step()
+        self.trainer._heed_signals()
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        if self.trainer.is_in_train:
+            self.trainer._heed_signals()
+
+    def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
+        """`Trainer` also ends an epoch when it stops in the middle of one."""
+        if self.trainer._reason_to_stop:
+            control.should_save = True
+            if not float(state.epoch).is_integer():  # or the resumed run would have lines that an unbroken one lacks
+                control.should_log = control.should_evaluate = False
+        control.should_save &= state.global_step != self.trainer.saved_step  # writing it again would unseal it
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        self.trainer._seal_checkpoint()
+        self.trainer.seal_checkpoint()
+        self.trainer._set_status("running")

@@ -70,6 +70,10 @@ def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
                 _, _, new_tokens = clone_chat_template(model, tokenizer, path)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot take a chat template from `chat_template_path`: {error}") from error
+    if args.added_tokens:
+        tokenizer.add_tokens(list(args.added_tokens))
+        new_tokens = [*new_tokens, *tokenizer.convert_tokens_to_ids(list(args.added_tokens))]
+        loading.grow_embeddings(model, len(tokenizer))
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
             if token not in tokenizer.get_vocab():

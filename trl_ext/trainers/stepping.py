@@ -1,6 +1,7 @@
 """Optimiser steps for users who own the training loop."""
 
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from transformers import get_scheduler
@@ -33,6 +34,8 @@ class SteppedTrainer(BaseTrainer):
             options = dict(args.activation_checkpointing_kwargs or {})
             layers = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
             self.model.activation_checkpointing_enable(activation_checkpointing_kwargs=options or None, **layers)
+        with ExitStack() as stack:
+            self._take_folder(None, stack)
         self.before_training(None, {})
         self.create_optimizer()
         self.model_wrapped, self.optimizer = self.accelerator.prepare(self.model, self.optimizer)
@@ -62,4 +65,7 @@ class SteppedTrainer(BaseTrainer):
         self.state.global_step += 1
         self.after_step()
         self.log(logs)
+        if self._reason_to_stop:
+            reason, self._reason_to_stop = self._reason_to_stop, None
+            raise reason
         return self.state.log_history[-1]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from trl_ext.data.problems import count_rows
-from trl_ext.errors import InputError, logger, printable
+from trl_ext.errors import logger, printable
 from trl_ext.generation.episodes import Episode, seed_from
 from trl_ext.generation.interface import GenerationError
 from trl_ext.sequences import Example
@@ -39,7 +39,6 @@ class _Loop:
     prompts: Iterator[list[Example]] | None = None
     ahead: tuple[Job, Future[list[Episode]]] | None = None  # being generated during the update
     flat: list[Group] | None = field(default_factory=list)  # the groups so far, until rewards vary
-    failure: GenerationError | None = None
 
 
 class OnlineTrainer(SamplingTrainer):
@@ -100,16 +99,15 @@ class OnlineTrainer(SamplingTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: Any
     ) -> tuple[list[dict[str, Any]], None]:
-        if self._loop.round is None:
+        if self._loop.round is None and not self.has_ended():
             drawn = self._loop.drawn
             try:
                 self.begin_round(self._collect())
             except GenerationError as error:
-                # With no batch, `Trainer` goes straight to saving, and the checkpoint is that of the last step.
-                self._loop.failure, self._loop.drawn = error, drawn
-                self.control.should_training_stop = True
-                self.control.should_save = self.state.global_step > 0
-                return [], None
+                self._loop.drawn = drawn
+                self.stop(error)
+        if self.has_ended():  # with no batch, `Trainer` goes straight to saving
+            return [], None
         samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         step = self.next_step()
         assert step is not None
@@ -213,15 +211,10 @@ class OnlineTrainer(SamplingTrainer):
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         try:
-            output = super().train(*arguments, **options)
+            return super().train(*arguments, **options)
         finally:
             self.rollouts.wait()
             self.weights_have_changed()  # `load_best_model_at_end` may have replaced them
-        if self._loop.failure:
-            step = self.state.global_step
-            advice = f" Step {step} is saved. Go on from it with `resume_from_checkpoint`." if step else ""
-            raise GenerationError(f"{self._loop.failure}{advice}") from self._loop.failure
-        return output
 
     def end(self) -> None:
         self.rollouts.generator.close()
@@ -233,6 +226,10 @@ class OnlineTrainer(SamplingTrainer):
         steps = "1 step" if args.steps_per_round == 1 else f"{args.steps_per_round} steps"
         prompts = args.rows_per_round // args.num_generations
         return f"{rows}. A round has {prompts} x {args.num_generations} completions, and takes {steps}."
+
+    def describe_objective(self) -> dict[str, Any]:
+        """Rewards go by their own names, whether the config or the constructor was given them."""
+        return super().describe_objective() | {"reward_funcs": self.rollouts.names}
 
     def data_order(self) -> dict[str, Any]:
         names = ("num_generations", "rows_per_round", "num_iterations")
@@ -249,8 +246,6 @@ class OnlineTrainer(SamplingTrainer):
         return super().save_state(checkpoint) | {"loop": {"batches_drawn": self._loop.drawn, "position": position}}
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
-        if checkpoint and "loop" not in state:
-            raise InputError(f"{checkpoint} is from an offline method. Pass it as the model instead.")
         super().before_training(checkpoint, state)
         loop = {} if self.args.ignore_data_skip else state.get("loop", {})
         self._loop = _Loop(loop.get("batches_drawn", 0), position=loop.get("position") or 0)

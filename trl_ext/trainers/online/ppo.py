@@ -239,8 +239,6 @@ class PPOTrainer(PolicyTrainer, SteppedTrainer):
         return super().save_state(checkpoint) | {"kl_coef": self.kl_coef}
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
-        if checkpoint and "kl_coef" not in state:
-            raise InputError(f"{checkpoint} is from a method with no critic. Pass it as the model instead.")
         super().before_training(checkpoint, state)
         self.kl_coef = state["kl_coef"] if checkpoint and self.args.kl_target else self.args.beta
         if checkpoint:

@@ -19,6 +19,7 @@ from trl_ext.generation.episodes import Limits, Player, check_tools_are_shown
 from trl_ext.generation.interface import Generator, Sampling
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.tools import schema_of
+from trl_ext.models.loading import stop_tokens
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.trainers.base import BaseTrainer
 from trl_ext.trainers.config import given_once
@@ -107,10 +108,8 @@ class SamplingTrainer(BaseTrainer):
     @property
     def sampling(self) -> Sampling:
         args = self.args
-        declared = self.model.generation_config.eos_token_id, self.model.config.get_text_config().eos_token_id
-        stops = sorted({token for tokens in declared for token in _listed(tokens)})
         filters = args.top_p, args.top_k or 0, args.min_p or 0.0, args.repetition_penalty
-        return Sampling(args.temperature, *filters, tuple(stops), tuple(args.stop_strings or ()))
+        return Sampling(args.temperature, *filters, stop_tokens(self.model), tuple(args.stop_strings or ()))
 
     @property
     def needs_generators_logps(self) -> bool:

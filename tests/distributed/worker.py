@@ -1,28 +1,43 @@
-"""Trains each case on this process's share, and saves what came out. Run by `test_processes.py`."""
+"""Trains each case on this process's share, and saves what came out. Run by `test_backends.py`."""
 
+import copy
 import json
 import sys
 from pathlib import Path
 
 import torch
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import LoraConfig
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from tests.text import make_rows
-from tests.training import StopAt, build, kind_for
+from tests.training import StopAt, build, kind_for, spoil_row
 from trl_ext.data import mix
 from trl_ext.engine import engine
 
-ZERO3 = {
-    "zero_optimization": {
-        "stage": 3,
-        "stage3_param_persistence_threshold": 0,
-        "stage3_gather_16bit_weights_on_model_save": True,
-    },
-    "zero_allow_untested_optimizer": True,
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": "auto",
-    "gradient_clipping": "auto",
+
+def zero(stage, *offloaded):
+    settings = {"stage": stage, "stage3_param_persistence_threshold": 0}  # or a tiny model's weights stay gathered
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    config = {
+        "zero_optimization": settings | {f"offload_{what}": {"device": "cpu"} for what in offloaded},
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    return {"deepspeed": config | dict.fromkeys(automatic, "auto")}
+
+
+BACKENDS = {
+    "ddp": {},
+    "zero1": zero(1),
+    "zero2": zero(2),
+    "zero2_offload": zero(2, "optimizer"),
+    "zero3": zero(3),
+    "zero3_offload": zero(3, "optimizer", "param"),
+    "fsdp2": {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT", "activation_checkpointing": True}},
 }
 # With 17 rows the last step has one, so a process has nothing to score. A small budget gives odd numbers of packs.
 CASES = {
@@ -40,7 +55,10 @@ CASES = {
     # A round is one group, so it spans the processes.
     "grpo": ("GRPO", {"beta": 0.1, "max_steps": 2}),
     "ppo": ("PPO", {"num_iterations": 2, "max_steps": 3, "adapter": True, "resume": True}),
-    "dpo_resumed": ("DPO", {"resume": True}),
+    "ppo_value_model": ("PPO", {"num_iterations": 2, "max_steps": 3, "resume": True}),
+    "spin": ("SPIN", {"max_steps": 2, "ref_model_sync_steps": 1}),
+    "dpo_resumed": ("DPO", {"resume": True, "optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-3}),
+    "sft_not_finite": ("SFT", {}),
 }
 
 
@@ -48,13 +66,15 @@ def answer_lengths(completions, **_):
     return [len(completion[0]["content"]) for completion in completions]
 
 
-def run(case, model, folder, processes, backend=None):
+def run(case, model, folder, processes, backend="ddp"):
     method, options = CASES[case]
     options = dict(options)
     if options.pop("adapter", False):
         options["peft_config"] = LoraConfig(r=4, target_modules=["q_proj", "lm_head"])
     if method == "KD":
         options["teacher_model_name_or_path"] = model
+    if case == "ppo_value_model":
+        options["value_model_name_or_path"] = model
     if method == "SFT":
         options |= {"eval_score_func": f"{__file__}:answer_lengths", "eval_max_new_tokens": 4}
     resume, rows = options.pop("resume", False), make_rows(kind_for(method), 17)
@@ -70,27 +90,47 @@ def run(case, model, folder, processes, backend=None):
             eval_dataset=Dataset.from_list(make_rows(kind_for(method), 5, seed=1)),
             per_device_train_batch_size=8 // processes // options.get("gradient_accumulation_steps", 1),
             per_device_eval_batch_size=4 // processes,
-            deepspeed=ZERO3 if backend == "zero3" else None,
             max_grad_norm=1000.0,
-            **options | more,
+            **options | more | copy.deepcopy(BACKENDS[backend]),
         )
 
     if resume:
         make(callbacks=[StopAt(1)]).train()
     trainer = make()
+    if case == "sft_not_finite":
+        spoil_row(trainer, 5)
     trainer.train(resume)
     trainer.evaluate()
     trainer.save_model()
     if trainer.is_world_process_zero():
-        kind = type(trainer.model_wrapped).__name__
-        sharded = all(hasattr(parameter, "ds_id") for parameter in trainer.model.parameters())
-        facts = {"wrapper": kind, "sharded": sharded, "trees": trainer.runner.engine.uses_trees}
+        wrapped = trainer.model_wrapped
+        facts = {
+            "wrapper": "FSDP" if isinstance(wrapped, FSDPModule) else type(wrapped).__name__,
+            "stage": getattr(wrapped, "zero_optimization_stage", int)(),
+            "offloads": bool(getattr(wrapped, "zero_cpu_offload", bool)()),
+            "sharded": all(hasattr(it, "ds_id") or isinstance(it, DTensor) for it in trainer.model.parameters()),
+            "trees": trainer.runner.engine.uses_trees,
+        }
         (Path(folder) / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
+
+
+def allow_fsdp_on_a_cpu():
+    """Accelerate shards only where it believes that it has GPUs. Told so, it runs `fully_shard` on a CPU mesh."""
+    start = AcceleratorState.__init__
+
+    def start_as_if_on_gpus(self, *arguments, **options):
+        if not AcceleratorState._shared_state:
+            PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
+        start(self, *arguments, **options)
+
+    AcceleratorState.__init__ = start_as_if_on_gpus
 
 
 if __name__ == "__main__":
     backend, model, folder, *cases = sys.argv[1:]
     engine.LOGITS_PER_CHUNK = 4000  # several chunks, so that their number would differ between the processes
+    if backend == "fsdp2" and not torch.cuda.is_available():
+        allow_fsdp_on_a_cpu()
     for case in cases or CASES:
         run(case, model, f"{folder}/{case}", 2, backend)
     torch.distributed.destroy_process_group()

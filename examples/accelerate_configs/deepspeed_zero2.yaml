@@ -1,0 +1,9 @@
+# Shards the optimiser's state and the gradients.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+deepspeed_config:
+  zero_stage: 2
+  deepspeed_multinode_launcher: standard
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8

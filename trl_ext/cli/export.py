@@ -1,0 +1,43 @@
+"""`trl-ext export RUN --output DIR`."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from trl_ext.cli.flags import options_of, parse
+from trl_ext.errors import InputError
+from trl_ext.options import option, required
+
+DTYPES = ("float32", "bfloat16", "float16")
+SUMMARY = "Write a run's or a checkpoint's model as one plain folder, and check its logits."
+
+
+@dataclass
+class Options:
+    output: str = required("The folder to make.")
+    dtype: str = option("float32", f"One of {', '.join(DTYPES)}. Half precision can round small updates away.")
+    push_to_hub: str | None = option(None, "Also upload it to this repository, as user/name.")
+    private: bool = option(True, "Make a new repository private.")
+    trust_remote_code: bool = option(False, "Run code that comes with the model.")
+    json: bool = option(False, "Print the result as JSON.")
+
+
+def main(argv: list[str]) -> None:
+    has_run = bool(argv) and not argv[0].startswith("-")
+    if not (has_run or {"-h", "--help"} & set(argv)):
+        raise InputError("Give the run's folder first: trl-ext export RUN --output DIR")
+    given = parse({"options": options_of(Options)}, argv[has_run:], "trl-ext export RUN", SUMMARY)
+    options = Options(**given)
+    if options.dtype not in DTYPES:
+        raise InputError(f"`--dtype` must be one of {', '.join(DTYPES)}, not {options.dtype!r}.")
+    if "private" in given and not options.push_to_hub:
+        raise InputError("`--private` needs `--push_to_hub`.")
+    from trl_ext.runs.export import export, push
+    from trl_ext.runs.files import to_json
+
+    with redirect_stdout(sys.stderr):
+        run, output = Path(argv[0]).expanduser(), Path(options.output).expanduser()
+        result = vars(export(run, output, options.dtype, options.trust_remote_code))
+        result |= {"url": push(output, options.push_to_hub, options.private)} if options.push_to_hub else {}
+    print(to_json(result) if options.json else "\n".join(f"{name}: {value}" for name, value in result.items()))

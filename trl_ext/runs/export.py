@@ -1,0 +1,113 @@
+"""Write a run's model as a folder that plain transformers and vLLM load, and check it."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import HfApi, ModelCardData
+from torch import Tensor
+
+from trl_ext.errors import InputError, logger
+from trl_ext.models import loading
+from trl_ext.runs import checkpoints, merging
+from trl_ext.runs.folder import check_writable, explaining_write_errors, has_weights
+
+# The mean error allowed, as a share of the spread of the logits. A quantised base also rounds its activations.
+TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
+QUANTISED_TOLERANCE = 0.1
+PROBE = "The quick brown fox jumps over the lazy dog. What is 17 + 25? It is 42, since 7 + 5 carries a 1."
+
+
+@dataclass(frozen=True)
+class Export:
+    source: Path
+    output: Path
+    logit_error: float
+
+
+def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: bool = False) -> Export:
+    """`output` appears once it has been loaded again and has given the trained model's logits."""
+    source, options = _find_model(run), {"trust_remote_code": trust_remote_code}
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output} exists, and is not an empty folder. Choose another `--output`.")
+    check_writable(output.absolute().parent, "--output")
+    model = merging.load_trained(source, options)
+    tokenizer = loading.load_tokenizer(loading.tokenizer_home(str(source), model), options)
+    tokens = torch.tensor([tokenizer.encode(PROBE)])
+    wanted = _logits(model, tokens)
+    allowed = max(TOLERANCES[dtype], QUANTISED_TOLERANCE * getattr(model, "is_quantized", False))
+    model = merging.merged(model).to(getattr(torch, dtype))
+    with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=f".{output.name}-") as temporary:
+        with explaining_write_errors(output):
+            model.save_pretrained(draft := Path(temporary) / "model")
+            tokenizer.save_pretrained(draft)
+        del model
+        difference = _logits(merging.load_trained(draft, options), tokens) - wanted
+        error = (difference.abs().mean() / (wanted.std() + 1e-9)).item()
+        if not error <= allowed:
+            fix = "Use `--dtype float32`." if dtype != "float32" else "Load the run folder itself instead."
+            raise InputError(f"The export's logits are off by {error:.2g} of their spread, so it was not kept. {fix}")
+        (draft / "README.md").write_text(_model_card(source, output.absolute().name, error), encoding="utf-8")
+        for file in draft.iterdir():  # safetensors makes its files private, and a server may be another user's
+            file.chmod(draft.stat().st_mode & (0o777 if file.is_dir() else 0o666))
+        if output.exists():
+            output.rmdir()
+        draft.rename(output)
+    return Export(source, output, error)
+
+
+def push(folder: Path, repository: str, private: bool) -> str:
+    try:
+        url = HfApi().create_repo(repository, private=private, exist_ok=True)
+        HfApi().upload_folder(repo_id=url.repo_id, folder_path=folder)
+    except Exception as error:  # the client's errors have no common base
+        raise OSError(f"The export is in {folder}, but pushing it failed: {error}. Try `hf auth login`.") from error
+    return str(url)
+
+
+def _find_model(run: Path) -> Path:
+    if run.name.startswith("checkpoint-") and (run.parent / "run.json").exists():
+        checkpoints.read_state(run)
+    if has_weights(run) or merging.has_shards(run):
+        return run
+    if checkpoint := checkpoints.find("auto", run):
+        logger.info(f"{run} has no final model, so this is {checkpoint.name}.")
+        return checkpoint
+    raise InputError(f"{run} holds no model and no whole checkpoint. Give a run's `output_dir`, or a checkpoint.")
+
+
+@torch.no_grad()
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    """A classifier has one output for a text, so it is given each of its prefixes."""
+    tokens = tokens.to(model.device)
+    if not model.can_generate():
+        return torch.cat([model(tokens[:, :end]).logits for end in range(2, tokens.shape[1])]).float().cpu()
+    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    return model(input_ids=tokens, **decoder).logits.float().cpu()
+
+
+def _model_card(source: Path, name: str, error: float) -> str:
+    """It names no local path, as it may be published."""
+    records = [path for path in (source / "run.json", source.parent / "run.json") if path.exists()]
+    run = json.loads(records[0].read_bytes()) if records else {}
+    method, base = run.get("trainer", "").removesuffix("Trainer"), run.get("model", "")
+    base = base if base.count("/") == 1 and not (base.startswith((".", "/", "~")) or Path(base).exists()) else None
+    data = ModelCardData(
+        base_model=base, library_name="transformers", tags=["trl-ext", *filter(None, [method.lower()])]
+    )
+    facts = {
+        "Base model": base,
+        "Method": method,
+        "Steps": source.name.removeprefix("checkpoint-") if source.name.startswith("checkpoint-") else run.get("step"),
+        "Rows": (run.get("data") or {}).get("rows"),
+        "Learning rate": run.get("config", {}).get("learning_rate"),
+        "Versions": ", ".join(f"{package} {version}" for package, version in run.get("versions", {}).items()),
+    }
+    lines = "".join(f"- {label}: {value}\n" for label, value in facts.items() if value)
+    return (
+        f"---\n{data.to_yaml()}\n---\n\n# {name}\n\nTrained with trl-ext. It loads in plain transformers.\n\n{lines}\n"
+        f"On a test sentence, its logits differ from the trained model's by {error:.1g} of their spread.\n"
+    )

@@ -1,0 +1,82 @@
+"""Take an `output_dir` for a run, without harm to what it holds."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from trl_ext.errors import InputError, logger
+from trl_ext.runs import checkpoints
+from trl_ext.runs.record import RECORDS
+
+
+def check_writable(folder: Path, option: str = "output_dir") -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another `{option}`.") from None
+
+
+def has_weights(folder: Path) -> bool:
+    patterns = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        with suppress(NotImplementedError):  # some network file systems have no locks
+            lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Stop it, or choose another `output_dir`.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def clear_for_new_run(folder: Path) -> None:
+    """Refuses a folder that holds weights. The records of a run that saved none are set aside."""
+    found, is_ours = checkpoints.in_order(folder), (folder / "run.json").exists()
+    if kept := [path for path in found if (path / checkpoints.SEAL).exists() or not is_ours]:
+        raise InputError(
+            f"{folder} holds {kept[-1].name} of an earlier run. "
+            "Set `resume_from_checkpoint` to go on with it, or choose another `output_dir`."
+        )
+    if has_weights(folder):
+        raise InputError(f"{folder} holds a model, which this run would overwrite. Choose another `output_dir`.")
+    if is_ours:
+        aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+        aside.mkdir(parents=True)
+        for path in [*found, *(folder / name for name in RECORDS)]:  # run.json goes last, as it vouches for the rest
+            if path.exists():
+                path.rename(aside / path.name)
+        logger.info(f"An earlier run here saved no weights. Its records are now in {aside}.")
+
+
+@contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    """torch and safetensors report a full disk in errors of their own."""
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if not is_write_error(error):
+            raise
+        raise OSError(cannot_write(folder, error)) from error
+
+
+def is_write_error(error: BaseException) -> bool:
+    return isinstance(error, OSError | SafetensorError) or "inline_container" in str(error) or "iostream" in str(error)
+
+
+def cannot_write(folder: Path, error: BaseException) -> str:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    return f"Cannot write {folder}, on a disk with {free / 1e6:,.0f} MB free: {str(error).splitlines()[0]}."

@@ -1,0 +1,89 @@
+"""From what a run saved to one plain model: shards gathered, and adapters merged."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+from transformers.quantizers import AutoQuantizationConfig
+
+from trl_ext.errors import InputError, import_extra
+from trl_ext.models import loading
+from trl_ext.models.weights import CRITIC, Weights
+from trl_ext.runs.folder import has_weights
+
+FSDP_SHARDS, DEEPSPEED_SHARDS = "pytorch_model_fsdp_0", "latest"
+
+
+def has_shards(folder: Path) -> bool:
+    return (folder / FSDP_SHARDS).exists() or (folder / DEEPSPEED_SHARDS).exists()
+
+
+def load_trained(folder: Path, options: dict[str, Any]) -> Any:
+    """In float32, and over the quantised base where it was trained on one."""
+    if (folder / "adapter_config.json").exists():
+        with loading.explaining("an adapter", str(folder)):
+            adapter = import_extra("peft", "peft").PeftConfig.from_pretrained(str(folder))
+        base = loading.read_base(folder)
+        quantization = base.get("quantization") and AutoQuantizationConfig.from_dict(base["quantization"])
+        options = options | {"revision": base.get("revision"), "quantization_config": quantization}
+        model = loading.load_model(str(folder), options, _loader(adapter.task_type == "SEQ_CLS"))
+        loading.keep_quantised_layers_differentiable(model)  # the repacked form cannot be unpacked either
+        return model.eval()
+    with loading.explaining("a model", str(folder)):
+        config = AutoConfig.from_pretrained(folder, **options)
+    is_scalar = any("ForSequenceClassification" in kind for kind in config.architectures or ())
+    if has_weights(folder):
+        return loading.load_model(str(folder), options, _loader(is_scalar), trained=True)
+    weights = {name: value for name, value in _gather(folder).items() if not name.startswith(f"{CRITIC}.")}
+    loader = _loader("score.weight" in weights or is_scalar)
+    loader = loader or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
+    model = loader.from_config(config, dtype=torch.float32, **options)
+    if missing := {name for name, _ in model.named_parameters()} - set(weights):
+        raise InputError(f"The shards in {folder} lack `{min(missing)}`. Export an earlier checkpoint.")
+    model.load_state_dict(weights, strict=False)
+    loading.restore_base(model, folder)
+    return model.eval()
+
+
+def merged(model: Any) -> Any:
+    """This uses `model` up. An adapter is merged into the rounded weights that it was trained on, unpacked."""
+    if not loading.has_adapter(model):
+        return model
+    base = model.get_base_model()
+    if getattr(base, "is_quantized", False):
+        config, adapter = model.active_peft_config, import_extra("peft", "peft").get_peft_model_state_dict(model)
+        model = import_extra("peft", "peft").get_peft_model(model.unload().dequantize().float(), config)
+        import_extra("peft", "peft").set_peft_model_state_dict(model, adapter)
+    _untie_if_adapted(model.get_base_model())
+    model = model.merge_and_unload(safe_merge=True)
+    vars(model).pop("peft_config", None)
+    head = model.get_output_embeddings()
+    if head is not None and not torch.equal(head.weight, model.get_input_embeddings().weight):
+        for config in (model.config, model.config.get_text_config(decoder=True)):
+            config.tie_word_embeddings = False  # or loading would put the embeddings in place of the head
+    return model
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """Merged into a weight that the head and the embeddings share, an update of one would change both."""
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if hasattr(module, "get_base_layer"):
+            layer = module.get_base_layer()
+            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+
+
+def _loader(is_scalar: bool) -> Any:
+    return AutoModelForSequenceClassification if is_scalar else None
+
+
+def _gather(folder: Path) -> Weights:
+    if not (folder / FSDP_SHARDS).exists():
+        zero = import_extra("deepspeed.utils.zero_to_fp32", "deepspeed")
+        return zero.get_fp32_state_dict_from_zero_checkpoint(str(folder))
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    with tempfile.TemporaryDirectory() as temporary:
+        dcp_to_torch_save(folder / FSDP_SHARDS, file := Path(temporary) / "whole.pt")
+        return torch.load(file, weights_only=True)["model"]

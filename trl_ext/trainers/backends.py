@@ -1,0 +1,122 @@
+"""What DeepSpeed, FSDP and plain processes each need. Accelerate does the distributing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from trl_ext.engine import Engine
+from trl_ext.engine.sharding import is_fully_sharded
+from trl_ext.errors import InputError, logger
+
+
+def wants_fsdp(args: Any) -> bool:
+    return bool(args.fsdp) or _is_set("ACCELERATE_USE_FSDP")
+
+
+def check_request(args: Any) -> None:
+    """Refuse what cannot work, and adapt FSDP's settings, before any model is loaded."""
+    if args.parallelism_config or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        raise InputError(
+            "Context, sequence and tensor parallelism (`parallelism_config`) are not supported, as a tree's tokens "
+            "stay on one device. Use DDP, DeepSpeed ZeRO or FSDP2."
+        )
+    if _is_set("ACCELERATE_USE_MEGATRON_LM"):
+        raise InputError("Megatron-LM is not supported. Use DDP, DeepSpeed ZeRO or FSDP2.")
+    if args.deepspeed_plugin is not None:
+        _check_deepspeed(args.deepspeed_plugin.deepspeed_config)
+    if wants_fsdp(args):
+        _adapt_fsdp(args, args.fsdp_plugin_args or {})
+
+
+def check_in_use(args: Any, accelerator: Any) -> None:
+    """Accelerate falls back to other back ends without a word."""
+    if args.n_gpu > 1:
+        raise InputError("Several GPUs are visible. Use them with `accelerate launch`, or set CUDA_VISIBLE_DEVICES.")
+    if wants_fsdp(args) and not accelerator.is_fsdp2:
+        raise InputError("`fsdp` needs several processes on GPUs, and would not shard here. Use DDP or DeepSpeed ZeRO.")
+    if args.deepspeed_plugin is not None and accelerator.state.deepspeed_plugin is None:
+        raise InputError("DeepSpeed is asked for, and Accelerate has not started it. Use `accelerate launch`.")
+    if args.fp16 and args.device.type == "cpu" and args.deepspeed_plugin is None:
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")  # it has none for a CPU
+
+
+def describe(accelerator: Any) -> dict[str, Any]:
+    plugin, processes = accelerator.state.deepspeed_plugin, accelerator.num_processes
+    plain = "fsdp2" if accelerator.is_fsdp2 else "ddp" if processes > 1 else "none"
+    return {"name": plain if plugin is None else f"zero{plugin.zero_stage}", "processes": processes}
+
+
+def frozen_engine(model: Any, accelerator: Any, autocast: torch.dtype | None) -> Engine:
+    """For a second model, which all processes run together. It is sharded as the first one is."""
+    if accelerator.state.deepspeed_plugin is not None:
+        from trl.models import prepare_deepspeed
+
+        return Engine(model, prepare_deepspeed(model, accelerator), autocast)
+    if accelerator.is_fsdp2:
+        _shard_layers(model.requires_grad_(False), accelerator)
+    elif not hasattr(model, "hf_device_map"):
+        model.to(accelerator.device)
+    return Engine(model, None, autocast)
+
+
+@contextmanager
+def saving_whole(wrapped: Any, accelerator: Any) -> Iterator[None]:
+    """Inside, `Trainer` saves one whole model. Some settings make it save shards, or nothing."""
+    if accelerator.is_fsdp2:
+        owner, name, value = accelerator.state.fsdp_plugin, "state_dict_type", "FULL_STATE_DICT"
+    elif hasattr(wrapped, "zero_gather_16bit_weights_on_model_save"):
+        owner, name, value = wrapped, "zero_gather_16bit_weights_on_model_save", lambda: True
+    else:
+        yield
+        return
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
+
+
+def _shard_layers(model: Any, accelerator: Any) -> None:
+    """The embeddings and the head stay gathered, since a teacher's head is called apart from the rest."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    if is_fully_sharded(model):
+        return
+    plugin = accelerator.state.fsdp_plugin
+    options = {
+        "mp_policy": plugin.mixed_precision_policy or MixedPrecisionPolicy(),
+        "offload_policy": plugin.cpu_offload,
+    }
+    for stack in [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)][:1]:
+        for layer in stack:
+            fully_shard(layer, **options)
+    fully_shard(model, reshard_after_forward=False, **options)
+
+
+def _check_deepspeed(config: dict[str, Any]) -> None:
+    if not config.get("zero_optimization", {}).get("stage"):
+        raise InputError("ZeRO stage 0 would apply gradients that are not finite. Use stage 1, 2 or 3, or plain DDP.")
+    if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 or config.get("sequence_parallel_size", 1) > 1:
+        raise InputError("DeepSpeed's tensor and sequence parallelism are not supported. Use ZeRO alone.")
+
+
+def _adapt_fsdp(args: Any, given: dict[str, Any]) -> None:
+    """`given` comes from `fsdp_config`. `accelerate launch` passes the same settings in the environment."""
+    if int(given.get("fsdp_version") or os.environ.get("FSDP_VERSION", 1)) != 2:
+        raise InputError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+    for name, instead in {
+        "cpu_ram_efficient_loading": "Each process loads the whole model, as the reference is read before sharding",
+        "activation_checkpointing": "The model's own checkpointing is used, which keeps the names of its weights",
+    }.items():
+        if given.pop(name, False) or _is_set(f"FSDP_{name.upper()}"):
+            logger.info(f"{instead}, in place of FSDP's `{name}`.")
+            args.activation_checkpointing |= name == "activation_checkpointing"
+        os.environ[f"FSDP_{name.upper()}"] = "false"
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1")

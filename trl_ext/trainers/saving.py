@@ -1,0 +1,84 @@
+"""A trainer whose checkpoints are whole or absent, and whose saved model is in one piece."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, Trainer
+
+from trl_ext.models import loading
+from trl_ext.runs import checkpoints, folder
+from trl_ext.trainers.backends import saving_whole
+
+
+class SavingTrainer(Trainer):
+    checkpoint_limit: int | None = None
+    saved_step: int | None = None  # that of the last whole checkpoint
+    _unfinished: Path | None = None
+
+    def save_state(self, checkpoint: Path) -> dict[str, Any]:
+        """Called on all processes. Returns what must survive a restart, as JSON values."""
+        return {}
+
+    def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
+        target, has_adapter = Path(output_dir or self.args.output_dir), loading.has_adapter(self.model)
+        is_checkpoint = self.is_in_train and target == self._checkpoint()
+        with ExitStack() as stack:
+            if is_checkpoint:
+                self._begin_checkpoint(stack)
+            else:
+                stack.enter_context(folder.explaining_write_errors(target))
+            if has_adapter or not is_checkpoint:
+                stack.enter_context(saving_whole(self.model_wrapped, self.accelerator))
+            if self.args.should_save and (has_adapter or is_checkpoint):
+                loading.describe_base(self.model, self.args.model_init_kwargs or {}, target)
+            super().save_model(output_dir, *arguments, **options)
+        if self.args.should_save and is_checkpoint and not (target / "tokenizer_config.json").exists():
+            self.model.config.save_pretrained(target)  # FSDP writes its shards alone, and an export needs more
+            self.processing_class.save_pretrained(target)
+
+    def create_model_card(self, dataset_name: str | None = None, **options: Any) -> None:
+        """Takes TRL's `dataset_name` as well."""
+        super().create_model_card(**({"dataset": dataset_name} if dataset_name else {}) | options)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """The context for training. `Trainer` would delete old checkpoints before the new one is sealed."""
+        self.checkpoint_limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            yield
+        except Exception as error:
+            if self._unfinished is None or not folder.is_write_error(error):
+                raise
+            message = folder.cannot_write(self._unfinished, error)
+            checkpoints.discard(self._unfinished)
+            whole = f" checkpoint-{self.saved_step} is whole: make room, and resume from it." if self.saved_step else ""
+            raise OSError(message + whole) from error
+        finally:
+            self.args.save_total_limit, self._unfinished = self.checkpoint_limit, None
+
+    def seal_checkpoint(self) -> None:
+        checkpoint = self._checkpoint()
+        state = self.save_state(checkpoint)
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            checkpoints.seal(checkpoint, {"weights_only": self.args.save_only_model, **state})
+        self.saved_step, self._unfinished = self.state.global_step, None
+        if self.args.should_save:
+            checkpoints.rotate(checkpoint, self.checkpoint_limit, self.state.best_model_checkpoint)
+        self.accelerator.wait_for_everyone()  # a launcher ends all processes as soon as one of them stops
+
+    def _checkpoint(self) -> Path:
+        return Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+
+    def _begin_checkpoint(self, stack: ExitStack) -> None:
+        self._unfinished = self._checkpoint()
+        if self.args.should_save:
+            checkpoints.discard(self._unfinished)  # a killed run may have left it, or one that got further
+        self.accelerator.wait_for_everyone()
+        if isinstance(self.model, PreTrainedModel):
+            # `Trainer` loads a checkpoint by the names that weights have in memory, and passes over the others.
+            self.model.save_pretrained = partial(self.model.save_pretrained, save_original_format=False)
+            stack.callback(delattr, self.model, "save_pretrained")
