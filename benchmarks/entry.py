@@ -14,7 +14,7 @@ from unittest import mock
 
 from transformers import TrainerCallback
 
-from benchmarks.workloads import BF16, GROUP, MAX_LENGTH, MODEL, NEW_TOKENS, STEPS, WORKLOADS
+from benchmarks.workloads import ALL_WORKLOADS, BF16, GROUP, MAX_LENGTH, MODEL, NEW_TOKENS
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
     import torch
     from datasets import Dataset
 
-    workload, entry = WORKLOADS[workload_name], ENTRIES[entry_name]
+    workload, entry = ALL_WORKLOADS[workload_name], ENTRIES[entry_name]
     library = import_module(entry.library)
     trainer_class, config_class = (getattr(library, workload.method + kind) for kind in ("Trainer", "Config"))
     if find_spec("deepspeed"):
@@ -91,7 +91,9 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
         mock.patch(target, stand_in).start()
     is_online, phases = workload.method == "GRPO", Phases()
     lengths = (
-        {"max_completion_length": NEW_TOKENS, "num_generations": GROUP} if is_online else {"max_length": MAX_LENGTH}
+        {"max_completion_length": NEW_TOKENS, "num_generations": GROUP}
+        if is_online
+        else {"max_length": None if workload.length else MAX_LENGTH}
     )
     online = {"reward_funcs": phases.digits, "callbacks": [phases]} if is_online else {}
     config = config_class(
@@ -99,19 +101,20 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
         bf16=BF16,
         use_cpu=not torch.cuda.is_available(),
         num_train_epochs=1,
-        per_device_train_batch_size=entry.batch_size,
-        gradient_accumulation_steps=workload.rows_per_step * (GROUP if is_online else 1) // entry.batch_size,
+        per_device_train_batch_size=entry.batch_size if is_online else min(entry.batch_size, workload.rows_per_step),
+        gradient_accumulation_steps=max(1, workload.rows_per_step * (GROUP if is_online else 1) // entry.batch_size),
         save_strategy="no",
         **lengths | entry.options,
     )
+    adapter = import_module("peft").LoraConfig(r=16, target_modules="all-linear") if workload.lora else None
     dataset = Dataset.from_list(rows)
     start = time.perf_counter()
-    trainer = trainer_class(MODEL, args=config, train_dataset=dataset, **online)
+    trainer = trainer_class(MODEL, args=config, train_dataset=dataset, peft_config=adapter, **online)
     if entry.options.get("packing"):  # a batch now counts blocks, so the same rows need fewer for the same steps
-        trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / STEPS)
+        trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / workload.steps)
     output = trainer.train()
     seconds = time.perf_counter() - start
-    assert output.global_step == STEPS
+    assert output.global_step == workload.steps
     result = {"seconds": seconds, "loss": output.training_loss, "cuda_bytes": torch.cuda.max_memory_allocated()}
     return result | (phases.totals if is_online else {})
 

@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.entry import ENTRIES
-from benchmarks.workloads import BF16, MODEL, WORKLOADS, Row
+from benchmarks.workloads import ALL_WORKLOADS, BF16, MODEL, WORKLOADS, Row
 from trl_ext.data.encoding import EncodedRow, Encoder, EncodingOptions
 from trl_ext.engine.tree import fold
 
@@ -108,13 +108,13 @@ def main(
         repeats: How often to go through the entries, in turn.
         memory_cap: In GB. An entry that passes it is ended.
     """
-    if missing := [WORKLOADS[name].file for name in workloads if not (data / WORKLOADS[name].file).exists()]:
+    if missing := [ALL_WORKLOADS[name].file for name in workloads if not (data / ALL_WORKLOADS[name].file).exists()]:
         sys.exit(f"{data} lacks {', '.join(missing)}. docs/performance.md says where to get them.")
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     tokenizer, rate = AutoTokenizer.from_pretrained(MODEL), matmul_rate()
     print(f"{'bf16' if BF16 else 'float32'} matrix multiply: {rate / 1e9:.0f} GFLOP/s")
     for name in workloads:
-        workload = WORKLOADS[name]
+        workload = ALL_WORKLOADS[name]
         rows = workload.rows(data, tokenizer)
         results: dict[str, list[Any]] = {entry: [] for entry in entries if workload.method in ENTRIES[entry].methods}
         for _ in range(repeats):

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from trl_ext.sequences import batched
 from trl_ext.trainers.config import cpu_has_bf16
 
 BF16 = torch.cuda.is_available() or cpu_has_bf16()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LENGTH = 1024
-STEPS = 2
 GROUP, NEW_TOKENS = 8, 128
 
 Row = dict[str, Any]
@@ -68,17 +68,29 @@ def questions(path: Path, shots: int = 0) -> Iterator[Row]:
     return ({"prompt": [*examples, say("user", row["question"])]} for row in rows[4:])
 
 
+def long_pairs(path: Path, tokenizer: Any, length: int) -> Iterator[Row]:
+    """Web text, cut so that each side has about `length` tokens, of which the prompt has half."""
+    tokens = tokenizer.encode("\n".join(json.loads(line)["text"] for line in path.read_bytes().splitlines()[:200]))
+    parts = (tokenizer.decode(part) for part in batched(tokens, length // 2))
+    return (dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in batched(parts, 3))
+
+
 @dataclass(frozen=True)
 class Workload:
     method: str
     file: str
-    read: Callable[[Path], Iterator[Row]]
+    read: Callable[..., Iterator[Row]]
     rows_per_step: int
+    steps: int = 2
+    length: int | None = None  # of rows that are cut to measure
+    lora: bool = False
 
     def rows(self, folder: Path, tokenizer: Any) -> list[Row]:
         """The first rows that fit whole."""
+        if self.length:
+            return list(islice(self.read(folder / self.file, tokenizer, self.length), self.steps * self.rows_per_step))
         fitting = (row for row in self.read(folder / self.file) if max(lengths(row, tokenizer)) <= MAX_LENGTH)
-        return list(islice(fitting, STEPS * self.rows_per_step))
+        return list(islice(fitting, self.steps * self.rows_per_step))
 
 
 def lengths(row: Row, tokenizer: Any) -> list[int]:
@@ -95,3 +107,8 @@ WORKLOADS = {
     "questions": Workload("GRPO", "gsm8k_train_2000.jsonl", questions, 2),
     "4-shot": Workload("GRPO", "gsm8k_train_2000.jsonl", partial(questions, shots=4), 2),
 }
+# These run when they are asked for by name.
+OTHER_WORKLOADS = {
+    "long": Workload("DPO", "c4_demo.jsonl", long_pairs, 1, steps=1, length=8000, lora=True),
+}
+ALL_WORKLOADS = WORKLOADS | OTHER_WORKLOADS

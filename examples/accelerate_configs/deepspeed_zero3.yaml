@@ -4,6 +4,7 @@ distributed_type: DEEPSPEED
 deepspeed_config:
   zero_stage: 3
   zero3_init_flag: true
+  zero3_save_16bit_model: true
   deepspeed_multinode_launcher: standard
 mixed_precision: bf16
 num_machines: 1

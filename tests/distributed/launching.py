@@ -53,7 +53,9 @@ def assert_same_run(got, want, model):
         assert_same_update(*(torch.cat([side[name].flatten() for name in names]) for side in (ours, theirs, before)))
     assert any(want.glob("*model.safetensors"))
     for ours, theirs in zip(metrics_in(got), metrics_in(want), strict=True):
-        # In the first step all pairs tie, and rounding picks the winners. A skipped step has no norm to speak of.
-        for key in ["rewards/accuracies"] * (ours["step"] == 1) + ["grad_norm"] * (ours.get("loss", 0) is None):
-            ours.pop(key, None), theirs.pop(key, None)
+        is_tied = abs(theirs.get("rewards/margins", theirs.get("eval_rewards/margins", 1))) < 1e-5
+        # Where all pairs tie, rounding picks the winners. A skipped step has no loss, and no norm to speak of.
+        ignored = ["rewards/accuracies", "eval_rewards/accuracies"] * is_tied
+        ignored += ["loss", "grad_norm"] * (ours.get("loss", 0) is theirs.get("loss", 0) is None)
+        ours, theirs = ({key: value for key, value in side.items() if key not in ignored} for side in (ours, theirs))
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,13 @@ def on_two_machines(config, flags, folder):
             machines.append(
                 subprocess.Popen(command, env=environment(folder / f"cache{rank}") | own, stdout=log, stderr=log)
             )
-    return [machine.wait(600) for machine in machines], (folder / "0.log").read_text(encoding="utf-8")
+    deadline = time.monotonic() + 300
+    while None in (statuses := [machine.poll() for machine in machines]) and time.monotonic() < deadline:
+        deadline = min(deadline, time.monotonic() + 20) if any(statuses) else deadline  # the other would wait for it
+        time.sleep(0.1)
+    for machine in machines:
+        machine.terminate()
+    return statuses, "".join(log.read_text(encoding="utf-8") for log in sorted(folder.glob("*.log")))
 
 
 @pytest.fixture

@@ -39,6 +39,8 @@ BACKENDS = {
     "zero3_offload": zero(3, "optimizer", "param"),
     "fsdp2": {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT", "activation_checkpointing": True}},
 }
+# Adam has a state to restore. With this epsilon it does not blow rounding up, nor hide the gradient's scale.
+RESUMED = {"resume": True, "optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 0.1}
 # With 17 rows the last step has one, so a process has nothing to score. A small budget gives odd numbers of packs.
 CASES = {
     "sft": ("SFT", {"max_tokens_per_pack": 70}),
@@ -54,10 +56,10 @@ CASES = {
     "kd": ("KD", {}),
     # A round is one group, so it spans the processes.
     "grpo": ("GRPO", {"beta": 0.1, "max_steps": 2}),
-    "ppo": ("PPO", {"num_iterations": 2, "max_steps": 3, "adapter": True, "resume": True}),
-    "ppo_value_model": ("PPO", {"num_iterations": 2, "max_steps": 3, "resume": True}),
+    "ppo": ("PPO", RESUMED | {"num_iterations": 2, "max_steps": 3}),
+    "ppo_value_model": ("PPO", RESUMED | {"num_iterations": 2, "max_steps": 3, "adapter": True}),
     "spin": ("SPIN", {"max_steps": 2, "ref_model_sync_steps": 1}),
-    "dpo_resumed": ("DPO", {"resume": True, "optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-3}),
+    "dpo_resumed": ("DPO", RESUMED),
     "sft_not_finite": ("SFT", {}),
 }
 
@@ -98,8 +100,9 @@ def run(case, model, folder, processes, backend="ddp"):
         make(callbacks=[StopAt(1)]).train()
     trainer = make()
     if case == "sft_not_finite":
-        spoil_row(trainer, 5)
+        spoil_row(trainer, 12)
     trainer.train(resume)
+    sharded = all(hasattr(it, "ds_id") or isinstance(it, DTensor) for it in trainer.model.parameters())
     trainer.evaluate()
     trainer.save_model()
     if trainer.is_world_process_zero():
@@ -108,7 +111,7 @@ def run(case, model, folder, processes, backend="ddp"):
             "wrapper": "FSDP" if isinstance(wrapped, FSDPModule) else type(wrapped).__name__,
             "stage": getattr(wrapped, "zero_optimization_stage", int)(),
             "offloads": bool(getattr(wrapped, "zero_cpu_offload", bool)()),
-            "sharded": all(hasattr(it, "ds_id") or isinstance(it, DTensor) for it in trainer.model.parameters()),
+            "sharded": sharded,
             "trees": trainer.runner.engine.uses_trees,
         }
         (Path(folder) / "facts.json").write_text(json.dumps(facts), encoding="utf-8")

@@ -22,7 +22,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SERVER_DEV_MODE": "1",
 }
-FLAGS = ["--host=127.0.0.1", "--max-model-len=256", "--max-num-seqs=32", "--max-num-batched-tokens=1024"]
+FLAGS = ["--host=127.0.0.1", "--max-model-len=256", "--max-num-seqs=32", "--max-num-batched-tokens=8192"]
 
 
 def servable(name="llama", **overrides):

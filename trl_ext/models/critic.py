@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from trl_ext.engine import Engine, ScalarEngine
+from trl_ext.engine.sharding import is_fully_sharded
 from trl_ext.errors import InputError
 from trl_ext.models import weights
 from trl_ext.sequences import TokenSequence
@@ -35,7 +36,10 @@ class Critic:
             if not engine.exposes_states:
                 raise InputError("A value head cannot be put on this model. Give a `value_model`.")
             return nullcontext()
-        self._engine = self._engine or ScalarEngine(self.module, autocast=engine.autocast)
+        if self._engine is None:
+            if is_fully_sharded(self.policy):  # its self-check runs outside the policy, which holds its embeddings
+                self.policy.unshard()
+            self._engine = ScalarEngine(self.module, autocast=engine.autocast)
         if not self._engine.exposes_states:
             raise InputError("The `value_model` must give a value at each token, as a decoder-only model does.")
         return self._engine.active()

@@ -92,7 +92,8 @@ class Running:
             self.mean = momentum * self.mean + (1 - momentum) * values.mean().item()
             if len(values) > 1:  # a short last step may hold one pair
                 self.std = momentum * self.std + (1 - momentum) * values.std().item()
-        return (values - self.mean) / max(self.std, 1e-8)  # at the first step the policy is the reference
+        # At the first step the policy is the reference, and the spread is only rounding, which the split decides.
+        return (values - self.mean) / max(self.std, 1e-4)
 
     def average_in(self, value: Tensor) -> float:
         if not self.frozen:

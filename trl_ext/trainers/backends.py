@@ -31,7 +31,7 @@ def check_request(args: Any) -> None:
         _adapt_fsdp(args, args.fsdp_plugin_args or {})
 
 
-def check_in_use(args: Any, accelerator: Any) -> None:
+def check_in_use(args: Any, accelerator: Any, has_adapter: bool) -> None:
     """Accelerate falls back to other back ends without a word."""
     if args.n_gpu > 1:
         raise InputError("Several GPUs are visible. Use them with `accelerate launch`, or set CUDA_VISIBLE_DEVICES.")
@@ -39,6 +39,11 @@ def check_in_use(args: Any, accelerator: Any) -> None:
         raise InputError("`fsdp` needs several processes on GPUs, and would not shard here. Use DDP or DeepSpeed ZeRO.")
     if args.deepspeed_plugin is not None and accelerator.state.deepspeed_plugin is None:
         raise InputError("DeepSpeed is asked for, and Accelerate has not started it. Use `accelerate launch`.")
+    if accelerator.is_fsdp2 and has_adapter:  # Accelerate cannot load all of an adapter's shards again
+        logger.info("An adapter's checkpoints are saved whole, whatever FSDP's `state_dict_type`.")
+        plugin = accelerator.state.fsdp_plugin
+        plugin.state_dict_config = plugin.optim_state_dict_config = None
+        plugin.set_state_dict_type("FULL_STATE_DICT")
     if args.fp16 and args.device.type == "cpu" and args.deepspeed_plugin is None:
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")  # it has none for a CPU
 

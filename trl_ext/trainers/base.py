@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl_ext.engine import Engine, Request, ScalarEngine
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
+from trl_ext.models.loading import has_adapter
 from trl_ext.runs.folder import check_writable
 from trl_ext.sequences import END, Example, sequences_of
 from trl_ext.step.batch import Batch, Step
@@ -77,7 +78,7 @@ class BaseTrainer(DataTrainer):
             optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )
         model.config.use_cache = use_cache  # `Trainer` turns it off, and would save it so
-        backends.check_in_use(self.args, self.accelerator)
+        backends.check_in_use(self.args, self.accelerator, has_adapter(model))
         self.router_weight = self._router_weight()
         self._runner: StepRunner | None = None
         self.train_means, self.eval_means = Means(), Means()

@@ -80,6 +80,11 @@ class RunTrainer(SavingTrainer):
                     self.accelerator.wait_for_everyone()
         return output
 
+    def end(self) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.accelerator.wait_for_everyone()  # one that exits while the first is still saving can abort
+        super().end()
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
         if self.record:
