@@ -107,3 +107,17 @@ def test_wrong_input_is_named(prepare, flags, words, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         export(tmp_path, *flags)
     assert words in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_is_newer_than_the_saved_model_is_taken(tmp_path, capsys):
+    train(tmp_path, callbacks=[StopAt(1)]).save_model()
+    train(tmp_path, callbacks=[StopAt(2)], resume_from_checkpoint=True)
+    export(tmp_path)
+    assert "checkpoint-2\noutput:" in capsys.readouterr().out
+
+
+def test_a_save_inside_a_save_keeps_the_critic(tmp_path):
+    trainer = train(tmp_path, "PPO")
+    with trainer.critic.detached():  # as in a push to the Hub
+        trainer.save_model()
+    assert (tmp_path / "run" / "critic.safetensors").exists() and trainer.model.critic is trainer.critic.module

@@ -49,7 +49,8 @@ def assert_same_run(got, want, model):
     for file in want.glob("*.safetensors"):
         ours, theirs = load_file(got / file.name), load_file(file)
         names = [name for name in theirs if "base_layer" not in name]
-        before = {name: start.get(name, torch.zeros_like(theirs[name])) for name in names}
+        known = {name: value for name, value in start.items() if name in theirs and value.shape == theirs[name].shape}
+        before = {name: known.get(name, torch.zeros_like(theirs[name])) for name in names}
         assert_same_update(*(torch.cat([side[name].flatten() for name in names]) for side in (ours, theirs, before)))
     assert any(want.glob("*model.safetensors"))
     for ours, theirs in zip(metrics_in(got), metrics_in(want), strict=True):

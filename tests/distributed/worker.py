@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from tests.text import make_rows
-from tests.training import StopAt, build, kind_for, spoil_row
+from tests.training import NEW_TOKENS, StopAt, build, kind_for, spoil_row
 from trl_ext.data import mix
 from trl_ext.engine import engine
 
@@ -58,6 +58,7 @@ CASES = {
     "grpo": ("GRPO", {"beta": 0.1, "max_steps": 2}),
     "ppo": ("PPO", RESUMED | {"num_iterations": 2, "max_steps": 3}),
     "ppo_value_model": ("PPO", RESUMED | {"num_iterations": 2, "max_steps": 3, "adapter": True}),
+    "rloo_added_tokens": ("RLOO", {"max_steps": 2, "added_tokens": NEW_TOKENS}),
     "spin": ("SPIN", {"max_steps": 2, "ref_model_sync_steps": 1}),
     "dpo_resumed": ("DPO", RESUMED),
     "sft_not_finite": ("SFT", {}),

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 from tests.text import make_rows
 from tests.tiny import tiny_model
 from tests.training import StopAt, build, logged, save_tiny, spoil_row, trained, weights
 from trl_ext import InputError
+from trl_ext.generation.interface import GenerationError
 from trl_ext.runs import checkpoints
 
 IN_ORDER = {
@@ -116,6 +118,7 @@ def test_the_records_of_a_run_without_weights_are_kept(tmp_path):
     ("first", "second", "options", "words"),
     [
         ("DPO", "DPO", {"beta": 0.5}, "`beta` was 0.1 and is 0.5"),
+        ("SFT", "SFT", {"learning_rate": 0.01}, "`learning_rate` was 0.05 and is 0.01"),
         ("DPO", "IPO", {}, "`method` was 'DPO' and is 'IPO'. Restore"),
         ("GRPO", "GRPO", {"reward_funcs": "default"}, r"`reward_funcs` was \['low_tokens'\]"),
     ],
@@ -137,3 +140,49 @@ def test_a_config_key_from_a_newer_transformers_does_not_stop_a_resume(tmp_path)
     reference = tiny_model("qwen3")
     reference.config.added_in_a_later_release = True
     assert trained("DPO", tmp_path, ref_model=reference, resume_from_checkpoint=True, **IN_ORDER).state.global_step == 4
+
+
+@pytest.mark.parametrize(("alpha", "seed", "words"), [(16, 0, "`adapter.lora_alpha` was 8"), (8, 1, "`base weights`")])
+def test_an_adapter_resumes_only_at_its_scale_and_on_its_base(alpha, seed, words, tmp_path):
+    trained("SFT", tmp_path, peft_config=LoraConfig(), callbacks=[StopAt(1)])
+    model = tiny_model()
+    model.model.norm.weight.data += seed
+    with pytest.raises(InputError, match=words):
+        trained("SFT", tmp_path, model=model, peft_config=LoraConfig(lora_alpha=alpha), resume_from_checkpoint=True)
+
+
+def test_a_second_call_of_train_does_not_overwrite_the_first(tmp_path):
+    with pytest.raises(InputError, match="of an earlier run"):
+        trained("SFT", tmp_path, callbacks=[StopAt(1)]).train()
+
+
+def test_going_back_sets_later_checkpoints_aside(tmp_path):
+    options = IN_ORDER | {"save_strategy": "steps", "save_steps": 1}
+    trained("SFT", tmp_path, **options)
+    trained("SFT", tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-1"), callbacks=[StopAt(2)], **options)
+    assert checkpoints.find("auto", tmp_path).name == "checkpoint-2"
+    assert checkpoints.find("auto", tmp_path / "earlier" / "1").name == "checkpoint-4"
+
+
+def test_a_checkpoint_on_an_epochs_last_step_has_its_evaluation(tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "epoch", "num_train_epochs": 2}
+    options |= {"eval_dataset": make_rows("chat_completion", 2)}
+    whole = trained("SFT", tmp_path, **options)
+    resumed = trained("SFT", tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-1"), **options)
+    assert logged(resumed, "eval_loss") == logged(whole, "eval_loss") and len(logged(whole, "eval_loss")) == 2
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_a_generator_that_fails_in_evaluation_leaves_a_checkpoint(strategy, tmp_path):
+    def fail_in_evaluation(*arguments):
+        if trainer.is_evaluating:
+            raise GenerationError("It is gone.")
+        return generate(*arguments)
+
+    rows = make_rows("chat_prompt", 2)
+    options = {"eval_strategy": strategy, "eval_steps": 2, "metric_for_best_model": "reward", "num_train_epochs": 2}
+    trainer = build("GRPO", tmp_path, rows, eval_dataset=rows, **options)
+    generate, trainer.rollouts.generator.generate = trainer.rollouts.generator.generate, fail_in_evaluation
+    with pytest.raises(GenerationError, match="Step 2 is saved"):
+        trainer.train()
+    assert checkpoints.find(True, tmp_path).name == "checkpoint-2"

@@ -10,8 +10,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
-sys.path[0] = str(Path(__file__).parents[2])
-
 from tests.vllm.comparing import GREEDY, PROMPTS, connect, plain_greedy, update, with_lora
 from trl_ext.generation.interface import GenerationError
 

@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.distributed.launching import launch
 from tests.text import tiny_tokenizer
-from tests.vllm import sharded
 from tests.vllm.comparing import (
     GREEDY,
     PROMPTS,
@@ -122,6 +121,6 @@ def test_a_folder_that_the_server_cannot_read_is_named_and_leaves_it_usable(serv
 
 
 def test_two_processes_send_sharded_weights_and_share_a_failure(server, checkpoint, tmp_path):
-    result = launch(sharded.__file__, server.url, checkpoint, tmp_path, cache=tmp_path)
+    result = launch("-m", "tests.vllm.sharded", server.url, checkpoint, tmp_path, cache=tmp_path)
     assert result.returncode == 0, result.stderr[-4000:]
     assert result.stdout.count("passed") == 2

@@ -28,9 +28,9 @@ def train(method: str, argv: list[str]) -> None:
             peft_config=get_peft_config(model),
         )
         metrics = trainer.train().metrics
+        trainer.save_model()
         if trainer.eval_dataset is not None:
             metrics |= trainer.evaluate()
-        trainer.save_model()
     if trainer.is_world_process_zero():
         result = {"output_dir": config.output_dir, "steps": trainer.state.global_step, **metrics}
         lines = (

@@ -95,7 +95,7 @@ class Packer:
 
 
 def _deal(packs: list[_Piece], processes: int) -> tuple[list[list[Pack]], list[int]]:
-    """Packs of like cost run in the same round, the dearest on the process that has done least. Returns the loads too."""
+    """Packs of like cost run in the same round, the dearest where the load is least. Returns the loads too."""
     packs = sorted(packs, key=lambda pack: -pack.cost)
     loads = [0] * processes
     rounds = []

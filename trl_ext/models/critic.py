@@ -52,7 +52,8 @@ class Critic:
 
     @contextmanager
     def detached(self) -> Iterator[None]:
-        delattr(self.policy, weights.CRITIC)
+        if weights.CRITIC in dict(self.policy.named_children()):  # a push to the Hub saves inside a save
+            delattr(self.policy, weights.CRITIC)
         try:
             yield
         finally:

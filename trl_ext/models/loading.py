@@ -62,7 +62,9 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
     if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
         peft = import_extra("peft", "peft")
         with explaining("an adapter", name):
-            base = load_model(peft.PeftConfig.from_pretrained(name).base_model_name_or_path, options, loader)
+            adapter = peft.PeftConfig.from_pretrained(name)
+            pinned = {"revision": adapter.revision} if options.get("revision", "main") == "main" else {}
+            base = load_model(adapter.base_model_name_or_path, options | pinned, loader)
             restore_base(base, Path(name))
             return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
     with explaining("a model", name):
@@ -89,7 +91,7 @@ def grow_embeddings(model: Any, size: int) -> None:
         model.resize_token_embeddings(size)
 
 
-def describe_base(model: Any, options: dict[str, Any], folder: Path) -> None:
+def describe_base(model: Any, folder: Path) -> None:
     """Write down what an adapter's own files, or a checkpoint's shards, do not say about the model."""
     config, quantization = (
         model.config.get_text_config(decoder=True),
@@ -97,10 +99,9 @@ def describe_base(model: Any, options: dict[str, Any], folder: Path) -> None:
     )
     description = {
         "format_version": BASE_FORMAT_VERSION,
-        "revision": options.get("revision"),
         "vocab_size": config.vocab_size,
         "pad_token_id": getattr(config, "pad_token_id", None),
-        "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
+        "quantization": quantization if isinstance(quantization, dict | None) else quantization.to_dict(),
         "stop_tokens": model.generation_config.eos_token_id if model.can_generate() else None,
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from trl_ext.errors import InputError
 from trl_ext.models import weights
-from trl_ext.models.loading import has_adapter, load_model
+from trl_ext.models.loading import grow_embeddings, has_adapter, load_model
 
 WEIGHTS_FILE = "reference.safetensors"
 
@@ -58,6 +58,10 @@ class Reference:
         if not self._origin:
             raise InputError(f"{reason} are in no folder. {fix}")
         original = load_model(self._origin, self._load_options)
+        if not self.policy_has_moved:  # a sharded model cannot be copied, and may have grown tokens since it was loaded
+            grow_embeddings(original, self.policy.config.get_text_config(decoder=True).vocab_size)
+            for name in weights.policy_names(self.policy):
+                weights.write(original, weights.read(self.policy, [name]))
         if weights.fingerprint(original) != self.fingerprint:
             raise InputError(f"{reason} are not those in `{self._origin}`. {fix}")
         self._second = original

@@ -15,6 +15,18 @@ Weights = dict[str, Tensor]
 
 CRITIC = "critic"  # PPO keeps it as a submodule of the policy, so that every back end trains the two as one
 
+REPLACED = ".original_module."  # PEFT keeps a module that it has replaced by a trained copy, unused
+
+SHAPE_AN_ADAPTER = (
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "use_dora",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+)
 # Config entries that saving, loading or the trainer change, and that no log-probability depends on.
 INCIDENTAL = (
     "_name_or_path",
@@ -68,11 +80,18 @@ def fingerprint(model: Any, replaced: Weights | None = None) -> str:
     """Identifies a model's weights, as if `replaced` stood for some of them. No library's version affects it."""
     digest = xxhash.xxh3_128()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor) and not name.startswith(f"{CRITIC}."):
+        if isinstance(tensor, Tensor) and not name.startswith(f"{CRITIC}.") and REPLACED not in name:
             with _gathered(tensor) as whole:
                 for part in (replaced or {}).get(name, whole).flatten().split(2**24):
                     digest.update(part.cpu().to(torch.float32).numpy())
     return digest.hexdigest()
+
+
+def describe_adapter(model: Any) -> dict[str, Any]:
+    """What an adapter's checkpoint takes for granted, as it holds the trained weights alone."""
+    frozen = fingerprint(model, dict.fromkeys(trainable_names(model), torch.empty(0)))
+    config = _essentials(next(iter(model.peft_config.values())).to_dict())
+    return {"base weights": frozen} | {f"adapter.{name}": config[name] for name in SHAPE_AN_ADAPTER if name in config}
 
 
 def settings(model: Any) -> str:

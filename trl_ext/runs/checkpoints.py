@@ -50,7 +50,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def find(request: str | Path | bool | None, run: Path) -> Path | None:
-    """The checkpoint that `resume_from_checkpoint` means: a path, `True` for the newest whole one, or "auto" for any."""
+    """What `resume_from_checkpoint` means: a path, `True` for the newest whole one, or "auto" for that or none."""
     if not request or str(request).lower() == "false":
         return None
     if str(request).lower() not in ("true", "auto"):
@@ -78,7 +78,9 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     """Delete the oldest checkpoints, now that `newest` is whole."""
     if not limit or limit < 0:
         return
-    checkpoints = [path for path in in_order(newest.parent) if (path / SEAL).exists() or _step(path) < _step(newest)]
+    checkpoints = [
+        path for path in in_order(newest.parent) if (path / SEAL).exists() or step_of(path) < step_of(newest)
+    ]
     spare = [path for path in checkpoints if path.name not in (newest.name, Path(best or "").name)]
     for checkpoint in spare[: max(0, len(checkpoints) - limit)]:
         discard(checkpoint)
@@ -86,8 +88,8 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
 
 def in_order(run: Path) -> list[Path]:
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=_step)
+    return sorted(found, key=step_of)
 
 
-def _step(checkpoint: Path) -> int:
+def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[2])

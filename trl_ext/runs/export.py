@@ -71,12 +71,18 @@ def push(folder: Path, repository: str, private: bool) -> str:
 def _find_model(run: Path) -> Path:
     if run.name.startswith("checkpoint-") and (run.parent / "run.json").exists():
         checkpoints.read_state(run)
+    checkpoint, record = checkpoints.find("auto", run), _read_record(run)
+    if checkpoint and (not has_weights(run) or record.get("model_step", -1) < checkpoints.step_of(checkpoint)):
+        logger.info(f"Taking {checkpoint.name}, which has the newest weights in {run}.")
+        return checkpoint
     if has_weights(run) or merging.has_shards(run):
         return run
-    if checkpoint := checkpoints.find("auto", run):
-        logger.info(f"{run} has no final model, so this is {checkpoint.name}.")
-        return checkpoint
     raise InputError(f"{run} holds no model and no whole checkpoint. Give a run's `output_dir`, or a checkpoint.")
+
+
+def _read_record(run: Path) -> dict[str, Any]:
+    with loading.explaining("run.json", str(run)):
+        return json.loads((run / "run.json").read_bytes()) if (run / "run.json").exists() else {}
 
 
 @torch.no_grad()
@@ -91,8 +97,8 @@ def _logits(model: Any, tokens: Tensor) -> Tensor:
 
 def _model_card(source: Path, name: str, error: float) -> str:
     """It names no local path, as it may be published."""
-    records = [path for path in (source / "run.json", source.parent / "run.json") if path.exists()]
-    run = json.loads(records[0].read_bytes()) if records else {}
+    is_checkpoint = source.name.startswith("checkpoint-")
+    run = _read_record(source.parent if is_checkpoint else source)
     method, base = run.get("trainer", "").removesuffix("Trainer"), run.get("model", "")
     base = base if base.count("/") == 1 and not (base.startswith((".", "/", "~")) or Path(base).exists()) else None
     data = ModelCardData(
@@ -101,7 +107,7 @@ def _model_card(source: Path, name: str, error: float) -> str:
     facts = {
         "Base model": base,
         "Method": method,
-        "Steps": source.name.removeprefix("checkpoint-") if source.name.startswith("checkpoint-") else run.get("step"),
+        "Steps": source.name.removeprefix("checkpoint-") if is_checkpoint else run.get("model_step"),
         "Rows": (run.get("data") or {}).get("rows"),
         "Learning rate": run.get("config", {}).get("learning_rate"),
         "Versions": ", ".join(f"{package} {version}" for package, version in run.get("versions", {}).items()),

@@ -27,7 +27,7 @@ def load_trained(folder: Path, options: dict[str, Any]) -> Any:
             adapter = import_extra("peft", "peft").PeftConfig.from_pretrained(str(folder))
         base = loading.read_base(folder)
         quantization = base.get("quantization") and AutoQuantizationConfig.from_dict(base["quantization"])
-        options = options | {"revision": base.get("revision"), "quantization_config": quantization}
+        options = options | {"quantization_config": quantization}
         model = loading.load_model(str(folder), options, _loader(adapter.task_type == "SEQ_CLS"))
         loading.keep_quantised_layers_differentiable(model)  # the repacked form cannot be unpacked either
         return model.eval()

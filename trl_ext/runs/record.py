@@ -25,7 +25,10 @@ class RunRecord:
         self._keep_samples_up_to(step)
 
     def set_status(self, status: str, step: int) -> None:
-        self._run |= {"status": status, "step": step, "updated": _now()}
+        self.update(status=status, step=step)
+
+    def update(self, **values: Any) -> None:
+        self._run |= values | {"updated": _now()}
         write_whole(self.folder / "run.json", to_json(self._run, indent=2) + "\n")
 
     def log(self, metrics: dict[str, Any]) -> None:

@@ -70,6 +70,7 @@ def frozen_engine(model: Any, accelerator: Any, autocast: torch.dtype | None) ->
 @contextmanager
 def saving_whole(wrapped: Any, accelerator: Any) -> Iterator[None]:
     """Inside, `Trainer` saves one whole model. Some settings make it save shards, or nothing."""
+    value: Any
     if accelerator.is_fsdp2:
         owner, name, value = accelerator.state.fsdp_plugin, "state_dict_type", "FULL_STATE_DICT"
     elif hasattr(wrapped, "zero_gather_16bit_weights_on_model_save"):

@@ -179,7 +179,7 @@ class BaseTrainer(DataTrainer):
         self.skipped_in_a_row += 1
         logger.warning(f"Skipped step {self.state.global_step + 1}, whose loss or gradient is not finite. {suspects}")
         if self.skipped_in_a_row >= self.args.max_skipped_steps:
-            advice = "Check those rows, lower the learning rate, or use bf16 for fp16."
+            advice = "Check those rows, use bf16 for fp16, or train the checkpoint anew at a lower learning rate."
             self.stop(FloatingPointError(f"{self.skipped_in_a_row} steps in a row were not finite. {advice}"))
 
     def count(self, examples: list[Example]) -> None:

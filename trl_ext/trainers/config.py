@@ -18,8 +18,10 @@ NO_PADDING = "nothing is padded"
 NO_WORKERS = "rows are tokenised in batches, on all cores, and then read from a mapped file"
 NO_LOGITS = "evaluation keeps no logits"
 OPERATIONAL = re.compile(
-    "^(eval|log|ref_model_name)_|vllm|_(eval|timeout|to_print|learning_rate|init_kwargs)$|^max_generation"
+    "^(eval|log|ref_model_name)_|vllm(?!_importance)|_(eval|timeout|to_print|init_kwargs)$|^max_generation"
 )
+# A checkpoint restores these with the optimiser, so a new value would be ignored.
+OF_THE_OPTIMISER = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 
 @dataclass
@@ -112,12 +114,9 @@ class BaseConfig(TrainingArguments):
         steps_in_backward = "lomo" in self.optim.value or "layerwise" in self.optim.value
         self.require("optim", not steps_in_backward, "one that steps after the backward pass, as a step has several")
         check_request(self)
-        if self.activation_offloading:
-            self.require("activation_checkpointing", bool(self.activation_checkpointing), "on to offload activations")
-            self.activation_checkpointing_kwargs = {**(self.activation_checkpointing_kwargs or {}), "offload": True}
-        if self.use_cpu and (self.activation_checkpointing_kwargs or {}).get("offload"):
-            logger.info("Offloading activations has no effect on a CPU, where they are in main memory already.")
-            self.activation_checkpointing_kwargs = {**self.activation_checkpointing_kwargs, "offload": False}
+        self._settle_offloading()
+        is_sent_early = self.push_to_hub and "checkpoint" in self.hub_strategy.value
+        self.require("hub_strategy", not is_sent_early, "end or every_save, as checkpoints would go before their seal")
         if self.accelerator_config.split_batches or self.include_for_metrics:
             name = "include_for_metrics" if self.include_for_metrics else "accelerator_config.split_batches"
             raise InputError(f"`{name}` is not supported. Leave it out.")
@@ -131,8 +130,8 @@ class BaseConfig(TrainingArguments):
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
 
     def objective(self) -> dict[str, Any]:
-        """The method's own options, less those that only say how to run it."""
-        shared = {item.name for item in fields(BaseConfig)}
+        """The optimiser's and the method's own options, less those that only say how to run it."""
+        shared = {item.name for item in fields(BaseConfig)} - set(OF_THE_OPTIMISER)
         own = [item.name for item in fields(self) if not {"needless", "refused"} & item.metadata.keys()]
         values = {name: getattr(self, name) for name in own if name not in shared and not OPERATIONAL.search(name)}
         return {"method": type(self).__name__.removesuffix("Config"), **values}
@@ -170,6 +169,14 @@ class BaseConfig(TrainingArguments):
                     f"`{item.name}` is set in the {type(args).__name__}, and {cls.__name__} has no such option."
                 )
         return cls(**values)
+
+    def _settle_offloading(self) -> None:
+        options = vars(self)["activation_checkpointing_kwargs"] or {}
+        if self.activation_offloading or options.get("offload"):
+            self.require("activation_checkpointing", bool(self.activation_checkpointing), "on to offload activations")
+            self.activation_checkpointing_kwargs = options | {"offload": not self.use_cpu}
+            if self.use_cpu:
+                logger.info("Offloading activations has no effect on a CPU, where they are in main memory already.")
 
     def _check_declared_options(self) -> None:
         for item in fields(self):

@@ -11,6 +11,8 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl
 
 from trl_ext.errors import InputError, logger
+from trl_ext.models.loading import has_adapter
+from trl_ext.models.weights import describe_adapter
 from trl_ext.runs import checkpoints, folder
 from trl_ext.runs.files import to_json
 from trl_ext.runs.record import RunRecord, without_secrets
@@ -35,7 +37,8 @@ class RunTrainer(SavingTrainer):
 
     def describe_objective(self) -> dict[str, Any]:
         """What a resumed run must have in common with its checkpoint."""
-        return without_secrets(self.args.objective())
+        adapter = describe_adapter(self.model) if has_adapter(self.model) else {}
+        return without_secrets(self.args.objective()) | {"has adapter": bool(adapter)} | adapter
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         """Called before a checkpoint's weights are loaded, with what `save_state` returned for it."""
@@ -47,20 +50,24 @@ class RunTrainer(SavingTrainer):
         """Called after each optimiser step, before any logging, evaluation or saving."""
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        return {"objective": json.loads(to_json(self.describe_objective()))}
+        return {"objective": self._objective}
 
     def stop(self, reason: BaseException) -> None:
         """Save, and then have `train` raise this. All processes call it together."""
         self._reason_to_stop = self._reason_to_stop or reason
         self.control.should_training_stop = True
+        self.control.should_save = self.state.global_step != self.saved_step
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         status, self._reason_to_stop = "failed", None
         with ExitStack() as stack:
             checkpoint = self._take_folder(request, stack)
+            self._objective = json.loads(to_json(self.describe_objective()))
             state = self._read_checkpoint(checkpoint) if checkpoint else {}
             self.before_training(checkpoint, state)
+            if checkpoint and self.args.should_save:
+                folder.set_aside_later(Path(self.args.output_dir), checkpoint)
             if checkpoint and self.args.eval_on_start:  # its line is in the history already
                 self.args.eval_on_start = False
                 stack.callback(setattr, self.args, "eval_on_start", True)
@@ -79,6 +86,11 @@ class RunTrainer(SavingTrainer):
                 if self._reason_to_stop:
                     self.accelerator.wait_for_everyone()
         return output
+
+    def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
+        super().save_model(output_dir, *arguments, **options)
+        if self.record and Path(output_dir or self.args.output_dir) == self.record.folder:
+            self.record.update(model_step=self.state.global_step)
 
     def end(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -108,7 +120,7 @@ class RunTrainer(SavingTrainer):
             try:
                 stack.enter_context(folder.locked(run))
                 outcome = checkpoints.find(request, run)
-                if not (outcome.parent.resolve() == run.resolve() if outcome else self.state.global_step):
+                if outcome is None or outcome.parent.resolve() != run.resolve():
                     folder.clear_for_new_run(run)
             except InputError as error:
                 outcome = error  # type: ignore[assignment]
@@ -120,7 +132,7 @@ class RunTrainer(SavingTrainer):
         state = checkpoints.read_state(checkpoint)
         if state.get("weights_only"):
             raise InputError(f"{checkpoint} was saved with `save_only_model`, so it has no optimiser to resume.")
-        then, now = state["objective"], json.loads(to_json(self.describe_objective()))
+        then, now = state["objective"], self._objective
         # Options that only one side knows came or went with a release.
         if changed := [name for name in now if then.get(name, now[name]) != now[name]]:
             changed = changed[:1] if "method" in changed else changed
@@ -142,13 +154,15 @@ class RunTrainer(SavingTrainer):
     def _raise_reason_to_stop(self) -> None:
         if reason := self._reason_to_stop:
             step = self.state.global_step
-            advice = f" Step {step} is saved. Go on from it with `resume_from_checkpoint`." if step else ""
+            advice = f" Step {step} is saved." if 0 < step == self.saved_step else ""
+            advice += " Go on from it with `resume_from_checkpoint`." * bool(advice and not self.args.save_only_model)
             raise type(reason)(f"{reason}{advice}") from reason.__cause__
 
 
 class _Events(TrainerCallback):
     def __init__(self, trainer: RunTrainer) -> None:
         self.trainer = trainer
+        self._owes_save = False
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self.trainer.saved_step = state.global_step
@@ -156,9 +170,12 @@ class _Events(TrainerCallback):
         self.trainer.begin_training()
         self.trainer._request.listen()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
         self.trainer.after_step()
         self.trainer._heed_signals()
+        ends_epoch = control.should_training_stop or float(state.epoch).is_integer()
+        if ends_epoch and "epoch" in (args.eval_strategy, args.logging_strategy):  # those lines belong in it
+            self._owes_save, control.should_save = control.should_save, False
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         if self.trainer.is_in_train:
@@ -166,10 +183,13 @@ class _Events(TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
         """`Trainer` also ends an epoch when it stops in the middle of one."""
-        if self.trainer._reason_to_stop:
+        control.should_save, self._owes_save = control.should_save or self._owes_save, False
+        if reason := self.trainer._reason_to_stop:
             control.should_save = True
             if not float(state.epoch).is_integer():  # or the resumed run would have lines that an unbroken one lacks
                 control.should_log = control.should_evaluate = False
+            if args.save_strategy == "best" or isinstance(reason, OSError):  # it could call off the save
+                control.should_evaluate = False
         control.should_save &= state.global_step != self.trainer.saved_step  # writing it again would unseal it
 
     def on_save(self, *_: Any, **__: Any) -> None:

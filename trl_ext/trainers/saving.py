@@ -33,7 +33,7 @@ class SavingTrainer(Trainer):
             if has_adapter or not is_checkpoint:
                 stack.enter_context(saving_whole(self.model_wrapped, self.accelerator))
             if self.args.should_save and (has_adapter or is_checkpoint):
-                loading.describe_base(self.model, self.args.model_init_kwargs or {}, target)
+                loading.describe_base(self.model, target)
             super().save_model(output_dir, *arguments, **options)
         if self.args.should_save and is_checkpoint and not (target / "tokenizer_config.json").exists():
             self.model.config.save_pretrained(target)  # FSDP writes its shards alone, and an export needs more

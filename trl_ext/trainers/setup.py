@@ -44,6 +44,8 @@ def load_policy(
         )  # or the head is neither trained nor saved
     if peft_config is not None:
         model = loading.add_adapter(model, peft_config, new_tokens)
+        if options.get("revision") not in (None, "main"):
+            model.active_peft_config.revision = options["revision"]
     if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
         raise InputError("Quantised weights cannot be trained. Add an adapter, with `--use_peft` or `peft_config`.")
     loading.check_adapters(model)

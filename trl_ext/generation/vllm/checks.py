@@ -83,7 +83,7 @@ def _check_model(served: Served, settings: dict[str, Any], model: Any) -> None:
         if Path(model.name_or_path).name not in (Path(served.source).name, Path(served.name).name):
             raise InputError(
                 f"The vLLM server has `{served.source}`, which cannot be read from here to see if it is the same model "
-                f"as `{model.name_or_path}`. If it is, start the server with `--served-model-name {model.name_or_path}`."
+                f"as `{model.name_or_path}`. If so, start the server with `--served-model-name {model.name_or_path}`."
             )
         return
     if getattr(config, "quantization_config", None):

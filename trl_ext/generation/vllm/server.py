@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, logger
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Prompt, Sampling
 from trl_ext.generation.vllm import export
 from trl_ext.generation.vllm.checks import Served, inspect_server
@@ -32,6 +32,11 @@ class ServerGenerator(Generator):
         self._client = Client(args.vllm_url, args.vllm_request_timeout, args.vllm_max_retries)
         self._served, self._run = on_main(args, lambda: self._connect(model, tokenizer))
         check_sampling(sampling, self._served.logprobs_mode, needs_logps)
+        if self._served.dtype != "float32" and model.dtype == torch.float32 and not (args.bf16 or args.fp16):
+            logger.warning(
+                f"Training computes in float32 and the server in {self._served.dtype}, which rounds small updates "
+                "away, so its samples will lag. Set `bf16`, or start the server with `--dtype float32`."
+            )
         self._folder = Path(args.vllm_weights_dir or args.output_dir).expanduser().resolve() / self._run
         self._has_adapter = has_adapter(model)
         self._version: int | None = None

@@ -2,10 +2,11 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, nan
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +118,6 @@ class OnlineTrainer(SamplingTrainer):
     def _collect(self) -> list[Group]:
         args, began = self.args, time.perf_counter()
         groups = self._next_groups()
-        self._write_samples(groups)
         if args.dynamic_sampling:
             wanted, groups, batches = len(groups), list(filter(self._has_signal, groups)), 1
             while len(groups) < wanted and batches < args.max_sampling_batches:
@@ -139,6 +139,7 @@ class OnlineTrainer(SamplingTrainer):
         groups = self._measured(self.rollouts.finish(job, future, self.state))
         self._loop.drawn += 1
         self._watch_rewards(groups)
+        self._write_samples(groups)
         return groups
 
     def _start_next(self, skipped: int = 0) -> tuple[Job, Future[list[Episode]]]:
@@ -199,6 +200,15 @@ class OnlineTrainer(SamplingTrainer):
         job = Job(examples, size, seed_from(self.args.seed, EVALUATION), self.sampling)
         groups = self._measured(self.roll_out(job))
         return self.finish_step(self.make_round(groups, self.args.per_device_eval_batch_size))
+
+    def evaluate(self, *arguments: Any, **options: Any) -> dict[str, float]:
+        try:
+            return super().evaluate(*arguments, **options)
+        except GenerationError as error:
+            if not self.is_in_train:
+                raise
+            self.stop(error)
+            return defaultdict(lambda: nan)  # no best model, whatever its metric
 
     def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
         self.is_evaluating = True

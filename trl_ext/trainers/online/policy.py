@@ -65,9 +65,10 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
         episodes, values = [episode for group in groups for episode in group.episodes], step.per_token
         is_left_out = [args.mask_truncated_completions and episode.stop_reason == "length" for episode in episodes]
         values["mask"] = ~self._tensor(np.repeat(is_left_out, step.lengths))
-        if self.needs_generators_logps:
-            if [len(episode.logps) for episode in episodes] != step.lengths:
-                raise InputError("Correcting for the generator needs its log-probability of each token, in `logprobs`.")
+        has_logps = [len(episode.logps) for episode in episodes] == step.lengths
+        if self.needs_generators_logps and not has_logps:
+            raise InputError("Correcting for the generator needs its log-probability of each token, in `logprobs`.")
+        if self.needs_generators_logps or (args.use_vllm and has_logps):
             values["rollout_logps"] = self._tensor(np.concatenate([episode.logps for episode in episodes])).float()
         old = self.score_round(step, batch_size) if self._needs_old_pass else None
         if old is not None:
@@ -226,7 +227,7 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
 
     def _rollout_weights(self, samples: Samples, normalize: bool) -> Tensor | None:
         args = self.args
-        if not args.corrects_rollouts:
+        if not args.corrects_rollouts or samples.rollout_logps is None:
             return None
         level, mode = args.vllm_importance_sampling_mode.split("_")
         bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
