@@ -58,7 +58,7 @@ CASES = {
     "grpo": ("GRPO", {"beta": 0.1, "max_steps": 2}),
     "ppo": ("PPO", RESUMED | {"num_iterations": 2, "max_steps": 3}),
     "ppo_value_model": ("PPO", RESUMED | {"num_iterations": 2, "max_steps": 3, "adapter": True}),
-    "rloo_added_tokens": ("RLOO", {"max_steps": 2, "added_tokens": NEW_TOKENS}),
+    "grpo_added_tokens": ("GRPO", {"beta": 0.1, "max_steps": 2, "added_tokens": NEW_TOKENS}),
     "spin": ("SPIN", {"max_steps": 2, "ref_model_sync_steps": 1}),
     "dpo_resumed": ("DPO", RESUMED),
     "sft_not_finite": ("SFT", {}),
