@@ -14,7 +14,7 @@ from unittest import mock
 
 from transformers import TrainerCallback
 
-from benchmarks.workloads import ALL_WORKLOADS, BF16, GROUP, MAX_LENGTH, MODEL, NEW_TOKENS
+from benchmarks.workloads import ALL_WORKLOADS, GROUP, MAX_LENGTH, MODEL, NEW_TOKENS
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ ENTRIES = {
     "TRL, packing": Entry("trl", 1, NO_CHECKPOINTING | {"packing": True}, methods=("SFT",)),
     "TRL, continuous batching": Entry("trl", 1, NO_CHECKPOINTING | CONTINUOUS_BATCHING, methods=("GRPO",)),
     "trl-ext, defaults": Entry("trl_ext"),
+    "trl-ext, full checkpointing": Entry("trl_ext", 8, {"activation_checkpointing": True}),
     "trl-ext, no checkpointing": Entry("trl_ext", 8, NO_CHECKPOINTING),
     "ablation: no sharing": Entry("trl_ext", 8, NO_CHECKPOINTING, NO_SHARING),
     "ablation: no sharing, all logits": Entry(
@@ -98,7 +99,7 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
     online = {"reward_funcs": phases.digits, "callbacks": [phases]} if is_online else {}
     config = config_class(
         output_dir,
-        bf16=BF16,
+        bf16=workload.bf16,
         use_cpu=not torch.cuda.is_available(),
         num_train_epochs=1,
         per_device_train_batch_size=entry.batch_size if is_online else min(entry.batch_size, workload.rows_per_step),

@@ -17,16 +17,16 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.entry import ENTRIES
-from benchmarks.workloads import ALL_WORKLOADS, BF16, MODEL, WORKLOADS, Row
+from benchmarks.workloads import ALL_WORKLOADS, MODEL, WORKLOADS, Row, Workload
 from trl_ext.data.encoding import EncodedRow, Encoder, EncodingOptions
 from trl_ext.engine.tree import fold
 
 
-def matmul_rate() -> float:
+def matmul_rate(bf16: bool) -> float:
     """The best rate of this machine, in FLOP a second."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     size = 8192 if device == "cuda" else 2048
-    matrix, seconds = torch.randn(size, size, device=device, dtype=torch.bfloat16 if BF16 else torch.float32), []
+    matrix, seconds = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32), []
     for _ in range(20):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -34,19 +34,20 @@ def matmul_rate() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def useful_flop(rows: list[Row], tokenizer: Any, method: str) -> float:
+def useful_flop(rows: list[Row], tokenizer: Any, workload: Workload) -> float:
     """The weight multiplies that the result needs: each row's prompt once, and the head at scored tokens alone."""
     config = AutoConfig.from_pretrained(MODEL)
     width = config.hidden_size
     attention = 2 * width * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
     body = config.num_hidden_layers * (attention + 3 * width * config.intermediate_size)
     weights = 0
-    for row in Encoder(tokenizer, EncodingOptions()).encode(rows):
+    for row in Encoder(tokenizer, EncodingOptions(max_length=None)).encode(rows):
         assert isinstance(row, EncodedRow)
         weights += body * len(fold([sequence.tokens for sequence in row.sequences]).tokens)
-        if method != "Reward":
+        if workload.method != "Reward":
             weights += width * config.vocab_size * sum(sequence.num_scored for sequence in row.sequences)
-    return (8 if method in ("DPO", "KTO") else 6) * weights
+    passes = 3 + (workload.method in ("DPO", "KTO")) - workload.lora  # frozen weights get no gradient
+    return 2 * passes * weights
 
 
 def run_entry(workload: str, entry: str, rows: list[Row], memory_cap: float) -> dict[str, float] | None:
@@ -111,19 +112,18 @@ def main(
     if missing := [ALL_WORKLOADS[name].file for name in workloads if not (data / ALL_WORKLOADS[name].file).exists()]:
         sys.exit(f"{data} lacks {', '.join(missing)}. docs/performance.md says where to get them.")
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    tokenizer, rate = AutoTokenizer.from_pretrained(MODEL), matmul_rate()
-    print(f"{'bf16' if BF16 else 'float32'} matrix multiply: {rate / 1e9:.0f} GFLOP/s")
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     for name in workloads:
         workload = ALL_WORKLOADS[name]
-        rows = workload.rows(data, tokenizer)
+        rows, rate = workload.rows(data, tokenizer), matmul_rate(workload.bf16)
         results: dict[str, list[Any]] = {entry: [] for entry in entries if workload.method in ENTRIES[entry].methods}
         for _ in range(repeats):
             for entry, runs in results.items():
                 if all(runs):
                     runs.append(run_entry(name, entry, rows, memory_cap))
                     print(f"{name}: {entry}: {runs[-1]}", file=sys.stderr)
-        print(f"\n{workload.method}, {name}\n")
-        report(results, None if workload.method == "GRPO" else useful_flop(rows, tokenizer, workload.method), rate)
+        print(f"\n{workload.method}, {name}. Matrix multiply: {rate / 1e9:.0f} GFLOP/s\n")
+        report(results, None if workload.method == "GRPO" else useful_flop(rows, tokenizer, workload), rate)
 
 
 if __name__ == "__main__":

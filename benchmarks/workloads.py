@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -84,6 +84,7 @@ class Workload:
     steps: int = 2
     length: int | None = None  # of rows that are cut to measure
     lora: bool = False
+    bf16: bool = BF16
 
     def rows(self, folder: Path, tokenizer: Any) -> list[Row]:
         """The first rows that fit whole."""
@@ -107,8 +108,12 @@ WORKLOADS = {
     "questions": Workload("GRPO", "gsm8k_train_2000.jsonl", questions, 2),
     "4-shot": Workload("GRPO", "gsm8k_train_2000.jsonl", partial(questions, shots=4), 2),
 }
+LONG = Workload("DPO", "c4_demo.jsonl", long_pairs, 1, steps=1, lora=True)
 # These run when they are asked for by name.
 OTHER_WORKLOADS = {
-    "long": Workload("DPO", "c4_demo.jsonl", long_pairs, 1, steps=1, length=8000, lora=True),
+    "math-float32": replace(WORKLOADS["math"], bf16=False),
+    "math-lora": replace(WORKLOADS["math"], lora=True),
+    **{f"length-{length}": replace(LONG, length=length) for length in (800, 2500, 8000)},
+    "length-800-ten-rows": replace(LONG, length=800, steps=10),
 }
 ALL_WORKLOADS = WORKLOADS | OTHER_WORKLOADS

@@ -63,7 +63,7 @@ def test_trees_survive_offloading_which_a_cpu_does_without(tmp_path, monkeypatch
     monkeypatch.setattr(torch.autograd.graph.save_on_cpu, "__init__", lambda self, **_: offloaded.append(start(self)))
     plain = trained("DPO", tmp_path, activation_offloading=True)
     assert "no effect on a CPU" in caplog.text and not offloaded
-    trainer = build("DPO", tmp_path, activation_checkpointing_kwargs={})
+    trainer = build("DPO", tmp_path, activation_checkpointing=True, activation_checkpointing_kwargs={})
     trainer.args.activation_checkpointing_kwargs["offload"] = True  # as on a GPU, but without pinned memory
     trainer.train()
     assert offloaded and torch.equal(weights(trainer.model), weights(plain.model))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trl_ext.engine import layouts, limits, sharding
+from trl_ext.engine import layouts, limits, recompute, sharding
 from trl_ext.engine.attention import tree_attention_in
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.head import Project, head_replaced, measure_transform, sparse_embedding_gradient
@@ -47,9 +47,9 @@ class Engine:
         self.device = sharding.compute_device(model)
         self.config = model.config.get_text_config(decoder=True)
         self._longest_shared_row = limits.longest_shared_row(self.config)
-        self.uses_trees = False
+        self.uses_trees = self._keeps_no_attention_weights = False
         self.may_fuse = self.device.type == "cuda"
-        with torch.no_grad(), in_eval_mode(model):
+        with torch.no_grad(), in_eval_mode(model), self.keeping_casts():
             fault = self._self_check()
         if fault:
             logger.warning(f"{type(model).__name__} runs on padded rows, with equal results but slower: {fault}.")
@@ -137,7 +137,7 @@ class Engine:
         self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int
     ) -> Scores:
         options = {"output_router_logits": request.router_loss} if hasattr(self.config, "output_router_logits") else {}
-        with self._scoring(layout, sequences, request, most_scored) as copies:
+        with self._scoring(layout, sequences, request, most_scored) as copies, self._keeping(layout, request):
             output = self._forward(**layout.inputs, **options)
         table = output.logits.to(self.device).index_select(0, to_device(copies, self.device))
         balance = getattr(output, "aux_loss", None)
@@ -178,6 +178,13 @@ class Engine:
             sparse_embedding_gradient(self.model) if in_place else nullcontext(),
         ):
             yield copies
+
+    def _keeping(self, layout: layouts.Layout, request: Request) -> AbstractContextManager[None]:
+        if not (request.spare_bytes and self._keeps_no_attention_weights and torch.is_grad_enabled()):
+            return nullcontext()
+        tree = layout.inputs["tree_attention"].tree
+        size = recompute.bytes_per_layer(self.config, len(tree.tokens), sum(map(len, tree.paths)), bool(self.autocast))
+        return recompute.keeping_last(self.model, request.spare_bytes // size)
 
     def _forward(self, **inputs: Any) -> Any:
         with self.casting():
@@ -236,6 +243,7 @@ class Engine:
             if not (fault := self._tree_fault(sequences, *wanted)):
                 logger.warning(f"Using portable attention, since with the fused kernel {fused_fault}.")
         self.uses_trees = not fault
+        self._keeps_no_attention_weights &= self.uses_trees
         return fault
 
     def _evident_fault(self) -> str | None:
@@ -253,6 +261,7 @@ class Engine:
             with self.active():
                 outputs = self._probe(layout, sequences)
                 calls = layout.inputs["tree_attention"].calls
+                self._keeps_no_attention_weights = not layout.inputs["tree_attention"].was_eager
                 with first_root_poisoned(self.model, layout) as healthy:
                     poisoned = self._probe(layout, sequences)
         except Exception as error:  # whatever a model's code makes of a tree, padded rows remain

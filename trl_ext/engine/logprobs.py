@@ -91,13 +91,13 @@ def score_in_chunks(
     return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])[:count]
 
 
-def _summarise(logits_NW: Tensor, stats: bool) -> Tensor:
+def _summarise(logits_NW: Tensor, stats: bool, scratch_NW: Tensor | None = None) -> Tensor:
     """Sums over one tile, from which `_table` derives those over the vocabulary. Overwrites the tile."""
     peak = logits_NW.amax(1)
     if not stats:
         return torch.stack([peak, logits_NW.sub_(peak[:, None]).exp_().sum(1)])
     total = logits_NW.sum(1)
-    weights = logits_NW.sub_(peak[:, None]).exp()
+    weights = torch.exp(logits_NW.sub_(peak[:, None]), out=scratch_NW)
     squares = torch.linalg.vector_norm(weights, dim=1).square()
     return torch.stack([peak, weights.sum(1), logits_NW.mul_(weights).sum(1), squares, total])
 
@@ -121,6 +121,12 @@ def _table(summaries: list[Tensor], target_logits: Tensor, vocabulary: int) -> T
 def _tiles(positions: int, vocabulary: int, device: torch.device) -> list[slice]:
     width = max(128, (CPU_TILE if device.type == "cpu" else DEVICE_TILE) // positions // 128 * 128)
     return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
+
+
+def _buffer_for(tiles: list[slice], hidden_NH: Tensor) -> Callable[[slice], Tensor]:
+    """One float32 buffer for all tiles. Fresh ones between those that are kept would each take new pages."""
+    rows, buffer = len(hidden_NH), hidden_NH.new_empty(len(hidden_NH) * tiles[0].stop, dtype=torch.float32)
+    return lambda tile: buffer[: rows * (tile.stop - tile.start)].view(rows, -1)
 
 
 def _put_targets(values_NW: Tensor, tile: slice, targets: Tensor, target_values: Tensor) -> Tensor:
@@ -156,12 +162,14 @@ class _LinearScores(torch.autograd.Function):
             target_logits = transform(exact if bias is None else exact + bias[targets].float())
             ctx.hidden_dtype, hidden = hidden.dtype, hidden.to(dtype)
             summaries, kept_tiles = [], []
-            for tile in _tiles(len(hidden), len(weight), hidden.device):
+            tiles = _tiles(len(hidden), len(weight), hidden.device)
+            buffer, scratch = _buffer_for(tiles, hidden), _buffer_for(tiles, hidden)
+            for tile in tiles:
                 raw = _project(hidden, weight[tile].to(dtype), bias, tile)
                 if tile.stop * len(hidden) <= kept:
                     kept_tiles.append(raw)
-                logits = transform(raw.to(torch.float32, copy=True))
-                summaries.append(_summarise(_put_targets(logits, tile, targets, target_logits), stats))
+                logits = transform(buffer(tile).copy_(raw))
+                summaries.append(_summarise(_put_targets(logits, tile, targets, target_logits), stats, scratch(tile)))
             table = _table(summaries, target_logits, len(weight))
         ctx.transform, ctx.in_place = transform, in_place
         ctx.save_for_backward(hidden, weight, bias, targets, target_logits, table[:, 0].clone(), *kept_tiles)
@@ -177,10 +185,11 @@ class _LinearScores(torch.autograd.Function):
         adds_in_place = ctx.in_place and ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and not adds_in_place else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for number, tile in enumerate(_tiles(len(hidden), len(weight), hidden.device)):
+        buffer = _buffer_for(tiles := _tiles(len(hidden), len(weight), hidden.device), hidden)
+        for number, tile in enumerate(tiles):
             weight_WH = weight[tile].to(hidden.dtype)
             raw = kept_tiles[number] if number < len(kept_tiles) else _project(hidden, weight_WH, bias, tile)
-            logits = transform(raw.to(torch.float32, copy=True))
+            logits = transform(buffer(tile).copy_(raw))
             factor = -grad[:, None] * transform.slope(logits)
             grad_logits = _put_targets(logits.sub_(log_norms).exp_().mul_(factor), tile, targets, grad_targets)
             if grad_bias is not None:

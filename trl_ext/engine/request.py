@@ -22,6 +22,7 @@ class Teacher:
 class Request:
     stats: bool = False
     router_loss: bool = False
+    spare_bytes: int = 0  # for activations that checkpointing would otherwise compute again
     temperature: float = 1.0
     entropy_gradient: bool = False
     teacher: Teacher | None = None

@@ -73,11 +73,15 @@ class StepRunner:
             except (RuntimeError, MemoryError) as error:
                 if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)):
                     raise
-                if not (self.may_lower_budget and plan.largest):
+                if not (self.request.spare_bytes or (self.may_lower_budget and plan.largest)):
                     raise InputError(_out_of_memory(step, plan)) from error
             # Out here, the error no longer holds the pack's tensors.
-            self.budget = max(1, int(AFTER_RUNNING_OUT * plan.largest))
-            logger.warning(f"Out of memory. Repeating the step with `max_tokens_per_pack={self.budget}`.")
+            if self.request.spare_bytes:
+                self.request = replace(self.request, spare_bytes=0)
+                logger.warning("Out of memory. Repeating the step with every layer checkpointed.")
+            else:
+                self.budget = max(1, int(AFTER_RUNNING_OUT * plan.largest))
+                logger.warning(f"Out of memory. Repeating the step with `max_tokens_per_pack={self.budget}`.")
             self.engine.model.zero_grad()
             clear_device_cache(garbage_collection=True)
 

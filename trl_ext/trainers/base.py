@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trl_ext.engine import Engine, Request, ScalarEngine
+from trl_ext.engine.recompute import spare_bytes
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
 from trl_ext.models.loading import has_adapter
@@ -123,14 +125,16 @@ class BaseTrainer(DataTrainer):
         """Built on first use and after each wrapping, since a sharded model cannot run any earlier."""
         if self._runner is None or not self._runner.engine.runs(self.model_wrapped):
             engine = self.engine_class(self.model, self.model_wrapped, self.autocast_dtype)
+            is_automatic = not (self.args.max_tokens_per_pack or engine.is_wrapped)
+            spare = spare_bytes(self.model, engine.device) if is_automatic and self.args.checkpoints_as_needed else 0
             self._runner = StepRunner(
                 engine,
                 self.accelerator,
                 self.loss_coupling(),
                 self.args.max_tokens_per_pack,
                 self.router_weight,
-                self.request(),
-                may_lower_budget=not (self.args.max_tokens_per_pack or engine.is_wrapped),
+                replace(self.request(), spare_bytes=spare),
+                may_lower_budget=is_automatic,
             )
         return self._runner
 

@@ -51,7 +51,9 @@ class BaseConfig(TrainingArguments):
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to `from_pretrained`.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     bf16: bool | None = option(None, "Compute in bf16. None does so on accelerators that support it.")
-    activation_checkpointing: bool | None = option(None, "Trade a third more compute for memory. None means on.")
+    activation_checkpointing: bool | None = option(
+        None, "Trade a third more compute for memory. None does so as far as memory needs."
+    )
     activation_offloading: bool = option(False, "Hold what checkpointing keeps in main memory, not on the device.")
     max_skipped_steps: int = option(3, "Stop after this many steps in a row that are not finite.", POSITIVE)
     logging_steps: float = option(10, "Log after this many steps, or after this share of them if below 1.")
@@ -83,8 +85,12 @@ class BaseConfig(TrainingArguments):
             )
         if self.bf16 and self.use_cpu and not cpu_has_bf16():
             logger.warning("This CPU has no bf16 instructions, so `bf16` will be many times slower than float32.")
+        self.checkpoints_as_needed = False
         if self.gradient_checkpointing is None and self.activation_checkpointing is None:
             self.activation_checkpointing = True
+            self.checkpoints_as_needed = not (
+                self.activation_offloading or vars(self)["activation_checkpointing_kwargs"]
+            )
         self.torch_compile |= bool(self.torch_compile_backend or self.torch_compile_mode)
         self._check_declared_options()
         try:

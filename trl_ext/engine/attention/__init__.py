@@ -23,12 +23,14 @@ class TreeAttention:
         self.tree = tree
         self.may_fuse = may_fuse
         self.calls = 0
+        self.was_eager = False
         self.recorded: list[tuple[Tensor, Tensor]] | None = None  # given a list, each layer adds its keys and values
         self._spans: dict[tuple[Reach, torch.device], Spans] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
         self.calls += 1
+        self.was_eager |= layer.needs_eager
         if self.recorded is not None:
             self.recorded.append((key[0], value[0]))
         place = layer.reach, query.device

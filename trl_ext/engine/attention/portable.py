@@ -10,10 +10,15 @@ from trl_ext.engine.attention.spans import Layer, Reach, Spans
 
 # A masked kernel computes its whole rectangle. Blocks of queries keep the masked-out share small.
 QUERY_BLOCK = 256
+# Up to this many keys, the CPU's kernel is faster in float32 than in half precision.
+FLOAT32_KEYS = 512
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer: Layer) -> Tensor:
     """Tensors are [tokens, heads, size]."""
+    if query.device.type == "cpu" and query.dtype.itemsize < 4 and max(spans.key_sizes) <= FLOAT32_KEYS:
+        with torch.autocast("cpu", enabled=False):
+            return attend(query.float(), key.float(), value.float(), spans, layer).to(query.dtype)
     needs_eager = layer.needs_eager
     # With grouped keys, CUDA has no memory-efficient kernel that takes a mask.
     if (groups := query.shape[1] // key.shape[1]) > 1 and (needs_eager or query.device.type != "cpu"):
