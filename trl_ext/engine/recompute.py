@@ -8,7 +8,7 @@ import psutil
 import torch
 from transformers import GradientCheckpointingLayer
 
-MOST_ON_A_CPU = 3 * 2**29  # running out there ends the process, and a container's limit cannot be seen
+MOST_ON_A_CPU = 2**29  # first touches of more cost as much as recomputing, and a container's limit cannot be seen
 BYTES_PER_TRAINED_WEIGHT = 14  # still to come: its gradient, Adam's moments, and a half-precision copy
 
 
