@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from trl_ext.engine.attention import fused, portable
 from trl_ext.engine.attention.spans import Layer, Reach, Spans
+from trl_ext.engine.heap import release_freed_memory
 from trl_ext.engine.logprobs import compute_dtype
 from trl_ext.engine.tree import Tree
 
@@ -31,6 +32,8 @@ class TreeAttention:
         """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
         self.calls += 1
         self.was_eager |= layer.needs_eager
+        if query.device.type == "cpu":  # here, since it also runs when a layer is computed again
+            release_freed_memory(len(self.tree.tokens))
         if self.recorded is not None:
             self.recorded.append((key[0], value[0]))
         place = layer.reach, query.device
