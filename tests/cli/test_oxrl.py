@@ -63,7 +63,8 @@ def test_a_file_trains_and_its_other_keys_are_named(settings, tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("command", "change", "words"), [("dpo", {}, "is for `fdpo`"), ("f_dpo", {"betas": 1}, "betas")]
+    ("command", "change", "words"),
+    [("dpo", {}, "is for `fdpo`"), ("f_dpo", {"betas": 1}, "betas"), ("dpo", {"alg_name": ""}, "is no method")],
 )
 def test_a_wrong_file_is_refused(command, change, words, settings, tmp_path, capsys):
     settings["train"] |= change

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from trl_ext.errors import InputError, logger, printable
-from trl_ext.methods import ALIASES
+from trl_ext.errors import InputError, did_you_mean, logger, printable
+from trl_ext.methods import ALIASES, METHODS
 
 Settings = dict[str, Any]
 
@@ -78,6 +78,11 @@ def translate(settings: Settings, method: str | None, options: Collection[str], 
     """Warns of each key that has no counterpart among `options`."""
     left = {key: value for key, value in _flatten(settings).items() if value not in (None, "")}
     algorithm = str(left.pop("train.alg_name", "")).lower()
+    if ALIASES.get(algorithm, algorithm) not in METHODS:
+        hint = did_you_mean(algorithm, [*METHODS, *ALIASES])
+        raise InputError(
+            printable(f"The `alg_name` of {file}, {algorithm!r}, is no method.{hint} See `trl-ext methods`.")
+        )
     if method and ALIASES.get(algorithm, algorithm) != method:
         raise InputError(
             printable(f"{file} is for `{algorithm}`. Run `trl-ext {algorithm}`, or change its `alg_name`.")

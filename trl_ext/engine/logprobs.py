@@ -120,7 +120,9 @@ def _table(summaries: list[Tensor], target_logits: Tensor, vocabulary: int) -> T
 
 def _tiles(positions: int, vocabulary: int, device: torch.device) -> list[slice]:
     """Each tile adds to the gradient of all positions, so many positions need wider ones."""
-    width = max(128 if positions <= 2048 else 512, (CPU_TILE if device.type == "cpu" else DEVICE_TILE) // positions // 128 * 128)
+    width = max(
+        128 if positions <= 2048 else 512, (CPU_TILE if device.type == "cpu" else DEVICE_TILE) // positions // 128 * 128
+    )
     return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
