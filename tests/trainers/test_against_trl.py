@@ -109,6 +109,7 @@ def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method)
     classes = [*getattr(trl_ext, f"{method}Trainer").__mro__[:-2]]
     modules = {inspect.getmodule(cls) for cls in classes} | {trl_ext.trainers.setup}
     source = "".join(inspect.getsource(module) for module in modules)
+    source += inspect.getsource(trl_ext.DPOConfig._settle_offloading)  # it hands its option on to transformers
     source += "".join(f".{name}" for name in inspect.signature(trl_ext.objectives.kto).parameters)  # filled by name
     for field in dataclasses.fields(getattr(trl, f"{method}Config")):
         assert default_of(ours[field.name]) == default_of(field), field.name
@@ -136,7 +137,7 @@ def test_a_trl_config_is_accepted(tmp_path):
     path, rows = save_tiny(tmp_path / "model"), make_rows("pair")
     trainer = trl_ext.DPOTrainer(path, args=trl.DPOConfig(str(tmp_path), beta=0.3, **SETTINGS), train_dataset=rows)
     assert isinstance(trainer.args, trl_ext.DPOConfig) and trainer.args.beta == 0.3
-    with pytest.raises(InputError, match="activation_offloading"):
-        trl_ext.DPOTrainer(path, args=trl.DPOConfig(activation_offloading=True, **SETTINGS), train_dataset=rows)
+    with pytest.raises(InputError, match="use_liger_kernel"):
+        trl_ext.DPOTrainer(path, args=trl.DPOConfig(use_liger_kernel=True, **SETTINGS), train_dataset=rows)
     with pytest.raises(InputError, match="`packing` is set in the SFTConfig"):
         trl_ext.DPOTrainer(path, args=trl.SFTConfig(packing=True, **SETTINGS), train_dataset=rows)

@@ -123,7 +123,7 @@ class DataTrainer(RunTrainer):
 
     def has_ended(self) -> bool:
         """Resumed from its last step, `Trainer` would take one more."""
-        self.control.should_training_stop |= self.state.global_step >= self.state.max_steps
+        self.control.should_training_stop |= 0 < self.state.max_steps <= self.state.global_step
         return self.control.should_training_stop
 
     def describe_run(self) -> dict[str, Any]:
