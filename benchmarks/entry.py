@@ -27,13 +27,6 @@ class Entry:
 
 
 NO_CHECKPOINTING = {"activation_checkpointing": False}
-CONTINUOUS_BATCHING = {
-    "use_transformers_continuous_batching": True,
-    "transformers_continuous_batching_config": {
-        "num_blocks": 128,
-        "max_batch_tokens": 1024,
-    },  # else it takes all memory
-}
 NO_SHARING = {"trl_ext.engine.packs.shared_length": lambda *_: 0, "trl_ext.engine.tree.shared_length": lambda *_: 0}
 ALL_LOGITS = {"trl_ext.engine.engine.measure_transform": lambda *_: None}
 ENTRIES = {
@@ -44,7 +37,6 @@ ENTRIES = {
         "trl", 1, NO_CHECKPOINTING | {"precompute_ref_log_probs": True}, methods=("DPO",)
     ),
     "TRL, packing": Entry("trl", 1, NO_CHECKPOINTING | {"packing": True}, methods=("SFT",)),
-    "TRL, continuous batching": Entry("trl", 1, NO_CHECKPOINTING | CONTINUOUS_BATCHING, methods=("GRPO",)),
     "trl-ext, defaults": Entry("trl_ext"),
     "trl-ext, full checkpointing": Entry("trl_ext", 8, {"activation_checkpointing": True}),
     "trl-ext, no checkpointing": Entry("trl_ext", 8, NO_CHECKPOINTING),
