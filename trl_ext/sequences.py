@@ -72,3 +72,8 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def share(total: int, rank: int, processes: int) -> tuple[int, int]:
+    """The start and end of one process's even part of `total` items."""
+    return total * rank // processes, total * (rank + 1) // processes

@@ -78,12 +78,12 @@ def translate(settings: Settings, method: str | None, options: Collection[str], 
     """Warns of each key that has no counterpart among `options`."""
     left = {key: value for key, value in _flatten(settings).items() if value not in (None, "")}
     algorithm = str(left.pop("train.alg_name", "")).lower()
-    if ALIASES.get(algorithm, algorithm) not in METHODS:
+    if (meant := ALIASES.get(algorithm, algorithm)) not in METHODS:
         hint = did_you_mean(algorithm, [*METHODS, *ALIASES])
         raise InputError(
             printable(f"The `alg_name` of {file}, {algorithm!r}, is no method.{hint} See `trl-ext methods`.")
         )
-    if method and ALIASES.get(algorithm, algorithm) != method:
+    if method and meant != method:
         raise InputError(
             printable(f"{file} is for `{algorithm}`. Run `trl-ext {algorithm}`, or change its `alg_name`.")
         )

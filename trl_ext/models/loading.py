@@ -75,15 +75,23 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
             options.setdefault("quantization_config", unpack(dequantize=True))
         elif method or "quantization_config" in options:
             options.setdefault("device_map", {"": PartialState().device})
-        loader = loader or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
+        loader = loader or language_model_loader(config)
         if loader is AutoModelForSequenceClassification:
-            if any("ForSequenceClassification" in kind for kind in config.architectures or ()):
+            if is_classifier(config):
                 _require_one_output(config)
             options["num_labels"] = 1
         model, report = loader.from_pretrained(name, **options, output_loading_info=True)
         if trained and report["missing_keys"]:
             raise ValueError(f"it has no trained `{min(report['missing_keys'])}`, so it is a model of another kind")
         return model
+
+
+def language_model_loader(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def is_classifier(config: Any) -> bool:
+    return any("ForSequenceClassification" in kind for kind in config.architectures or ())
 
 
 def grow_embeddings(model: Any, size: int) -> None:

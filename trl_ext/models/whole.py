@@ -4,14 +4,13 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from trl_ext.models import loading, weights
 
 
 def whole_copy(model: Any, args: Any) -> Any:
     """All processes call this together. Each gets a frozen model that it can run alone."""
-    loader = AutoModelForSeq2SeqLM if model.config.is_encoder_decoder else AutoModelForCausalLM
+    loader = loading.language_model_loader(model.config)
     with loading.unsharded(args), torch.device("meta"):
         twin = loader.from_config(copy.deepcopy(model.config), trust_remote_code=args.trust_remote_code)
         if loading.has_adapter(model):

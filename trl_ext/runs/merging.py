@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.quantizers import AutoQuantizationConfig
 
 from trl_ext.errors import InputError, import_extra
@@ -33,12 +33,11 @@ def load_trained(folder: Path, options: dict[str, Any]) -> Any:
         return model.eval()
     with loading.explaining("a model", str(folder)):
         config = AutoConfig.from_pretrained(folder, **options)
-    is_scalar = any("ForSequenceClassification" in kind for kind in config.architectures or ())
+    is_scalar = loading.is_classifier(config)
     if has_weights(folder):
         return loading.load_model(str(folder), options, _loader(is_scalar), trained=True)
     weights = {name: value for name, value in _gather(folder).items() if not name.startswith(f"{CRITIC}.")}
-    loader = _loader("score.weight" in weights or is_scalar)
-    loader = loader or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
+    loader = _loader("score.weight" in weights or is_scalar) or loading.language_model_loader(config)
     model = loader.from_config(config, dtype=torch.float32, **options)
     if missing := {name for name, _ in model.named_parameters()} - set(weights):
         raise InputError(f"The shards in {folder} lack `{min(missing)}`. Export an earlier checkpoint.")
@@ -53,9 +52,10 @@ def merged(model: Any) -> Any:
         return model
     base = model.get_base_model()
     if getattr(base, "is_quantized", False):
-        config, adapter = model.active_peft_config, import_extra("peft", "peft").get_peft_model_state_dict(model)
-        model = import_extra("peft", "peft").get_peft_model(model.unload().dequantize().float(), config)
-        import_extra("peft", "peft").set_peft_model_state_dict(model, adapter)
+        peft = import_extra("peft", "peft")
+        config, adapter = model.active_peft_config, peft.get_peft_model_state_dict(model)
+        model = peft.get_peft_model(model.unload().dequantize().float(), config)
+        peft.set_peft_model_state_dict(model, adapter)
     _untie_if_adapted(model.get_base_model())
     model = model.merge_and_unload(safe_merge=True)
     vars(model).pop("peft_config", None)

@@ -17,6 +17,7 @@ from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import Generator, Prompt, Sampling
 from trl_ext.models.loading import stop_tokens
+from trl_ext.sequences import share
 
 ScoreFunction = Callable[..., Any]
 
@@ -41,9 +42,7 @@ class AnswerScorer:
 
     def score(self, model: Any, generator: Generator, max_new_tokens: int) -> dict[str, float]:
         state, greedy = PartialState(), Sampling(temperature=0, stop_tokens=stop_tokens(model))
-        first, end = (
-            len(self.tokens) * rank // state.num_processes for rank in (state.process_index, state.process_index + 1)
-        )
+        first, end = share(len(self.tokens), state.process_index, state.num_processes)
         with generator.serving(model, 0):
             answers = generator.generate(
                 [Prompt(tuple(it), 0, max_new_tokens) for it in self.tokens[first:end]], greedy

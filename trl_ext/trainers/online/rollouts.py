@@ -18,7 +18,7 @@ from trl_ext.errors import InputError
 from trl_ext.generation.episodes import Episode, Player, seed_from
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
 from trl_ext.rewards.reward_set import RewardSet
-from trl_ext.sequences import Example
+from trl_ext.sequences import Example, share
 from trl_ext.trainers.online.prompts import prompt_tokens
 
 RolloutFunction = Callable[[list[Any]], dict[str, Any]]
@@ -119,8 +119,7 @@ class Rollouts:
         return bool(self.player.environment_factory)
 
     def _share(self, total: int) -> tuple[int, int]:
-        rank, processes = self.args.process_index, self.args.world_size
-        return total * rank // processes, total * (rank + 1) // processes
+        return share(total, self.args.process_index, self.args.world_size)
 
     def _play(self, job: Job) -> list[Episode]:
         episodes, members = [], defaultdict[int, Iterator[int]](count)  # a row that comes twice draws afresh
