@@ -68,10 +68,15 @@ def questions(path: Path, shots: int = 0) -> Iterator[Row]:
     return ({"prompt": [*examples, say("user", row["question"])]} for row in rows[4:])
 
 
-def long_pairs(path: Path, tokenizer: Any, length: int) -> Iterator[Row]:
-    """Web text, cut so that each side has about `length` tokens, of which the prompt has half."""
+def web_text(path: Path, tokenizer: Any, length: int) -> Iterator[Row]:
+    """Pieces of `length` tokens, which share nothing."""
     tokens = tokenizer.encode("\n".join(json.loads(line)["text"] for line in path.read_bytes().splitlines()[:200]))
-    parts = (tokenizer.decode(part) for part in batched(tokens, length // 2))
+    return ({"text": tokenizer.decode(part)} for part in batched(tokens, length))
+
+
+def long_pairs(path: Path, tokenizer: Any, length: int) -> Iterator[Row]:
+    """Each side has about `length` tokens, of which the prompt has half."""
+    parts = (row["text"] for row in web_text(path, tokenizer, length // 2))
     return (dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in batched(parts, 3))
 
 
@@ -112,6 +117,7 @@ LONG = Workload("DPO", "c4_demo.jsonl", long_pairs, 1, steps=1, lora=True)
 # These run when they are asked for by name.
 OTHER_WORKLOADS = {
     "math-float32": replace(WORKLOADS["math"], bf16=False),
+    "text": Workload("SFT", "c4_demo.jsonl", web_text, 8, length=256),
     "math-lora": replace(WORKLOADS["math"], lora=True),
     **{f"length-{length}": replace(LONG, length=length) for length in (800, 2500, 8000)},
     "length-800-ten-rows": replace(LONG, length=800, steps=10),

@@ -10,8 +10,8 @@ from trl_ext.engine.attention.spans import Layer, Reach, Spans
 
 # A masked kernel computes its whole rectangle. Blocks of queries keep the masked-out share small.
 QUERY_BLOCK = 256
-# Up to this many keys, the CPU's kernel is faster in float32 than in half precision.
-FLOAT32_KEYS = 512
+# Up to this many keys, the CPU's kernel is no slower in float32 than in half precision.
+FLOAT32_KEYS = 1024
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer: Layer) -> Tensor:
