@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from trl_ext.models.devices import cpu_has_bf16
 from trl_ext.sequences import batched
-from trl_ext.trainers.config import cpu_has_bf16
 
 BF16 = torch.cuda.is_available() or cpu_has_bf16()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -21,6 +21,9 @@ _FROM_TRL = [
 _HOMES = {
     "InputError": "trl_ext.errors",
     "command_line": "trl_ext.cli.script",
+    "train": "trl_ext.automation.training",
+    "BestOfN": "trl_ext.evaluation.best_of_n",
+    "WinRateCallback": "trl_ext.evaluation.callback",
     "RMConfig": "trl_ext.trainers.reward",
     "RMTrainer": "trl_ext.trainers.reward",
     "PairedConfig": "trl_ext.trainers.paired",
@@ -35,8 +38,11 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from trl_ext.automation.training import train as train
     from trl_ext.cli.script import command_line as command_line
     from trl_ext.errors import InputError as InputError
+    from trl_ext.evaluation.best_of_n import BestOfN as BestOfN
+    from trl_ext.evaluation.callback import WinRateCallback as WinRateCallback
     from trl_ext.trainers.dpo import *  # noqa: F403
     from trl_ext.trainers.kd import *  # noqa: F403
     from trl_ext.trainers.online.grpo import *  # noqa: F403

@@ -20,10 +20,14 @@ FORMAT_VERSION = 2
 T = TypeVar("T")
 
 
+def cache_home() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TRL_EXT_CACHE") or caches / "trl_ext").expanduser()
+
+
 def cache_folder(name: str) -> Path:
     """A writable folder under `TRL_EXT_CACHE`, or a temporary one where that cannot be had."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("TRL_EXT_CACHE") or home / "trl_ext").expanduser() / name
+    folder = cache_home() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

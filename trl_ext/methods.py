@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from trl_ext.errors import InputError, did_you_mean
+
 
 @dataclass(frozen=True)
 class Method:
@@ -78,3 +80,10 @@ METHODS = {
     "online_kd": Method("OnlineKD", "online.supervised", "Agarwal 2023, 2306.13649", "prompt", False),
 }
 ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}
+
+
+def method_named(word: str) -> str:
+    """A key of `METHODS`, from any of its spellings."""
+    if (name := ALIASES.get(word, word.replace("-", "_"))) not in METHODS:
+        raise InputError(f"There is no method `{word}`.{did_you_mean(word, METHODS)} `trl-ext methods` lists them.")
+    return name

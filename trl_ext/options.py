@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import field, fields
 from typing import Any
 
+from trl_ext.errors import InputError
+
 Check = tuple[Callable[[Any], bool], str]  # a test, and the words for what passes it
 
 POSITIVE: Check = (lambda value: value > 0, "positive")
@@ -20,7 +22,7 @@ def one_of(*choices: str) -> Check:
 def option(default: Any, help: str, check: Check | None = None) -> Any:
     """A config refuses a value other than `None` that fails `check`."""
     metadata = {"help": help, "check": check}
-    if isinstance(default, list):
+    if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
 
@@ -43,3 +45,23 @@ def refused(default: Any, advice: str = "") -> Any:
 def needless(default: Any, reason: str) -> Any:
     """An option that is accepted, and that has nothing left to do here. Setting it says so."""
     return field(default=default, metadata={"help": f"Has no effect: {reason}.", "needless": True})
+
+
+def check_options(config: Any) -> None:
+    """Refuse the values of a dataclass that fail their `check`."""
+    for item in fields(config):
+        value, check = getattr(config, item.name), item.metadata.get("check")
+        if check and value is not None and not check[0](value):
+            raise InputError(f"`{item.name}` must be {check[1]}, not {value!r}.")
+
+
+def refuse_idle(config: Any, is_idle: bool, reason: str, *names: str) -> None:
+    """Refuse these options if they are set where the others leave them nothing to do."""
+    for name in names:
+        if is_idle and getattr(config, name) != getattr(type(config), name):
+            raise InputError(f"`{name}` {reason}.")
+
+
+def take(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are fields of a dataclass."""
+    return {item.name: values[item.name] for item in fields(cls) if item.name in values}

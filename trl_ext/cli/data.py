@@ -9,43 +9,14 @@ from typing import Any
 
 from trl_ext.cli import data_text
 from trl_ext.cli.flags import options_of, parse
+from trl_ext.cli.reading import Reading
 from trl_ext.data.audit import audit
 from trl_ext.data.convert import checked_rows, convert
-from trl_ext.data.examples import guess_task
 from trl_ext.data.problems import BadRows, count_rows
 from trl_ext.data.recipes import RECIPES, prepare_recipe
-from trl_ext.data.sources import Source, load_dataset
-from trl_ext.errors import InputError, did_you_mean, logger
+from trl_ext.data.sources import load_dataset
+from trl_ext.errors import InputError, did_you_mean
 from trl_ext.options import option, required
-
-TASKS = ("sft", "preference", "unpaired", "prompt", "text")
-
-
-@dataclass
-class Reading:
-    task: str | None = option(None, f"One of {', '.join(TASKS)}. Guessed from the columns if absent.")
-    columns: str | None = option(None, "Which of your columns is which field: prompt=Frage,chosen=Gut.")
-    as_chat: bool = option(False, "Read plain prompts and answers as user and assistant turns.")
-    split: str | None = option(None, "The split of a folder or a Hub data set, or the sheet of a workbook.")
-    dataset_config: str | None = option(None, "The configuration of a Hub data set.")
-    streaming: bool = option(False, "Read a Hub data set without downloading it first.")
-    sample_by: str | None = option(None, "What makes a row in a text file: line, paragraph or document.")
-
-    def open(self, name: str) -> tuple[Source, str]:
-        if self.task not in (None, *TASKS):
-            raise InputError(f"`--task` must be one of {', '.join(TASKS)}.{did_you_mean(str(self.task), TASKS)}")
-        source = load_dataset(
-            name,
-            config=self.dataset_config,
-            split=self.split,
-            streaming=self.streaming,
-            columns=self.columns,
-            as_chat=self.as_chat,
-            sample_by=self.sample_by,
-        )
-        if (task := self.task) is None:
-            logger.info(f"Reading {name} as `--task {(task := guess_task(source))}`.")
-        return source, task
 
 
 @dataclass

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,3 +21,17 @@ def clean_exit() -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
         sys.exit(1)
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """As Ctrl-C does, so that work is saved and child processes end."""
+
+    def interrupt(*_: object) -> None:
+        raise KeyboardInterrupt("Stopped by SIGTERM.")
+
+    earlier = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

@@ -1,11 +1,10 @@
 """`trl-ext export RUN --output DIR`."""
 
-import sys
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from trl_ext.cli.flags import options_of, parse
+from trl_ext.cli.flags import leading, options_of, parse
+from trl_ext.cli.output import logs_apart, show
 from trl_ext.errors import InputError
 from trl_ext.options import option, required
 
@@ -24,20 +23,17 @@ class Options:
 
 
 def main(argv: list[str]) -> None:
-    has_run = bool(argv) and not argv[0].startswith("-")
-    if not (has_run or {"-h", "--help"} & set(argv)):
-        raise InputError("Give the run's folder first: trl-ext export RUN --output DIR")
-    given = parse({"options": options_of(Options)}, argv[has_run:], "trl-ext export RUN", SUMMARY)
+    run, flags = leading(argv, "the run's folder", "trl-ext export RUN --output DIR")
+    given = parse({"options": options_of(Options)}, flags, "trl-ext export RUN", SUMMARY)
     options = Options(**given)
     if options.dtype not in DTYPES:
         raise InputError(f"`--dtype` must be one of {', '.join(DTYPES)}, not {options.dtype!r}.")
     if "private" in given and not options.push_to_hub:
         raise InputError("`--private` needs `--push_to_hub`.")
     from trl_ext.runs.export import export, push
-    from trl_ext.runs.files import to_json
 
-    with redirect_stdout(sys.stderr):
-        run, output = Path(argv[0]).expanduser(), Path(options.output).expanduser()
-        result = vars(export(run, output, options.dtype, options.trust_remote_code))
+    with logs_apart():
+        output = Path(options.output).expanduser()
+        result = vars(export(Path(run).expanduser(), output, options.dtype, options.trust_remote_code))
         result |= {"url": push(output, options.push_to_hub, options.private)} if options.push_to_hub else {}
-    print(to_json(result) if options.json else "\n".join(f"{name}: {value}" for name, value in result.items()))
+    show(result, options.json)

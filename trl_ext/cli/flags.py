@@ -69,6 +69,41 @@ def options_of(cls: type) -> dict[str, Option]:
     return {item.name: Option(item, hints[item.name]) for item in fields(cls) if item.init}
 
 
+def leading(argv: list[str], what: str, usage: str) -> tuple[str, list[str]]:
+    """The word that a command works on, and the flags after it."""
+    if argv and not argv[0].startswith("-"):
+        return argv[0], argv[1:]
+    if {"-h", "--help"} & set(argv):
+        return "", argv
+    raise InputError(f"Give {what} first: {usage}")
+
+
+def peek(argv: list[str], name: str) -> list[str]:
+    """The words of one option, from the flags or their YAML file, where it decides which others there are."""
+    words: Words = {}
+    current: list[str] = []
+    for word in argv:
+        if word.startswith("--"):
+            flag, equals, first = word[2:].partition("=")
+            current = words[flag.replace("-", "_")] = [first] if equals else []
+        else:
+            current.append(word)
+    if name not in words and len(words.get("config", ())) == 1:
+        value = load_yaml(Path(words["config"][0])).get(name) or []
+        return list(map(str, value if isinstance(value, list) else [value]))
+    return words.get(name, [])
+
+
+def load_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold `option: value` lines.")
+    return settings
+
+
 def parse(
     groups: dict[str, dict[str, Option]], argv: list[str], prog: str, description: str, method: str | None = None
 ) -> dict[str, Any]:
@@ -127,12 +162,7 @@ def _read_flags(argv: list[str], options: dict[str, Option]) -> Words:
 
 def _read_yaml(path: Path, options: dict[str, Option], method: str | None) -> Words:
     """As words, so that a file's values pass the same checks as flags. YAML also reads `5e-7` as text."""
-    try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold `option: value` lines.")
+    settings = load_yaml(path)
     if oxrl.is_oxrl(settings):
         settings = oxrl.translate(settings, method, options, str(path))
     words = {}

@@ -2,19 +2,32 @@
 
 import io
 import sys
+from importlib import import_module
 
 from trl_ext import __version__
-from trl_ext.cli.exits import clean_exit
+from trl_ext.cli.exits import clean_exit, stopping_on_sigterm
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.methods import ALIASES, METHODS
 
+# Each has a module of its name here, with a function `main`.
+TOOLS = {
+    "methods": "List all training methods. Each is a command like those three.",
+    "train": "Choose a method and its settings for a task or a file, and train",
+    "data": "Convert, check, show or prepare training data",
+    "eval": "Measure a model on held-out data",
+    "compare": "Train with several methods, and rank them",
+    "report": "Write a run's page, or a bug report",
+    "chat": "Talk to a model or an adapter",
+    "export": "Merge a run's adapter or shards into one plain model",
+    "plan": "Write the settings that fit a model into the memory at hand",
+    "onboard": "Try whether models train, and mend what can be",
+    "doctor": "Check this installation",
+}
 COMMANDS = {
     "sft": "Supervised fine-tuning on text, completions or conversations",
     "dpo": "Direct preference optimisation on chosen and rejected answers",
     "grpo": "Reinforcement learning from rewards on the model's own answers",
-    "methods": "List all training methods. Each is a command like those three.",
-    "data": "Convert, check, show or prepare training data",
-    "export": "Merge a run's adapter or shards into one plain model",
+    **TOOLS,
 }
 
 
@@ -27,20 +40,11 @@ def main(argv: list[str] | None = None) -> None:
             print(_help())
         elif command == "--version":
             print(__version__)
-        elif command == "data":
-            from trl_ext.cli import data
-
-            data.main(flags)
-        elif command == "export":
-            from trl_ext.cli import export
-
-            export.main(flags)
-        elif command == "methods":
-            from trl_ext.cli.methods import list_methods
-
-            list_methods(flags)
+        elif command in TOOLS:
+            with stopping_on_sigterm():
+                import_module(f"trl_ext.cli.{command}").main(flags)
         elif (method := ALIASES.get(command, command.replace("-", "_"))) in METHODS:
-            from trl_ext.cli.train import train
+            from trl_ext.cli.training import train
 
             train(method, flags)
         else:

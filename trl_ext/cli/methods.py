@@ -6,7 +6,7 @@ from trl_ext.errors import InputError
 from trl_ext.methods import METHODS
 
 
-def list_methods(flags: list[str]) -> None:
+def main(flags: list[str]) -> None:
     if flags in (["-h"], ["--help"]):
         print("usage: trl-ext methods [--json]")
     elif flags == ["--json"]:

@@ -4,21 +4,18 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from transformers import TrainingArguments
 from trl import ModelConfig
 
-from trl_ext.cli.data_arguments import DataArguments
 from trl_ext.cli.exits import clean_exit
 from trl_ext.cli.flags import Option, options_of, parse
-from trl_ext.errors import InputError
 from trl_ext.methods import METHODS
 from trl_ext.trainers.config import BaseConfig
-
-Config = TypeVar("Config", bound=BaseConfig)
+from trl_ext.trainers.data_arguments import DataArguments
+from trl_ext.trainers.settings import Config, configure, trainer_class
 
 
 @contextmanager
@@ -31,38 +28,25 @@ def command_line(
     program with its message and status 2.
     """
     with clean_exit():
-        data, training, model = (options_of(cls) for cls in (DataArguments, config_class, ModelConfig))
-        groups = _group(config_class, training, data, model)
-        summary = (inspect.getdoc(config_class) or "").partition("\n")[0]
-        method = next((name for name, it in METHODS.items() if f"{it.stem}Config" == config_class.__name__), None)
-        values = parse(groups, sys.argv[1:] if argv is None else argv, prog or Path(sys.argv[0]).name, summary, method)
-        if not values.get("model_name_or_path"):
-            raise InputError("`--model_name_or_path` is required.")
-        for_adapter = [name for name in values if name.startswith("lora_") or name in ("use_dora", "use_rslora")]
-        if for_adapter and not values.get("use_peft"):
-            raise InputError(f"`--{for_adapter[0]}` needs `--use_peft`.")
-        data_arguments, model_config = _build(DataArguments, values), _build(ModelConfig, values)
-        config = _build(config_class, values)
-        config.model_init_kwargs = {
-            "revision": model_config.model_revision,
-            "attn_implementation": model_config.attn_implementation,
-            "dtype": model_config.dtype,
-            **(config.model_init_kwargs or {}),
-        }
-        yield data_arguments, config, model_config
+        argv = sys.argv[1:] if argv is None else argv
+        yield configure(config_class, training_flags(config_class, argv, prog or Path(sys.argv[0]).name))
 
 
-def _build(cls: type, values: dict[str, Any]) -> Any:
-    try:
-        return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})
-    except ValueError as error:
-        raise InputError(str(error)) from error
+def training_flags(config_class: type[BaseConfig], argv: list[str], prog: str) -> dict[str, Any]:
+    summary = (inspect.getdoc(config_class) or "").partition("\n")[0]
+    method = next((name for name, it in METHODS.items() if f"{it.stem}Config" == config_class.__name__), None)
+    return parse(training_groups(config_class), argv, prog, summary, method)
 
 
-def _group(
-    config_class: type, training: dict[str, Option], data: dict[str, Option], model: dict[str, Option]
-) -> dict[str, dict[str, Option]]:
+def shared_options(methods: list[str]) -> dict[str, Option]:
+    """The training options that any of these methods has."""
+    groups = [group for method in methods for group in training_groups(trainer_class(method).config_class).values()]
+    return {name: option for group in groups for name, option in group.items()}
+
+
+def training_groups(config_class: type) -> dict[str, dict[str, Option]]:
     """The sections of the help: the method's own options first, the most specific class at the top."""
+    data, training, model = (options_of(cls) for cls in (DataArguments, config_class, ModelConfig))
 
     def declared_in(classes: list[type]) -> dict[str, Option]:
         return {

@@ -1,40 +1,37 @@
-"""`trl-ext METHOD`."""
+"""`trl-ext train MODEL`."""
 
-import sys
-from contextlib import redirect_stdout
+from dataclasses import dataclass
 
-from trl import get_peft_config, get_quantization_config
+from trl_ext.automation.training import METHOD_FOR_LAYOUT, TASKS, choose, note_choice
+from trl_ext.cli.flags import leading, options_of, parse, peek
+from trl_ext.cli.output import Printing, logs_apart, show
+from trl_ext.cli.script import shared_options
+from trl_ext.cli.training import run
+from trl_ext.methods import method_named
+from trl_ext.options import option, take
+from trl_ext.runs.record import without_secrets
 
-import trl_ext
-from trl_ext.cli.script import command_line
-from trl_ext.methods import METHODS
-from trl_ext.runs.files import to_json
+SUMMARY = "Choose a method and its settings, and train. Any flag of that method overrides the choice."
 
 
-def train(method: str, argv: list[str]) -> None:
-    trainer_class = getattr(trl_ext, f"{METHODS[method].stem}Trainer")
-    flags = [word for word in argv if word != "--json"]
-    # transformers prints its logs to standard output, which is for the result.
-    with (
-        command_line(trainer_class.config_class, flags, f"trl-ext {method}") as (data, config, model),
-        redirect_stdout(sys.stderr),
-    ):
-        trainer = trainer_class(
-            model.model_name_or_path,
-            args=config,
-            train_dataset=data.load_train(),
-            eval_dataset=data.load_eval(config),
-            quantization_config=get_quantization_config(model),
-            peft_config=get_peft_config(model),
-        )
-        metrics = trainer.train().metrics
-        trainer.save_model()
-        if trainer.eval_dataset is not None:
-            metrics |= trainer.evaluate()
-    if trainer.is_world_process_zero():
-        result = {"output_dir": config.output_dir, "steps": trainer.state.global_step, **metrics}
-        lines = (
-            f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}" for name, value in result.items()
-        )
-        print(to_json(result) if "--json" in argv else "\n".join(lines))
-    trainer.end()
+@dataclass
+class Options(Printing):
+    task: str | None = option(None, f"One of {', '.join(TASKS)}.")
+    dataset_name: str | None = option(None, "Your own data. Without a task, its layout gives the method.")
+    method: str | None = option(None, "In place of the one that would be chosen.")
+    dry_run: bool = option(False, "Only say what would be chosen.")
+
+
+def main(argv: list[str]) -> None:
+    model, flags = leading(argv, "the model", "trl-ext train MODEL --task math")
+    own, methods = options_of(Options), [*map(method_named, peek(flags, "method"))] or [*METHOD_FOR_LAYOUT.values()]
+    taken = {*own, "model_name_or_path", "datasets"}
+    training = {name: it for name, it in shared_options(methods).items() if name not in taken}
+    given = parse({"options": own, "training": training}, flags, "trl-ext train MODEL", SUMMARY)
+    options, overrides = Options(**take(Options, given)), {name: given[name] for name in given if name in training}
+    with logs_apart():
+        method, settings = choose(model, options.task, options.dataset_name, options.method, overrides)
+    if options.dry_run:
+        show({"method": method, **without_secrets(settings)}, options.json)
+    else:
+        run(method, settings, options.json, when_built=lambda: note_choice(method, settings))

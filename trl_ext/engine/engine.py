@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from math import ceil
 from typing import Any
 
@@ -26,6 +27,7 @@ from trl_ext.sequences import TokenSequence
 
 # On a CPU, larger packs fall out of the cache and smaller ones repeat the work that is done per weight.
 CPU_PACK_TOKENS = 1024
+SCORING_PACK_TOKENS = 16384  # on an accelerator, without gradients
 LOGITS_PER_CHUNK = 2**24
 
 
@@ -96,6 +98,21 @@ class Engine:
         and so of collectives, for all.
         """
         return self._score(self._lay_out(sequences), sequences, request, most_scored)
+
+    @torch.no_grad()
+    def score_groups(self, groups: list[list[TokenSequence]], request: Request = LOGPS_ALONE) -> list[Scores]:
+        """Each sequence's scores, for a model that this process holds whole. A group shares its prefixes."""
+        sequences, numbers = [sequence for group in groups for sequence in group], count()
+        if not sequences:
+            return []
+        budget = None if self.device.type == "cpu" else max(SCORING_PACK_TOKENS, *map(len, sequences))
+        plan = self.plan(sequences, [[next(numbers) for _ in group] for group in groups], budget=budget)
+        found: dict[int, Scores] = {}
+        with self.active(), self.keeping_casts(), in_eval_mode(self.model):
+            for (pack,) in plan.rounds:
+                scores = self.score([sequences[number] for number in pack], request)
+                found |= zip(pack, (Scores(it, [len(it)]) for it in scores.by_sequence(scores.table)), strict=True)
+        return [found[number] for number in range(len(sequences))]
 
     @torch.no_grad()
     def head_inputs(self, sequences: list[TokenSequence]) -> Tensor:

@@ -1,5 +1,6 @@
 """Draw tokens from logits, and decide when a row ends."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,12 +8,14 @@ from torch import Tensor
 
 from trl_ext.generation.interface import Completion, Prompt, Sampling, StopReason
 
+Watcher = Callable[[list[int]], None]  # is shown a completion each time that it grows
+
 
 class Drawer:
     """The completions of some prompts, as they grow. A row's draws come from its own seed, whatever its batch."""
 
-    def __init__(self, prompts: list[Prompt], sampling: Sampling, tokenizer: Any) -> None:
-        self.prompts, self.sampling, self.tokenizer = prompts, sampling, tokenizer
+    def __init__(self, prompts: list[Prompt], sampling: Sampling, tokenizer: Any, watch: Watcher | None = None) -> None:
+        self.prompts, self.sampling, self.tokenizer, self._watch = prompts, sampling, tokenizer, watch
         self.going = list(range(len(prompts)))
         self._tokens: list[list[int]] = [[] for _ in prompts]
         self._logps: list[list[float]] = [[] for _ in prompts]
@@ -33,6 +36,8 @@ class Drawer:
         for row, token, logp in drawn:
             self._tokens[row].append(token)
             self._logps[row].append(logp)
+            if self._watch:
+                self._watch(self._tokens[row])
             if token in self.sampling.stop_tokens or self._has_stop_string(self._tokens[row]):
                 self._reasons[row] = "stop"
             elif len(self._tokens[row]) == self.prompts[row].max_new_tokens:

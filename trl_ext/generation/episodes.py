@@ -1,7 +1,6 @@
 """From a prompt to a whole answer: one turn, or several with tools and an environment between them."""
 
 import inspect
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -17,10 +16,10 @@ from trl_ext.data.problems import RowError
 from trl_ext.errors import InputError
 from trl_ext.generation import tools
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling, StopReason
+from trl_ext.generation.reply_text import ReplyText
 from trl_ext.generation.tools import Call, CallParser, Tool
 from trl_ext.sequences import TokenSequence
 
-PART_OF_THE_TEXT = re.compile("think|thought|tool_call", re.IGNORECASE)  # special tokens that rewards must see
 NOT_TOOLS = ("reset", "step", "get_reward")
 
 
@@ -94,8 +93,7 @@ class Player:
         return min(self.limits.tokens, in_context) - len(episode.tokens)
 
     def add_turn(self, episode: Episode, completion: Completion, sampling: Sampling) -> None:
-        left_out = self._control_tokens | set(sampling.stop_tokens)
-        text = self.encoder.tokenizer.decode([token for token in completion.tokens if token not in left_out])
+        text = self._text.decode(completion.tokens, sampling.stop_tokens)
         message = say("assistant", text)
         if self._tools_of(episode):
             message = self._parse(
@@ -112,9 +110,8 @@ class Player:
         return CallParser(self.encoder.tokenizer)
 
     @cached_property
-    def _control_tokens(self) -> set[int]:
-        added = self.encoder.tokenizer.added_tokens_decoder.items()
-        return {number for number, token in added if token.special and not PART_OF_THE_TEXT.search(token.content)}
+    def _text(self) -> ReplyText:
+        return ReplyText(self.encoder.tokenizer)
 
     def _tools_of(self, episode: Episode) -> dict[str, Tool]:
         methods = inspect.getmembers(type(episode.environment), inspect.isfunction)

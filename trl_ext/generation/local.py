@@ -13,7 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from trl_ext.engine import Engine, layouts
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.engine import in_eval_mode
-from trl_ext.generation.drawing import Drawer
+from trl_ext.generation.drawing import Drawer, Watcher
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling
 from trl_ext.generation.keys import GroupKeys
 from trl_ext.models.weights import is_partitioned
@@ -27,7 +27,7 @@ class LocalGenerator(Generator):
     """Prompts are computed as one tree, and a row leaves the batch when it ends.
 
     Args:
-        args: The trainer's config, for `max_tokens_per_pack` and to undo sharding.
+        args: A trainer's config, if there is one, for `max_tokens_per_pack` and to undo sharding.
         max_rows: The most completions in one batch.
     """
 
@@ -35,26 +35,29 @@ class LocalGenerator(Generator):
         self.tokenizer, self.args, self.autocast, self.max_rows = tokenizer, args, autocast, max_rows
         self._engine: Engine | None = None
 
+    def engine_for(self, model: Any) -> Engine:
+        if self._engine is None or self._engine.model is not model:
+            self._engine = Engine(model, autocast=self.autocast)
+        return self._engine
+
     @contextmanager
     def serving(self, model: Any, version: int) -> Iterator[None]:
         is_copy = is_partitioned(model)  # with a whole model, processes need not keep in step
         model = whole_copy(model, self.args) if is_copy else model
-        if self._engine is None or self._engine.model is not model:
-            self._engine = Engine(model, autocast=self.autocast)
         try:
-            with torch.no_grad(), in_eval_mode(model), _casting_once(self._engine):
+            with torch.no_grad(), in_eval_mode(model), _casting_once(self.engine_for(model)):
                 yield
         finally:
             self._engine = None if is_copy else self._engine
 
-    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
+    def generate(self, prompts: list[Prompt], sampling: Sampling, watch: Watcher | None = None) -> list[Completion]:
         assert self._engine is not None
         engine, completions = self._engine, []
         for some in batched(prompts, self.max_rows):
-            drawer = Drawer(some, sampling, self.tokenizer)
+            drawer = Drawer(some, sampling, self.tokenizer, watch)
             if engine.decodes_on_trees(max(len(prompt.tokens) + prompt.max_new_tokens for prompt in some)):
                 with engine.active():
-                    _decode(engine, drawer, self.args.max_tokens_per_pack or PREFILL_TOKENS)
+                    _decode(engine, drawer, (self.args and self.args.max_tokens_per_pack) or PREFILL_TOKENS)
             else:
                 _decode_with_transformers(engine, drawer, self.tokenizer.pad_token_id)
             completions += drawer.completions()

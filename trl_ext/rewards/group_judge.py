@@ -70,11 +70,7 @@ class JudgeReward:
         if not contests:
             return []
         shown = [[texts[row] for row in contest] for contest in contests]
-        verdicts = self._judge([questions[contest[0]] for contest in contests], shown)
-        verdicts = list(in_event_loop(verdicts).result() if inspect.isawaitable(verdicts) else verdicts)
-        if len(verdicts) != len(contests):
-            raise InputError(f"The judge gave {len(verdicts)} verdicts for {len(contests)} prompts.")
-        return list(map(plain, verdicts))
+        return ask_judge(self._judge, [questions[contest[0]] for contest in contests], shown)
 
     def _order(self, verdict: Any, count: int) -> list[int]:
         """Indices, best first."""
@@ -86,3 +82,11 @@ class JudgeReward:
             return list(map(int, verdict))
         wanted = "0 or 1" if self._is_pairwise else f"each index below {count} once"
         raise InputError(f"The judge's verdict is {reprlib.repr(verdict)}, and must be {wanted}. Is its `kind` right?")
+
+
+def ask_judge(judge: Any, prompts: list[str], completions: list[list[str]]) -> list[Any]:
+    verdicts = judge(prompts, completions)
+    verdicts = list(in_event_loop(verdicts).result() if inspect.isawaitable(verdicts) else verdicts)
+    if len(verdicts) != len(prompts):
+        raise InputError(f"The judge gave {len(verdicts)} verdicts for {len(prompts)} prompts.")
+    return list(map(plain, verdicts))

@@ -2,13 +2,16 @@
 
 import json
 import re
+from itertools import chain
 from typing import Any
 
 from trl_ext.errors import InputError, logger
+from trl_ext.generation.chat import Ask, ChatModel
+from trl_ext.generation.endpoints import OpenAIEndpoint
 from trl_ext.rewards.calling import Scores
-from trl_ext.rewards.endpoint import ChatEndpoint
 from trl_ext.rewards.texts import Text, transcript
 from trl_ext.rewards.waiting import map_in_threads
+from trl_ext.sequences import batched
 
 RUBRIC = "A good response is correct, does what the prompt asks, and says it clearly and without padding."
 FRAME = (
@@ -26,63 +29,64 @@ class LLMJudge:
     """Grades each completion from 0 to 1, against the `answer` column if there is one. A bad reply gives None.
 
     Args:
-        model: Its name at the endpoint.
+        model: Its name at the endpoint. Without one, a model to load here.
         base_url: An OpenAI-compatible endpoint, such as http://localhost:8000/v1.
         rubric: What makes a response good.
         api_key_env: The environment variable that holds the key. Without it, none is sent.
-        workers: Requests at a time.
-        timeout: Seconds for one request.
-        retries: Further tries of a request that fails, after which the run stops.
-        request_options: More fields for each request, such as `max_tokens`. One set to None is left out.
+        endpoint_options: `workers` (8 requests at a time), `timeout` (120 seconds), `retries` (4), and
+            `request_options`, which are more fields for each request. One set to None is left out.
     """
 
     def __init__(
         self,
         model: str,
-        base_url: str,
+        base_url: str | None = None,
         rubric: str = RUBRIC,
         api_key_env: str | None = None,
-        workers: int = 8,
-        timeout: float = 120.0,
-        retries: int = 4,
-        request_options: dict[str, Any] | None = None,
+        **endpoint_options: Any,
     ) -> None:
-        if workers <= 0:
-            raise InputError("`workers` must be above 0.")
-        self._endpoint = ChatEndpoint(base_url, api_key_env, timeout, retries)
-        self._rubric, self._workers = rubric, workers
-        options = {"model": model, "temperature": 0} | (request_options or {})
-        self._options = {name: value for name, value in options.items() if value is not None}
+        self._model: ChatModel
+        if base_url is not None:
+            self._model = OpenAIEndpoint(model, base_url, api_key_env, **endpoint_options)
+        elif api_key_env or endpoint_options:
+            raise InputError(f"`{next(iter(endpoint_options), 'api_key_env')}` needs a `base_url`.")
+        else:
+            from trl_ext.generation.local_model import LocalModel
+
+            self._model = LocalModel(model, precision="bfloat16", batch_size=16)
+        self.rubric = rubric
+        self.input_tokens = self.output_tokens = 0
+
+    def identity(self) -> Any:
+        """What its verdicts depend on."""
+        return [self._model.identity(), self.rubric]
 
     def __call__(
         self, prompts: list[Text], completions: list[Text], answer: list[Any] | None = None, **_: Any
     ) -> Scores:
+        return self.grade(prompts, completions, answer, self.rubric)
+
+    def grade(self, prompts: list[Text], completions: list[Text], answer: list[Any] | None, rubric: str) -> Scores:
         cases = [
             {"prompt": transcript(prompt), "response": transcript(completion), "reference": gold}
             for prompt, completion, gold in zip(prompts, completions, answer or [None] * len(prompts), strict=True)
         ]
-        grades = self._verdicts(cases, "Score", r"(10(?:\.0+)?|\d(?:\.\d+)?)(?: ?/ ?10)?")
+        grades = self._verdicts(cases, rubric, "Score", r"(10(?:\.0+)?|\d(?:\.\d+)?)(?: ?/ ?10)?")
         return [None if grade is None else float(grade) / 10 for grade in grades]
 
-    def judge(self, prompts: list[str], completions: list[list[str]]) -> list[int | None]:
-        """The index of the better of each pair, for `JudgeReward`."""
+    def judge(
+        self, prompts: list[str], completions: list[list[str]], answer: list[Any] | None = None
+    ) -> list[int | None]:
+        """The index of the better of each pair."""
         cases = [
-            {"prompt": prompt, "response 1": first, "response 2": second}
-            for prompt, (first, second) in zip(prompts, completions, strict=True)
+            {"prompt": prompt, "response 1": first, "response 2": second, "reference": gold}
+            for prompt, (first, second), gold in zip(prompts, completions, answer or [None] * len(prompts), strict=True)
         ]
-        return [None if better is None else int(better) - 1 for better in self._verdicts(cases, "Better", "([12])")]
+        verdicts = self._verdicts(cases, self.rubric, "Better", "([12])")
+        return [None if better is None else int(better) - 1 for better in verdicts]
 
-    def _verdicts(self, cases: list[dict[str, Any]], label: str, value: str) -> list[str | None]:
-        instructions = {"role": "system", "content": FRAME.format(ASK_FOR[label], rubric=self._rubric)}
-
-        def verdict(material: str) -> str | None:
-            reply = self._endpoint.ask(
-                self._options | {"messages": [instructions, {"role": "user", "content": material}]}
-            )
-            # Only the end counts, since the reasons may quote a verdict that a completion wrote for itself.
-            match = re.search(rf"\b{label}: *{value}\.?\Z", reply.replace("**", "").rstrip(), re.IGNORECASE)
-            return match[1] if match else None
-
+    def _verdicts(self, cases: list[dict[str, Any]], rubric: str, label: str, value: str) -> list[str | None]:
+        instructions = {"role": "system", "content": FRAME.format(ASK_FOR[label], rubric=rubric)}
         materials = [
             json.dumps(
                 {name: x for name, x in case.items() if x is not None}, ensure_ascii=False, indent=1, default=str
@@ -90,7 +94,15 @@ class LLMJudge:
             for case in cases
         ]
         distinct = list(dict.fromkeys(materials))  # so that equal completions get equal scores
-        verdicts = dict(zip(distinct, map_in_threads(verdict, distinct, self._workers), strict=True))
+        asks = [Ask([instructions, {"role": "user", "content": material}]) for material in distinct]
+        batches = map_in_threads(self._model.reply, batched(asks, self._model.batch_size), self._model.workers)
+        verdicts = {}
+        for material, reply in zip(distinct, chain(*batches), strict=True):
+            self.input_tokens += reply.input_tokens
+            self.output_tokens += reply.output_tokens
+            # Only the end counts, since the reasons may quote a verdict that a completion wrote for itself.
+            match = re.search(rf"\b{label}: *{value}\.?\Z", reply.text.replace("**", "").rstrip(), re.IGNORECASE)
+            verdicts[material] = match[1] if match and not reply.is_cut else None
         if bad := list(verdicts.values()).count(None):
             logger.warning(
                 f"{bad} of the judge's {len(distinct)} replies do not end with `{label}: N`, and give no score."

@@ -1,13 +1,12 @@
 """A trained reward model as a reward."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from trl_ext.errors import InputError
-from trl_ext.rewards.calling import Scores, UsesConfig, rows_by
+from trl_ext.rewards.calling import Scores, UsesConfig
 from trl_ext.rewards.texts import Text
-
-GPU_PACK_TOKENS = 16384
 
 
 class RewardModel(UsesConfig):
@@ -58,8 +57,6 @@ class RewardModel(UsesConfig):
         self._engine = ScalarEngine(self.model.eval(), autocast=half)
 
     def __call__(self, prompts: list[Text], completions: list[Text], **_: Any) -> Scores:
-        import torch
-
         from trl_ext.data.problems import RowError, UnusableRow
 
         if self._engine is None:
@@ -68,21 +65,12 @@ class RewardModel(UsesConfig):
             {"prompt": prompt, "completion": completion, "chat_template_kwargs": self._template_options}
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
-        places, sequences = [], []
+        groups: dict[str, dict[int, Any]] = {}
         for place, encoded in enumerate(self._encoder.encode(rows)):
             if not isinstance(encoded, RowError):
-                places.append(place)
-                sequences += encoded.sequences
+                groups.setdefault(repr(prompts[place]), {})[place] = encoded.sequences[0]
             elif not isinstance(encoded, UnusableRow):
                 raise InputError(f"Completion {place + 1} cannot be scored, since {encoded}.")
-        scores: Scores = [None] * len(rows)
-        if not sequences:
-            return scores
-        engine, groups = self._engine, list(rows_by([repr(prompts[place]) for place in places]).values())
-        budget = None if engine.device.type == "cpu" else max(GPU_PACK_TOKENS, *map(len, sequences))
-        with torch.no_grad(), engine.active(), engine.keeping_casts():
-            for (pack,) in engine.plan(sequences, groups, budget=budget).rounds:
-                values = engine.score([sequences[number] for number in pack]).values.tolist()
-                for number, value in zip(pack, values, strict=True):
-                    scores[places[number]] = value
-        return scores
+        found = self._engine.score_groups([list(group.values()) for group in groups.values()])
+        scores = dict(zip(chain(*groups.values()), (it.values.item() for it in found), strict=True))
+        return list(map(scores.get, range(len(rows))))

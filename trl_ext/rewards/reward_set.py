@@ -7,6 +7,7 @@ import numpy as np
 
 from trl_ext.errors import InputError
 from trl_ext.rewards.lookup import find_reward
+from trl_ext.rewards.model import RewardModel
 
 
 class RewardSet:
@@ -27,6 +28,10 @@ class RewardSet:
             reward.name = next(name for name in names if name not in self.names)
             self.names.append(reward.name)
             reward.set_up(args)
+
+    @property
+    def starts_with_model(self) -> bool:
+        return isinstance(self._rewards[0].function, RewardModel)
 
     def __call__(
         self,

@@ -64,6 +64,8 @@ def in_event_loop(awaitable: Awaitable[T]) -> Future[T]:
 
 def map_in_threads(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> list[T]:
     """After an error or an interrupt, the items not yet begun are dropped."""
+    if workers == 1:  # Python would wait for a thread when it exits
+        return list(map(function, items))
     pool = ThreadPoolExecutor(workers)
     try:
         return list(pool.map(function, items))

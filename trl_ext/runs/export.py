@@ -1,6 +1,5 @@
 """Write a run's model as a folder that plain transformers and vLLM load, and check it."""
 
-import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from trl_ext.errors import InputError, logger
 from trl_ext.models import loading
 from trl_ext.runs import checkpoints, merging
 from trl_ext.runs.folder import check_writable, explaining_write_errors, has_weights
+from trl_ext.runs.record import read_run
 
 # The mean error allowed, as a share of the spread of the logits. A quantised base also rounds its activations.
 TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
@@ -30,7 +30,7 @@ class Export:
 
 def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: bool = False) -> Export:
     """`output` appears once it has been loaded again and has given the trained model's logits."""
-    source, options = _find_model(run), {"trust_remote_code": trust_remote_code}
+    source, options = find_model(run), {"trust_remote_code": trust_remote_code}
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise InputError(f"{output} exists, and is not an empty folder. Choose another `--output`.")
     check_writable(output.absolute().parent, "--output")
@@ -68,21 +68,16 @@ def push(folder: Path, repository: str, private: bool) -> str:
     return str(url)
 
 
-def _find_model(run: Path) -> Path:
+def find_model(run: Path) -> Path:
     if run.name.startswith("checkpoint-") and (run.parent / "run.json").exists():
         checkpoints.read_state(run)
-    checkpoint, record = checkpoints.find("auto", run), _read_record(run)
+    checkpoint, record = checkpoints.find("auto", run), read_run(run)
     if checkpoint and (not has_weights(run) or record.get("model_step", -1) < checkpoints.step_of(checkpoint)):
         logger.info(f"Taking {checkpoint.name}, which has the newest weights in {run}.")
         return checkpoint
     if has_weights(run) or merging.has_shards(run):
         return run
     raise InputError(f"{run} holds no model and no whole checkpoint. Give a run's `output_dir`, or a checkpoint.")
-
-
-def _read_record(run: Path) -> dict[str, Any]:
-    with loading.explaining("run.json", str(run)):
-        return json.loads((run / "run.json").read_bytes()) if (run / "run.json").exists() else {}
 
 
 @torch.no_grad()
@@ -98,7 +93,7 @@ def _logits(model: Any, tokens: Tensor) -> Tensor:
 def _model_card(source: Path, name: str, error: float) -> str:
     """It names no local path, as it may be published."""
     is_checkpoint = source.name.startswith("checkpoint-")
-    run = _read_record(source.parent if is_checkpoint else source)
+    run = read_run(source.parent if is_checkpoint else source)
     method, base = run.get("trainer", "").removesuffix("Trainer"), run.get("model", "")
     base = base if base.count("/") == 1 and not (base.startswith((".", "/", "~")) or Path(base).exists()) else None
     data = ModelCardData(

@@ -1,8 +1,11 @@
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from trl_ext.errors import InputError
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -19,6 +22,36 @@ def write_whole(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_versioned(path: Path, version: int, values: dict[str, Any]) -> None:
+    write_whole(path, to_json({"format_version": version, **values}, indent=2) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        values = json.loads(path.read_bytes())
+        is_known = values["format_version"] <= newest
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{path} is damaged, or was not written by trl-ext.") from None
+    if not is_known:
+        raise InputError(f"{path} was written by a newer trl-ext. Upgrade to read it.")
+    return values
+
+
+def read_lines(path: Path) -> Iterator[Any]:
+    """The whole lines of a JSONL file that may be missing, or still growing."""
+    if path.exists():
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if line.endswith(b"\n"):
+                        yield json.loads(line)
+                except ValueError:
+                    raise InputError(f"{path} is damaged at line {number}.") from None
 
 
 def _finite(value: Any) -> Any:

@@ -54,7 +54,7 @@ def clear_for_new_run(folder: Path) -> None:
     if has_weights(folder):
         raise InputError(f"{folder} holds a model, which this run would overwrite. Choose another `output_dir`.")
     if is_ours:  # run.json goes last, as it vouches for the rest
-        aside = _set_aside(folder, [*found, *(folder / name for name in RECORDS)])
+        aside = set_aside(folder, [*found, *(folder / name for name in RECORDS)])
         logger.info(f"An earlier run here saved no weights. Its records are now in {aside}.")
 
 
@@ -63,10 +63,10 @@ def set_aside_later(folder: Path, checkpoint: Path) -> None:
     found = [path.resolve() for path in checkpoints.in_order(folder)]
     later = found[found.index(checkpoint.resolve()) + 1 :] if checkpoint.resolve() in found else []
     if later := [path for path in later if (path / checkpoints.SEAL).exists()]:
-        logger.info(f"The checkpoints after {checkpoint.name} are now in {_set_aside(folder, later)}.")
+        logger.info(f"The checkpoints after {checkpoint.name} are now in {set_aside(folder, later)}.")
 
 
-def _set_aside(folder: Path, paths: list[Path]) -> Path:
+def set_aside(folder: Path, paths: list[Path]) -> Path:
     aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
     aside.mkdir(parents=True)
     for path in filter(Path.exists, paths):

@@ -1,6 +1,7 @@
 """`run.json`, `metrics.jsonl` and `completions.jsonl`."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from itertools import takewhile
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext import __version__
-from trl_ext.runs.files import to_json, write_whole
+from trl_ext.runs.files import read_versioned, to_json, write_whole
 
 FORMAT_VERSION = 1
 SAMPLES = "completions.jsonl"
@@ -20,7 +21,7 @@ class RunRecord:
     def __init__(self, folder: Path, description: dict[str, Any], history: list[dict[str, Any]], step: int) -> None:
         """`history` holds the metrics up to the checkpoint that the run starts from. Later lines will come again."""
         self.folder = folder
-        self._run = {"format_version": FORMAT_VERSION, **description, "versions": _versions(), "started": _now()}
+        self._run = {"format_version": FORMAT_VERSION, **description, "versions": versions(), "started": now()}
         write_whole(folder / "metrics.jsonl", "".join(to_json(line) + "\n" for line in history))
         self._keep_samples_up_to(step)
 
@@ -28,7 +29,7 @@ class RunRecord:
         self.update(status=status, step=step)
 
     def update(self, **values: Any) -> None:
-        self._run |= values | {"updated": _now()}
+        self._run |= values | {"updated": now()}
         write_whole(self.folder / "run.json", to_json(self._run, indent=2) + "\n")
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -47,21 +48,24 @@ class RunRecord:
                 file.truncate(sum(map(len, kept)))
 
 
+def read_run(folder: Path) -> dict[str, Any]:
+    """`run.json`, or nothing if the folder has none."""
+    return read_versioned(folder / "run.json", FORMAT_VERSION)
+
+
 def without_secrets(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {key: without_secrets(item) for key, item in value.items() if key not in ("token", "hub_token")}
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _versions() -> dict[str, str]:
-    versions = {"trl-ext": __version__}
+def versions() -> dict[str, str]:
+    found = {"trl-ext": __version__}
     for package in PACKAGES:
-        try:
-            versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
-    return versions
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found

@@ -11,7 +11,8 @@ from transformers import TrainingArguments
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from trl_ext.errors import InputError, did_you_mean, logger
-from trl_ext.options import POSITIVE, needless, option, refused
+from trl_ext.models.devices import cpu_has_bf16
+from trl_ext.options import POSITIVE, needless, option, refuse_idle, refused
 from trl_ext.trainers.backends import check_request
 
 NO_PADDING = "nothing is padded"
@@ -147,10 +148,7 @@ class BaseConfig(TrainingArguments):
             raise InputError(f"`{name}` must be {what}, not {getattr(self, name)!r}.")
 
     def refuse_idle(self, is_idle: bool, *names: str) -> None:
-        """Refuse these options if they are set where the others leave them nothing to do."""
-        for name in names:
-            if is_idle and getattr(self, name) != getattr(type(self), name):
-                raise InputError(f"`{name}` does not apply to this method with these options. Leave it out.")
+        refuse_idle(self, is_idle, "does not apply to this method with these options. Leave it out", *names)
 
     def require_one_of(self, name: str, choices: tuple[str, ...], item: str | None = None) -> None:
         """`item` is one member of an option that is a list."""
@@ -194,10 +192,6 @@ class BaseConfig(TrainingArguments):
                 raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
             if item.metadata.get("needless"):
                 logger.info(f"`{item.name}` h{item.metadata['help'][1:]}")
-
-
-def cpu_has_bf16() -> bool:
-    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
 def given_once(name: str, argument: Any, args: TrainingArguments | None, field: str) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,11 @@ class RunTrainer(SavingTrainer):
     def describe_run(self) -> dict[str, Any]:
         config = without_secrets(self.args.to_dict()) | {"save_total_limit": self.checkpoint_limit}
         names = {"trainer": type(self).__name__, "model": self.model.name_or_path}
-        return names | {"backend": backends.describe(self.accelerator), "config": config}
+        return names | {
+            "backend": backends.describe(self.accelerator),
+            "max_steps": self.state.max_steps,
+            "config": config,
+        }
 
     def describe_objective(self) -> dict[str, Any]:
         """What a resumed run must have in common with its checkpoint."""
@@ -78,6 +83,11 @@ class RunTrainer(SavingTrainer):
                 status = "completed" if self.state.global_step >= self.state.max_steps else "stopped"
             except KeyboardInterrupt:
                 status = "stopped"
+                raise
+            except Exception:
+                with suppress(OSError):
+                    if self.record:
+                        self.record.update(error=traceback.format_exc())
                 raise
             finally:
                 self._request.close()

@@ -53,17 +53,20 @@ class DataArguments:
     def load_eval(self, config: "BaseConfig") -> Any:
         """The evaluation data, or `None` if there is to be none or the trainer will hold some out."""
         if self.eval_dataset_name:
-            has_splits = _has_splits(self.eval_dataset_name) or self.dataset_test_split != "test"
-            return self._load(
-                {"name": self.eval_dataset_name, "split": self.dataset_test_split if has_splits else None}
-            )
+            return self.load_named_eval()
         if config.eval_split or not (config.do_eval or config.eval_on_start):
             return None
-        if len(self.dataset_name) != 1 or not (_has_splits(self.dataset_name[0]) or self.dataset_test_split != "test"):
+        if len(self.dataset_name) != 1 or not (has_splits(self.dataset_name[0]) or self.dataset_test_split != "test"):
             raise InputError("There is no split to evaluate on. Give `--eval_dataset_name`, or `--eval_split 0.05`.")
         return self._load(
             {"name": self.dataset_name[0], "config": self.dataset_config, "split": self.dataset_test_split}
         )
+
+    def load_named_eval(self) -> Any:
+        if not self.eval_dataset_name:
+            return None
+        is_split = has_splits(self.eval_dataset_name) or self.dataset_test_split != "test"
+        return self._load({"name": self.eval_dataset_name, "split": self.dataset_test_split if is_split else None})
 
     def _entries(self, split: str) -> list[dict[str, Any]]:
         shared = {"config": self.dataset_config, "split": None if split == "train" else split}
@@ -88,5 +91,5 @@ class DataArguments:
         return load_dataset(**shared | entry)
 
 
-def _has_splits(name: str) -> bool:
+def has_splits(name: str) -> bool:
     return not (Path(name).expanduser().is_file() or "*" in name)

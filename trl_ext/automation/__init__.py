@@ -1,0 +1,1 @@
+"""Choose settings for the user, and check that models and machines work."""

@@ -1,0 +1,81 @@
+"""The memory that a run takes on one device, from the model's config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from trl_ext.engine.logprobs import CPU_TILE, DEVICE_TILE, KEPT_LOGITS
+from trl_ext.engine.recompute import bytes_per_layer
+from trl_ext.models import loading
+
+GB = 1e9
+LORA_RANK = 16
+PROCESS = {"cpu": 0.85 * GB, "cuda": 0.8 * GB}  # the libraries, or the device's context
+SLACK = {"cpu": 1.1, "cuda": 1.1}  # what the allocator holds and does not use
+NF4_BYTES = 0.5625  # with a float32 scale for each 64 weights
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: Any
+    weights: int
+    in_layers: int  # the weights of the layers' linear maps, which quantisation packs
+    adapter: int  # those of a LoRA on all of them
+
+    @classmethod
+    def of(cls, name: str, trust_remote_code: bool = False) -> "Shape":
+        """No weight is downloaded."""
+        with loading.explaining("a config", name):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            with torch.device("meta"):
+                model = loading.language_model_loader(config).from_config(config, trust_remote_code=trust_remote_code)
+        head = model.get_output_embeddings()
+        maps = [it.weight for it in model.modules() if type(it).__name__ in ("Linear", "Conv1D") and it is not head]
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        return cls(config, weights, sum(it.numel() for it in maps), LORA_RANK * sum(sum(it.shape) for it in maps))
+
+
+@dataclass(frozen=True)
+class Setup:
+    tuning: str  # full, lora or qlora
+    zero_stage: int
+    checkpointing: bool
+    tokens: int  # in a pack
+
+
+@dataclass(frozen=True)
+class Work:
+    device: str
+    devices: int
+    bf16: bool
+    has_second_model: bool  # a reference that cannot be scored ahead
+    generated_tokens: int  # held at once, with their prompts
+
+
+def expected_memory(shape: Shape, setup: Setup, work: Work) -> dict[str, float]:
+    """In bytes, by what takes them."""
+    config, half = shape.config.get_text_config(decoder=True), 2 if work.bf16 else 4
+    layers, trained = config.num_hidden_layers, shape.weights if setup.tuning == "full" else shape.adapter
+    frozen = {"full": 0.0, "lora": half * shape.weights}.get(
+        setup.tuning, NF4_BYTES * shape.in_layers + half * (shape.weights - shape.in_layers)
+    )
+    second = half * shape.weights * (work.has_second_model and setup.tuning == "full")
+    if not setup.zero_stage:
+        weights, state = frozen + second + (4 + 2 * work.bf16) * trained, 12.0 * trained
+        state += 4 * trained * (work.devices > 1)  # DDP's buckets
+    else:
+        weights, state = frozen + second + half * trained, (12 + half) * trained / work.devices
+        if setup.zero_stage == 3:  # a few layers and the head are whole at any time, and all while it generates
+            whole = shape.weights if work.generated_tokens else 3 * shape.in_layers / layers
+            weights = weights / work.devices + half * (whole + config.vocab_size * config.hidden_size)
+    layer = bytes_per_layer(config, setup.tokens, setup.tokens, work.bf16)
+    kept = 4 * layers * setup.tokens * config.hidden_size + 2 * layer if setup.checkpointing else layers * layer
+    tile = min(setup.tokens * config.vocab_size, CPU_TILE if work.device == "cpu" else DEVICE_TILE)
+    logits = half * min(KEPT_LOGITS, setup.tokens * config.vocab_size) + 12 * tile
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    keys = 2 * half * layers * heads * head_size * work.generated_tokens
+    parts = {"weights": weights, "gradients and optimiser": state, "activations": max(kept + logits, keys)}
+    return parts | {"overhead": PROCESS[work.device] + (SLACK[work.device] - 1) * sum(parts.values())}

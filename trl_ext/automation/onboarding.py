@@ -1,0 +1,118 @@
+"""Try many models, and keep a table of which train and how."""
+
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+
+from trl_ext.automation.remedies import Attempt, classify, remedy
+from trl_ext.data.files import Hints
+from trl_ext.data.files.text import open_text
+from trl_ext.errors import InputError, logger
+from trl_ext.options import POSITIVE, check_options, option, refuse_idle
+from trl_ext.processes import run_module, why_it_failed
+from trl_ext.runs.files import read_versioned, write_versioned, write_whole
+from trl_ext.runs.folder import check_writable, locked
+
+TABLE, FORMAT_VERSION = "onboarding.json", 1
+
+
+@dataclass
+class OnboardConfig:
+    output_dir: str = option("outputs/onboard", "For the table, the logs and the working settings.")
+    manifest: str | None = option(None, "A file with a model on each line, or a YAML or JSON list.")
+    hub_top: int | None = option(None, "Add this many of the Hub's most downloaded text models.", POSITIVE)
+    max_billions: float = option(1.5, "The most parameters of those, in billions.", POSITIVE)
+    timeout: float = option(1800.0, "Seconds for one attempt, with its download.", POSITIVE)
+    max_attempts: int = option(4, "For each model.", POSITIVE)
+    retry_failed: bool = option(False, "Try again the models that the table has as failed.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        refuse_idle(self, not self.hub_top, "needs `hub_top`", "max_billions")
+
+
+def onboard(models: list[str], config: OnboardConfig) -> dict[str, Any]:
+    """Each model's entry in the table. One that is in it already is not tried again."""
+    models = list(dict.fromkeys([*models, *_listed(config.manifest), *_from_the_hub(config)]))
+    if not models:
+        raise InputError("Name some models, or give `--manifest` or `--hub_top`.")
+    check_writable(folder := Path(config.output_dir).expanduser())
+    with locked(folder):
+        table = read_versioned(folder / TABLE, FORMAT_VERSION).get("models", {})
+        for model in models:
+            if model not in table or (config.retry_failed and table[model]["status"] == "failed"):
+                table[model] = _onboard_one(model, folder, config)
+                write_versioned(folder / TABLE, FORMAT_VERSION, {"models": table})
+    return {model: table[model] for model in models}
+
+
+def _onboard_one(model: str, folder: Path, config: OnboardConfig) -> dict[str, Any]:
+    stem = re.sub(r"[^\w.-]+", "-", Path(model).name)[:80] + "-" + xxhash.xxh32_hexdigest(model.encode())
+    log, attempt, remedies = folder / f"{stem}.log", Attempt(), list[str]()
+    while True:
+        logger.info(f"Trying {model}" + (f" with {remedies[-1]}." if remedies else "."))
+        result = _try(model, attempt, log, config.timeout * attempt.time_factor)
+        entry = {"remedies": remedies, "log": log.name} | result
+        if result["stage"] == "done":
+            write_whole(folder / f"{stem}.yaml", yaml.safe_dump(result["settings"], sort_keys=False))
+            return entry | {"status": "works", "config": f"{stem}.yaml"}
+        failure = classify(result["error"])
+        found = remedy(failure, attempt, result.get("settings", {}))
+        if not found or len(remedies) + 1 == config.max_attempts:
+            return entry | {"status": "failed", "failure": failure}
+        attempt = found[0]
+        remedies.append(found[1])
+
+
+def _try(model: str, attempt: Attempt, log: Path, timeout: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=log.parent, prefix=".trial-") as name:
+        folder = Path(name)
+        write_whole(folder / "request.json", json.dumps({"model": model, **vars(attempt)}))
+        write_whole(folder / "result.json", json.dumps({"stage": "start"}))
+        status = run_module(["trl_ext.automation.trial", name], log, timeout)
+        result = json.loads((folder / "result.json").read_bytes())
+    if result["stage"] != "done" and "error" not in result:
+        result["error"] = f"Timed out after {timeout:g} s." if status is None else why_it_failed(status, log)
+    return result
+
+
+def _listed(manifest: str | None) -> list[str]:
+    if manifest is None:
+        return []
+    try:
+        with open_text(path := Path(manifest).expanduser(), Hints(frozenset())) as file:
+            text = file.read()
+        if path.suffix.lower() in (".yaml", ".yml", ".json"):
+            models = yaml.safe_load(text)
+        else:
+            models = [name for line in text.splitlines() if (name := line.partition("#")[0].strip())]
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {manifest}: {error}") from None
+    if not (isinstance(models, list) and all(isinstance(model, str) for model in models)):
+        raise InputError(f"{manifest} must be a list of model names.")
+    return models
+
+
+def _from_the_hub(config: OnboardConfig) -> list[str]:
+    if not config.hub_top:
+        return []
+    from huggingface_hub import HfApi
+
+    size = f"max:{round(config.max_billions * 1000)}M"
+    try:
+        found = HfApi().list_models(
+            pipeline_tag="text-generation",
+            filter="transformers",
+            num_parameters=size,
+            sort="downloads",
+            limit=config.hub_top,
+        )
+        return [model.id for model in found]
+    except Exception as error:  # the client's errors have no common base
+        raise OSError(f"Cannot list the Hub's models: {error}") from error

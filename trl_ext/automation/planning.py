@@ -1,0 +1,130 @@
+"""Find the most thorough way of training that fits the hardware."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+import yaml
+
+from trl_ext.automation.memory import GB, LORA_RANK, Setup, Shape, Work, expected_memory
+from trl_ext.errors import InputError
+from trl_ext.methods import METHODS, method_named
+from trl_ext.models.devices import has_bf16
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, option
+from trl_ext.trainers.settings import trainer_class
+
+USABLE = 0.9  # of the memory
+ROWS_PER_STEP, COMPLETIONS_PER_STEP = 16, 64
+GPU_BUDGETS, CPU_BUDGET = (16384, 8192, 4096, 2048), 1024
+TUNINGS = ("full", "lora", "qlora")
+LORA_RATE_FACTOR = 10
+
+
+@dataclass
+class PlanConfig:
+    method: str = option("sft", "The training method.")
+    max_length: int = option(1024, "The longest row in tokens, with any generated answer.", POSITIVE)
+    tuning: str | None = option(None, "full, lora or qlora. None takes the first that fits.", one_of(*TUNINGS))
+    gpus: int | None = option(None, "Plan for this many GPUs, or 0 for the CPU. None counts those here.", NOT_NEGATIVE)
+    gpu_memory: float | None = option(None, "Of each GPU, in GB.", POSITIVE)
+    cpu_memory: float | None = option(None, "In GB, for training on the CPU. None takes what is free.", POSITIVE)
+    trust_remote_code: bool = option(False, "Run code that comes with the model.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        self.method = method_named(self.method)
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: str
+    settings: dict[str, Any]  # the method's options
+    memory: dict[str, float]  # GB on each device
+    summary: str
+    processes: int
+    is_encoder_decoder: bool
+
+    def to_yaml(self, name: str) -> str:
+        launcher = f"accelerate launch --num_processes {self.processes} -m trl_ext" if self.processes > 1 else "trl-ext"
+        parts = ", ".join(f"{part} {size:.1f}" for part, size in self.memory.items())
+        return (
+            f"# {self.summary}\n# Expected peak: {sum(self.memory.values()):.1f} GB ({parts}).\n"
+            f"# {launcher} {self.method} --config {name} --dataset_name DATA --output_dir DIR\n"
+        ) + yaml.safe_dump(self.settings, sort_keys=False)
+
+
+def plan(model: str, config: PlanConfig) -> Plan:
+    shape, method = Shape.of(model, config.trust_remote_code), METHODS[config.method]
+    device, devices, memory, bf16 = _hardware(config)
+    is_online = method.module.startswith("online")
+    generated = is_online * config.max_length * max(1, COMPLETIONS_PER_STEP // devices)
+    work = Work(device, devices, bf16, is_online and method.reference, generated)
+    sizes = {setup: expected_memory(shape, setup, work) for setup in _setups(shape, config, work)}
+    fitting = [setup for setup, parts in sizes.items() if sum(parts.values()) <= USABLE * memory]
+    place = f"{devices} GPU{'s' * (devices > 1)}" if device == "cuda" else "the CPU"
+    if not fitting:
+        raise InputError(
+            f"`{model}` needs at least {min(sum(parts.values()) for parts in sizes.values()) / GB:.1f} GB on each device, "
+            f"and {USABLE * memory / GB:.1f} GB can be used on {place}. Lower `max_length`, or take a smaller model."
+        )
+    setup = fitting[0]
+    sharding = f" under ZeRO-{setup.zero_stage}" * bool(setup.zero_stage)
+    how = {"full": "Full training", "lora": "LoRA", "qlora": "QLoRA"}[setup.tuning]
+    summary = f"{how} of {shape.weights / 1e9:.2f}B parameters{sharding}, on {place} with {memory / GB:.0f} GB."
+    settings = {"model_name_or_path": model} | _settings(config, setup, work)
+    gigabytes = {part: size / GB for part, size in sizes[setup].items()}
+    return Plan(config.method, settings, gigabytes, summary, devices, shape.config.is_encoder_decoder)
+
+
+def _hardware(config: PlanConfig) -> tuple[str, int, float, bool]:
+    here = torch.cuda.device_count()
+    gpus = config.gpus if config.gpus is not None else here or int(bool(config.gpu_memory))
+    if config.gpu_memory if not gpus else config.cpu_memory:
+        raise InputError("`gpu_memory` is for a plan with GPUs, and `cpu_memory` for one without.")
+    if not gpus:
+        memory = config.cpu_memory * GB if config.cpu_memory else psutil.virtual_memory().available
+        return "cpu", 1, memory, not torch.accelerator.is_available() and has_bf16(torch.device("cpu"))
+    if config.gpu_memory:
+        return "cuda", gpus, config.gpu_memory * GB, True
+    if not here:
+        raise InputError("There is no GPU here to measure, so give `gpu_memory` too.")
+    return "cuda", gpus, torch.cuda.get_device_properties(0).total_memory, has_bf16(torch.device("cuda"))
+
+
+def _setups(shape: Shape, config: PlanConfig, work: Work) -> Iterator[Setup]:
+    """Best first. Recomputing costs less than sharding does, and both less than a smaller update."""
+    usual = GPU_BUDGETS if work.device == "cuda" else (CPU_BUDGET,)
+    # Two rows, so that a pair is not split and computed twice.
+    least = config.max_length * (2 if METHODS[config.method].data == "preference" else 1)
+    budgets = [*dict.fromkeys(max(least, it) for it in usual)]
+    is_quantised = getattr(shape.config, "quantization_config", None)
+    for tuning in [config.tuning] if config.tuning else ["lora"] if is_quantised else TUNINGS:
+        for stage in (0, 2, 3) if work.devices > 1 and tuning != "qlora" else (0,):
+            yield from (Setup(tuning, stage, False, tokens) for tokens in budgets[:3])
+            yield from (Setup(tuning, stage, True, tokens) for tokens in [*budgets, config.max_length])
+
+
+def _settings(config: PlanConfig, setup: Setup, work: Work) -> dict[str, Any]:
+    rate = trainer_class(config.method).config_class.learning_rate
+    settings: dict[str, Any] = {
+        "max_length": config.max_length,
+        "per_device_train_batch_size": max(1, ROWS_PER_STEP // work.devices),
+        "max_tokens_per_pack": setup.tokens,
+        "activation_checkpointing": setup.checkpointing,
+        "bf16": work.bf16,
+        "learning_rate": rate if setup.tuning == "full" else float(f"{LORA_RATE_FACTOR * rate:g}"),
+    }
+    if work.generated_tokens:  # a whole number of groups
+        settings["per_device_train_batch_size"] = 8 * max(1, COMPLETIONS_PER_STEP // work.devices // 8)
+    if setup.tuning != "full":
+        settings |= {"use_peft": True, "lora_r": LORA_RANK, "lora_target_modules": ["all-linear"]}
+        settings |= {"dtype": "bfloat16"} if work.bf16 else {}
+    if setup.tuning == "qlora":
+        settings["load_in_4bit"] = True
+    if setup.zero_stage:
+        automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        settings["deepspeed"] = {"zero_optimization": {"stage": setup.zero_stage}, "bf16": {"enabled": "auto"}}
+        settings["deepspeed"] |= dict.fromkeys(automatic, "auto") | {"zero_allow_untested_optimizer": True}
+    return settings | ({"trust_remote_code": True} if config.trust_remote_code else {})

@@ -1,0 +1,54 @@
+"""Why a model's trial failed, and what to try next."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import trl_ext.data
+
+# The first that matches the error counts.
+FAILURES = {
+    "remote code": r"trust_remote_code|custom code",
+    "memory": r"[Oo]ut ?[Oo]f ?[Mm]emory|MemoryError|allocate memory|want of memory|needs at least [\d.]+ GB",
+    "time-out": r"^Timed out",
+    "not finite": r"not finite|FloatingPointError",
+    "pad token": r"neither a pad token",
+    "template": r"chat template|cannot be rendered",
+    "unavailable": r"gated|not a valid model identifier|[Nn]ot [Ff]ound|couldn't connect|Repo id must|no file named",
+    "unsupported": r"Unrecognized|does not recognize",
+}
+PLAIN_TEMPLATE = str(Path(trl_ext.data.__file__).with_name("plain_chat.jinja"))
+END_TOKEN = "<|end|>"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    tuning: str | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    time_factor: int = 1
+
+
+def classify(error: str) -> str:
+    return next((kind for kind, pattern in FAILURES.items() if re.search(pattern, error)), "other")
+
+
+def remedy(failure: str, attempt: Attempt, settings: dict[str, Any]) -> tuple[Attempt, str] | None:
+    """The next attempt, and its description. `settings` are those that failed, if it came as far as a plan."""
+
+    def changed(**overrides: Any) -> Attempt:
+        return replace(attempt, overrides=attempt.overrides | overrides)
+
+    if failure == "memory" and settings and not settings.get("load_in_4bit"):
+        tuning = "qlora" if settings.get("use_peft") else "lora"
+        return replace(changed(activation_checkpointing=True), tuning=tuning), f"{tuning} with checkpointing"
+    if failure == "time-out" and attempt.time_factor == 1:  # a download goes on where it stopped
+        return replace(attempt, tuning=attempt.tuning or "lora", time_factor=2), "an adapter, and twice the time"
+    if failure == "not finite" and "learning_rate" not in attempt.overrides:
+        rate = float(f"{settings['learning_rate'] / 10:g}")
+        return changed(bf16=False, dtype="float32", learning_rate=rate), "float32, and a tenth of the learning rate"
+    if failure == "pad token" and "pad_token" not in attempt.overrides:
+        return changed(added_tokens=[END_TOKEN], eos_token=END_TOKEN, pad_token=END_TOKEN), "a new end and pad token"
+    if failure == "template" and "chat_template_path" not in attempt.overrides:
+        return changed(chat_template_path=PLAIN_TEMPLATE), "a plain chat template"
+    return None

@@ -1,0 +1,169 @@
+"""From a model's name, and a task or a file, to a trained model."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from filelock import FileLock
+
+from trl_ext.automation.planning import PlanConfig, plan
+from trl_ext.cache import cache_folder
+from trl_ext.data.convert import checked_rows, convert
+from trl_ext.data.examples import fields_of, guess_task, is_conversational
+from trl_ext.data.problems import BadRows
+from trl_ext.data.recipes import prepare_recipe
+from trl_ext.data.sources import Source, load_dataset
+from trl_ext.errors import InputError, did_you_mean, is_main_process, logger
+from trl_ext.methods import METHODS, method_named
+from trl_ext.models.loading import load_tokenizer
+from trl_ext.rewards.answers import as_number, marked_answers
+from trl_ext.runs.files import to_json, write_whole
+from trl_ext.runs.record import without_secrets
+from trl_ext.trainers.settings import build_trainer, finish
+
+
+@dataclass(frozen=True)
+class Task:
+    recipe: str
+    method: str = "grpo"
+    reward: str | None = None
+    answer_tokens: int = 512
+    levels: list[int] | None = None
+
+
+TASKS = {
+    "math": Task("gsm8k", reward="gsm8k"),
+    "math-hard": Task("math", reward="math", answer_tokens=1024, levels=[4, 5]),
+    "code": Task("mbpp", reward="code"),
+    "instruct": Task("ultrafeedback", "dpo"),
+    "reasoning": Task("openr1-math", reward="reasoning", answer_tokens=2048),
+}
+METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text": "cpt", "prompt": "grpo"}
+PROMPT_TOKENS, ROWS_READ = 512, 50
+
+
+def train(
+    model: str, task: str | None = None, dataset: str | Path | None = None, method: str | None = None, **options: Any
+) -> Any:
+    """Choose a method and its settings, say what they are, train, and save. Returns the trainer.
+
+    Args:
+        model: A name or a folder.
+        task: math, math-hard, code, instruct or reasoning. It gives the method, the reward, and public data.
+        dataset: Your own file, folder or Hub data set. Without a task, its layout gives the method.
+        method: In place of the one that would be chosen.
+        options: Any of the method's flags, such as `output_dir` or `max_steps`. They override what was chosen.
+    """
+    method, settings = choose(model, task, dataset, method, options)
+    trainer = build_trainer(method, settings)
+    note_choice(method, settings)
+    finish(trainer)
+    return trainer
+
+
+def choose(
+    model: str, task: str | None, dataset: str | Path | None, method: str | None, options: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    if task is None and dataset is None:
+        raise InputError(f"Give a data set, or a `task`: {', '.join(TASKS)}.")
+    if task is not None and task not in TASKS:
+        raise InputError(f"There is no task `{task}`.{did_you_mean(task, TASKS)} There are: {', '.join(TASKS)}.")
+    if not isinstance(dataset, str | Path | None):
+        raise InputError("`dataset` is a file, a folder or a name here. A trainer takes rows that are in memory.")
+    preset, trust = TASKS.get(task or ""), options.get("trust_remote_code", False)
+    tokenizer = load_tokenizer(model, {"trust_remote_code": trust})
+    if dataset is None and preset:
+        dataset = _public_data(str(task), preset)
+    reading = {"config": options.get("dataset_config"), "split": options.get("dataset_train_split")}
+    reading |= {name: options[name] for name in ("columns", "sample_by", "as_chat") if name in options}
+    source = load_dataset(dataset, **reading)
+    layout = "prompt" if preset and preset.reward else guess_task(source)
+    method = method_named(method) if method else METHOD_FOR_LAYOUT[layout]
+    is_online = METHODS[method].module.startswith("online")
+    first = list(
+        islice(checked_rows("prompt" if is_online and layout == "sft" else layout, source, BadRows()), ROWS_READ)
+    )
+    folder = Path(options.get("output_dir") or f"outputs/{Path(model).name}-{task or method}")
+    chosen: dict[str, Any] = {"dataset_name": [str(dataset)], "output_dir": str(folder), "num_train_epochs": 1}
+    if first and "prompt" in first[0].values and not is_conversational(first[0].values) and tokenizer.chat_template:
+        chosen["as_chat"] = True
+    if (
+        METHODS[method].data == "preference"
+        and not fields_of(source) & {"chosen", "completions"}
+        and layout == "preference"
+    ):
+        chosen["dataset_name"] = [_paired(source, folder, options)]
+        options = {
+            name: value
+            for name, value in options.items()
+            if name not in ("columns", "dataset_config", "dataset_train_split")
+        }
+    length = options.get("max_length") or 1024
+    if is_online:
+        answer_tokens = options.get("max_completion_length") or (preset.answer_tokens if preset else 512)
+        chosen["max_completion_length"], length = (
+            answer_tokens,
+            options.get("max_length") or answer_tokens + PROMPT_TOKENS,
+        )
+        if method not in ("spin", "online_kd") and not options.keys() & {"reward_funcs", "reward_model_name_or_path"}:
+            chosen["reward_funcs"] = [
+                (preset and preset.reward) or _reward_for([row.values | row.columns for row in first])
+            ]
+    planned = plan(model, PlanConfig(method, length, _tuning(options), _gpus(), trust_remote_code=trust))
+    settings = planned.settings | chosen | options
+    logger.info(f"Chose {method}, for {f'the task {task}' if task else f'{layout} rows'}. {planned.summary}")
+    logger.info("Settings:\n" + _as_yaml(settings).rstrip())
+    return method, settings
+
+
+def note_choice(method: str, settings: dict[str, Any]) -> None:
+    """An earlier run's file stays, as that run is about to be resumed or refused."""
+    if is_main_process() and not (path := Path(settings["output_dir"]) / "settings.yaml").exists():
+        write_whole(path, f"# trl-ext {method} --config settings.yaml\n{_as_yaml(settings)}")
+
+
+def _as_yaml(settings: dict[str, Any]) -> str:
+    return yaml.safe_dump(json.loads(to_json(without_secrets(settings))), sort_keys=False)
+
+
+def _gpus() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if torch.cuda.is_available() else 0
+
+
+def _tuning(options: dict[str, Any]) -> str | None:
+    return (
+        "qlora" if options.get("load_in_4bit") else {True: "lora", False: "full", None: None}[options.get("use_peft")]
+    )
+
+
+def _public_data(name: str, task: Task) -> Path:
+    folder = cache_folder("recipes") / name
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "train.jsonl").exists():
+            prepare_recipe(task.recipe, folder, levels=task.levels, skip_bad_rows=True)
+    return folder
+
+
+def _paired(source: Source, folder: Path, options: dict[str, Any]) -> str:
+    convert(source, "preference", path := folder / "pairs.jsonl", options.get("skip_bad_rows", False))
+    return str(path)
+
+
+def _reward_for(rows: list[dict[str, Any]]) -> str:
+    answers = [str(row["answer"]) for row in rows if row.get("answer") is not None]
+    finals = [(", ".join(marked_answers(answer)) or answer).strip() for answer in answers]
+    if answers and all("assert " in answer for answer in answers):
+        return "code"
+    if answers and all(re.fullmatch("[A-J]", final) for final in finals):
+        return "mcqa"
+    if answers and all(as_number(final) is not None for final in finals):
+        return "gsm8k"
+    if answers and all(len(final) < 60 for final in finals):
+        return "math" if any(re.search(r"[\\^/=]", final) for final in finals) else "multimodal"
+    raise InputError("The rows have prompts, and no short `answer` to check against. Give `reward_funcs`, or a `task`.")

@@ -1,0 +1,99 @@
+"""`trl-ext chat MODEL`."""
+
+import json
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from trl_ext.cli.flags import leading, options_of, parse
+from trl_ext.data.messages import say
+from trl_ext.errors import InputError, printable
+from trl_ext.evaluation.conversation import ChatSettings, stream_reply, with_system
+from trl_ext.generation.local_model import LocalModel
+from trl_ext.options import check_options, one_of, option, take
+
+HELP = "/reset forgets the conversation, /system TEXT and /set NAME VALUE change settings, /save FILE keeps it, /exit ends."
+
+
+@dataclass
+class Options:
+    against: str | None = option(None, "A second model, which answers too.")
+    precision: str = option("mixed", "bfloat16 halves the memory.", one_of("mixed", "bfloat16", "float32"))
+    trust_remote_code: bool = option(False, "Run code that comes with the models.")
+
+
+class Session:
+    """Each model remembers its own replies."""
+
+    def __init__(self, models: list[LocalModel], settings: ChatSettings) -> None:
+        self.models, self.settings = models, settings
+        self.histories: list[list[dict[str, Any]]] = [[] for _ in models]
+
+    def ask(self, question: str) -> None:
+        turns = []
+        for model, history in zip(self.models, self.histories, strict=True):
+            if len(self.models) > 1:
+                print(f"[{model.name}]")
+            asked = [*history, say("user", question)]
+            answer = stream_reply(model, asked, self.settings, lambda text: print(printable(text), end="", flush=True))
+            print(" [cut short]" * (answer.stop_reason == "length") + "\n")
+            turns.append([*asked, say("assistant", answer.text)])
+        self.histories = turns
+
+    def obey(self, line: str) -> None:
+        command, _, rest = line.partition(" ")
+        if command == "/reset":
+            self.histories = [[] for _ in self.models]
+        elif command == "/system":
+            self.settings = replace(self.settings, system=rest.strip() or None)
+        elif command == "/set" and len(words := rest.replace("=", " ").split()) == 2:
+            self.settings = replace(self.settings, **_setting(*words))
+        elif command == "/save":
+            with (path := Path(rest.strip() or "chats.jsonl").expanduser()).open("a", encoding="utf-8") as file:
+                for model, history in zip(self.models, self.histories, strict=True):
+                    file.write(
+                        json.dumps({"messages": with_system(history, self.settings), "model": model.name}) + "\n"
+                    )
+            print(f"Added to {path}.", file=sys.stderr)
+        else:
+            print(HELP, file=sys.stderr)
+
+
+def _setting(name: str, word: str) -> dict[str, Any]:
+    kinds = {item.name: float if item.type is float else int for item in fields(ChatSettings) if item.name != "system"}
+    try:
+        return {name: kinds[name](word)}
+    except (KeyError, ValueError):
+        raise InputError(f"`/set` takes one of {', '.join(kinds)}, and a number.") from None
+
+
+def main(argv: list[str]) -> None:
+    name, flags = leading(argv, "the model", "trl-ext chat MODEL")
+    groups = {"options": options_of(Options), "sampling": options_of(ChatSettings)}
+    given = parse(groups, flags, "trl-ext chat MODEL", f"Talk to a model, an adapter or a run. {HELP}")
+    options, settings = Options(**take(Options, given)), ChatSettings(**take(ChatSettings, given))
+    check_options(options)
+    names = filter(None, [name, options.against])
+    session = Session([LocalModel(it, None, options.precision, options.trust_remote_code) for it in names], settings)
+    for model in session.models:
+        model.stop_tokens(is_chat=True)  # loads it, before the user has typed anything
+    if is_typed := sys.stdin.isatty():
+        print(HELP, file=sys.stderr)
+        with suppress(ImportError):
+            import_module("readline")  # gives `input` its history and editing
+    with suppress(EOFError):
+        while (line := input("> " * is_typed).strip()) != "/exit":
+            try:
+                if line:
+                    (session.obey if line.startswith("/") else session.ask)(line)
+            except (InputError, OSError) as error:
+                if not is_typed:
+                    raise
+                print(f"error: {printable(str(error))}", file=sys.stderr)
+            except KeyboardInterrupt as interrupt:
+                if interrupt.args or not is_typed:
+                    raise
+                print("\nThat turn is forgotten.", file=sys.stderr)

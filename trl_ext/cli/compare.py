@@ -1,0 +1,47 @@
+"""`trl-ext compare --methods dpo,simpo ...`."""
+
+from typing import Any
+
+from trl_ext.cli.flags import Option, options_of, parse, peek
+from trl_ext.cli.output import Printing, columns, logs_apart, show
+from trl_ext.cli.script import shared_options
+from trl_ext.errors import InputError
+from trl_ext.evaluation.comparison import CompareConfig, Comparison
+from trl_ext.evaluation.config import EvalConfig
+from trl_ext.evaluation.ranking import ranking_table, verdict
+from trl_ext.evaluation.report import write_report
+from trl_ext.methods import method_named
+from trl_ext.options import take
+from trl_ext.runs.files import write_whole
+
+SUMMARY = "Train with several methods on one split, and rank them. A training flag goes to the methods that have it."
+FOR_BOTH = ("reward_funcs", "skip_bad_rows", "trust_remote_code")
+NOT_FOR_ONE_RUN = ("seed", "resume_from_checkpoint", "push_to_hub", "eval_strategy", "eval_steps", "do_eval")
+
+
+def groups(methods: list[str]) -> dict[str, dict[str, Option]]:
+    own = {"comparison": options_of(CompareConfig) | options_of(Printing), "measures": options_of(EvalConfig)}
+    taken = {*own["comparison"], *own["measures"], *NOT_FOR_ONE_RUN}
+    names = [method_named(name) for words in methods for name in words.split(",") if name] or ["dpo"]
+    return own | {"training": {name: it for name, it in shared_options(names).items() if name not in taken}}
+
+
+def build(given: dict[str, Any]) -> Comparison:
+    own = {*options_of(CompareConfig), *options_of(EvalConfig), "json"} - set(FOR_BOTH)
+    training = {name: value for name, value in given.items() if name not in own}
+    return Comparison(CompareConfig(**take(CompareConfig, given)), EvalConfig(**take(EvalConfig, given)), training)
+
+
+def main(argv: list[str]) -> None:
+    given = parse(groups(peek(argv, "methods")), argv, "trl-ext compare", SUMMARY)
+    with logs_apart():
+        comparison = build(given)
+        result = comparison.run()
+        page, warnings = write_report(comparison.folder)
+    if "ranking" not in result:
+        raise InputError("Every run failed:\n" + "\n".join(warnings))
+    header, *rows = table = ranking_table(result)
+    markdown = "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+    write_whole(comparison.folder / "ranking.md", f"{markdown}\n{verdict(result)}\n")
+    lines = [columns(table), verdict(result), *warnings, f"The report is {page}."]
+    show(result | {"warnings": warnings}, given.get("json", False), "\n\n".join(lines))

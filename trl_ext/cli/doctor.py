@@ -1,0 +1,18 @@
+"""`trl-ext doctor`."""
+
+import sys
+
+from trl_ext.automation.doctor import examine
+from trl_ext.cli.flags import options_of, parse
+from trl_ext.cli.output import Printing, columns, show
+
+SUMMARY = "Check this installation, and change nothing. Exits with 1 on a fault; what is only absent is none."
+
+
+def main(argv: list[str]) -> None:
+    options = Printing(**parse({"options": options_of(Printing)}, argv, "trl-ext doctor", SUMMARY))
+    findings = list(examine())
+    rows = [[it.subject, it.status, it.detail + f". Run: {it.fix}" * bool(it.fix)] for it in findings]
+    show([finding._asdict() for finding in findings], options.json, columns(rows))
+    if any(finding.status == "fault" for finding in findings):
+        sys.exit(1)

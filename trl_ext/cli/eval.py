@@ -1,0 +1,51 @@
+"""`trl-ext eval MODEL --dataset_name DATA`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trl_ext.cli.flags import Option, leading, options_of, parse
+from trl_ext.cli.output import Printing, columns, logs_apart, show
+from trl_ext.cli.reading import Reading
+from trl_ext.data.folders import NoSuchSplit
+from trl_ext.errors import InputError
+from trl_ext.evaluation.config import EvalConfig
+from trl_ext.options import option, required, take
+
+
+@dataclass
+class Options(Printing):
+    dataset_name: str = required("Held-out rows. Of a folder or a Hub data set, the test split.")
+    base: str | None = option(None, "The model to compare with. None takes the one that a run began with.")
+    output_dir: str | None = option(None, "For the results. None takes `evaluation` in a run's folder.")
+
+
+def groups() -> dict[str, dict[str, Option]]:
+    return {"options": options_of(Options), "measures": options_of(EvalConfig), "data": options_of(Reading)}
+
+
+def main(argv: list[str]) -> None:
+    model, flags = leading(argv, "the model", "trl-ext eval MODEL --dataset_name DATA")
+    given = parse(groups(), flags, "trl-ext eval MODEL", "Measure a model on held-out data, with 95% intervals.")
+    options, reading = Options(**take(Options, given)), Reading(**take(Reading, given))
+    config = EvalConfig(**take(EvalConfig, given))
+    from trl_ext.evaluation.evaluation import base_of, evaluate
+    from trl_ext.evaluation.evaluator import Evaluator
+    from trl_ext.evaluation.measures import measure_table
+    from trl_ext.evaluation.report import write_report
+    from trl_ext.evaluation.stored import IN_A_RUN
+    from trl_ext.trainers.data_arguments import has_splits
+
+    reading.split = reading.split or ("test" if has_splits(options.dataset_name) else None)
+    try:
+        source, task = reading.open(options.dataset_name)
+    except NoSuchSplit as error:
+        raise InputError(f"{error} Name the one to measure on with `--split`.") from None
+    run = Path(model).expanduser()
+    usual = run / IN_A_RUN if (run / "run.json").exists() else Path("outputs", f"{run.name}-evaluation")
+    folder = Path(options.output_dir or usual).expanduser()
+    with logs_apart():
+        summary = evaluate(Evaluator(options.base or base_of(model), config), model, source, folder, task)
+        page, warnings = write_report(folder)
+    outcomes = ", ".join(f"{count} {name}" for name, count in summary.get("outcomes", {}).items())
+    lines = [columns(measure_table(summary)), outcomes, *warnings, f"The report is {page}, beside each row's results."]
+    show(summary | {"output_dir": folder, "warnings": warnings}, options.json, "\n\n".join(filter(None, lines)))

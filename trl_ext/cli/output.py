@@ -1,0 +1,35 @@
+"""Results go to standard output, and all else to standard error."""
+
+import sys
+from contextlib import AbstractContextManager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+from trl_ext.errors import printable
+from trl_ext.options import option
+from trl_ext.runs.files import to_json
+
+
+@dataclass
+class Printing:
+    json: bool = option(False, "Print the result as JSON.")
+
+
+def logs_apart() -> AbstractContextManager[Any]:
+    """transformers prints its logs to standard output."""
+    return redirect_stdout(sys.stderr)
+
+
+def show(result: Any, as_json: bool, text: str | None = None) -> None:
+    if as_json:
+        print(to_json(result))
+    elif text is not None:
+        print(printable(text))
+    else:
+        for name, value in result.items():
+            print(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}")
+
+
+def columns(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

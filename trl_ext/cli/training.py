@@ -1,0 +1,25 @@
+"""`trl-ext METHOD`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trl_ext.cli.output import logs_apart, show
+from trl_ext.cli.script import training_flags
+from trl_ext.trainers.settings import build_trainer, finish, trainer_class
+
+
+def train(method: str, argv: list[str]) -> None:
+    values = training_flags(
+        trainer_class(method).config_class, [it for it in argv if it != "--json"], f"trl-ext {method}"
+    )
+    run(method, values, "--json" in argv)
+
+
+def run(method: str, values: dict[str, Any], as_json: bool, when_built: Callable[[], None] = lambda: None) -> None:
+    with logs_apart():
+        trainer = build_trainer(method, values)
+        when_built()
+        result = finish(trainer)
+    if trainer.is_world_process_zero():
+        show(result, as_json)
+    trainer.end()

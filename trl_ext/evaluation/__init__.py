@@ -1,0 +1,1 @@
+"""Measure models, compare methods, and report on both."""

@@ -1,0 +1,107 @@
+"""Sample several answers to each prompt, and keep the best."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from trl_ext.data.convert import new_file, write_rows
+from trl_ext.data.problems import count_rows
+from trl_ext.errors import InputError, logger
+from trl_ext.evaluation.cases import Case, read_prompts
+from trl_ext.evaluation.scoring import Scorer, total
+from trl_ext.generation.interface import Sampling
+from trl_ext.generation.local_model import LocalModel
+from trl_ext.sequences import batched
+
+Ranked = list[dict[str, Any]]
+
+
+class BestOfN:
+    """Its `prompts` are a data set, whose other columns go to the rewards, or a list of questions or conversations.
+
+    Args:
+        model: A name, a folder, or a loaded model.
+        reward_funcs: One or several of anything that `GRPOTrainer` takes. They add up.
+        processing_class: The tokenizer, if it is not the one saved with the model.
+        batch_size: Answers generated at once.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any,
+        n: int = 8,
+        *,
+        processing_class: Any = None,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        batch_size: int = 64,
+    ) -> None:
+        if min(n, max_new_tokens, batch_size, temperature) <= 0 or not 0 < top_p <= 1:
+            raise InputError(
+                "`n`, `max_new_tokens`, `batch_size` and `temperature` must be positive, and `top_p` in (0, 1]."
+            )
+        self._model = LocalModel(model, processing_class, batch_size=batch_size)
+        self._scorer = Scorer(reward_funcs if isinstance(reward_funcs, list) else [reward_funcs])
+        self._settings = n, Sampling(temperature, top_p), max_new_tokens, seed
+
+    def __call__(self, prompts: Any) -> list[str | None]:
+        """The best answer to each prompt, or None where no reward gave a score."""
+        return [it[0]["text"] if it[0]["reward"] is not None else None for it in self.rank(prompts)]
+
+    def rank(self, prompts: Any) -> list[Ranked]:
+        """All answers to each prompt, best first, each with its `text`, `reward` and `stop_reason`."""
+        return [ranked for _, ranked in self._sample(prompts)]
+
+    def write(self, prompts: Any, path: str | Path, task: str = "sft", min_reward: float | None = None) -> int:
+        """Write JSONL, and return its number of rows. Answers that were cut short are not taught.
+
+        Args:
+            task: `sft` for the best answer, or `preference` for the best against the worst.
+            min_reward: Leave out a prompt whose best answer has less.
+        """
+        if task not in ("sft", "preference"):
+            raise InputError(f"`task` must be sft or preference, not {task!r}.")
+        left_out = []
+
+        def rows() -> Iterator[dict[str, Any]]:
+            for case, ranked in self._sample(prompts):
+                scored = [it for it in ranked if it["reward"] is not None]
+                best = next((it for it in scored if it["stop_reason"] == "stop" and it["text"].strip()), None)
+                worst = next((it for it in reversed(scored) if it["text"].strip()), None)
+                row = {
+                    name: case.values[name]
+                    for name in ("prompt", "tools", "chat_template_kwargs")
+                    if name in case.values
+                }
+                if not (best and worst) or (min_reward is not None and best["reward"] < min_reward):
+                    left_out.append(f"{case.where} has no whole answer that is good enough")
+                elif task == "sft":
+                    yield row | {"completion": case.as_completion(best["text"])}
+                elif best["reward"] > worst["reward"] and best["text"] != worst["text"]:
+                    for side, it in (("chosen", best), ("rejected", worst)):
+                        row |= {side: case.as_completion(it["text"]), f"score_{side}": it["reward"]}
+                    yield row
+                else:
+                    left_out.append(f"{case.where} has no worse answer to pair its best with")
+
+        with new_file(Path(path)) as file:
+            written = write_rows(file, rows())
+        if left_out:
+            logger.warning(f"Left out {count_rows(len(left_out))}: {'; '.join(left_out[:10])}.")
+        return written
+
+    def _sample(self, prompts: Any) -> Iterator[tuple[Case, Ranked]]:
+        cases = read_prompts(prompts, self._model.encoder)
+        for some in batched(tqdm(cases, "Sampling", delay=1), max(1, self._model.batch_size // self._settings[0])):
+            groups = self._model.sample([case.values for case in some], *self._settings)
+            for case, group, scores in zip(some, groups, self._scorer(some, groups), strict=True):
+                ranked: Ranked = [
+                    {"text": it.text, "reward": total(rewards), "stop_reason": it.stop_reason}
+                    for it, rewards in zip(group, scores, strict=True)
+                ]
+                yield case, sorted(ranked, key=lambda it: (it["reward"] is None, -(it["reward"] or 0)))

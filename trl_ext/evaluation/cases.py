@@ -1,0 +1,77 @@
+"""Held-out rows in any layout, with the prompt and the reference answer of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from trl_ext.data.convert import checked_rows
+from trl_ext.data.encoding import Encoder
+from trl_ext.data.examples import CheckedRow, guess_task
+from trl_ext.data.layouts import Row
+from trl_ext.data.messages import say
+from trl_ext.data.problems import BadRows, RowError, count_rows
+from trl_ext.data.sources import as_source
+from trl_ext.errors import logger
+from trl_ext.rewards.texts import transcript
+
+
+@dataclass(frozen=True)
+class Case:
+    where: str
+    values: Row  # in TRL's layout, with an explicit `prompt` unless it is plain text
+    columns: Row  # all but the prompt, for rewards. `answer` is the reference, if there is one.
+
+    @property
+    def has_answers(self) -> bool:
+        return not self.values.keys().isdisjoint({"chosen", "completion", "text", "input_ids"})
+
+    def as_completion(self, text: str) -> Any:
+        return text if isinstance(self.values["prompt"], str) else [say("assistant", text)]
+
+
+def read_cases(
+    dataset: Any, encoders: list[Encoder], task: str | None, max_rows: int | None, skip_bad_rows: bool | None
+) -> list[Case]:
+    """The rows that all these encoders take, under training's rule on bad rows. With `None` for that, any stops it."""
+    source, bad_rows = as_source(dataset, "the data"), BadRows(bool(skip_bad_rows))
+    rows = checked_rows(task or guess_task(source), source, bad_rows)
+    cut: set[str] = set()
+
+    def usable() -> Iterator[Case]:
+        for case in map(_case_of, rows):
+            encoded = [encoder.encode([case.values])[0] for encoder in encoders]
+            if error := next((it for it in encoded if isinstance(it, RowError)), None):
+                bad_rows.add(case.where, error)
+            else:
+                cut.update(case.where for it in encoded if not isinstance(it, RowError) and it.tokens_cut)
+                yield case
+
+    cases = list(islice(usable(), max_rows))
+    if skip_bad_rows is None:
+        bad_rows.stop_if_any(source.name, len(cases), "Mend or remove them.")
+    bad_rows.judge(source.name, len(cases) + bad_rows.count)
+    if cut:
+        logger.warning(f"{count_rows(len(cut))} had to be cut to the model's context, such as {min(cut)}.")
+    return cases
+
+
+def read_prompts(prompts: Any, encoder: Encoder, max_rows: int | None = None) -> list[Case]:
+    """From any data set, or from a list of questions or of conversations."""
+    if isinstance(prompts, list) and all(isinstance(prompt, str | list) for prompt in prompts):
+        source = as_source([{"prompt": prompt} for prompt in prompts], "the prompts")
+        prompts = replace(source, as_chat=bool(encoder.tokenizer.chat_template))
+    source = as_source(prompts, "the prompts")
+    task = "preference" if guess_task(source) == "preference" else "prompt"
+    return read_cases(source, [encoder], task, max_rows, None)  # results must line up with the prompts
+
+
+def _case_of(row: CheckedRow) -> Case:
+    values = dict(row.values)
+    if messages := values.pop("messages", None):
+        last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        values |= {"prompt": messages[:last], "completion": [messages[last]]}
+    columns = row.columns | {name: value for name, value in values.items() if name != "prompt"}
+    if "completion" in values and values.get("label", True):
+        columns.setdefault("answer", transcript(values["completion"]))
+    return Case(row.where, values, columns)

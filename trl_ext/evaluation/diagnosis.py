@@ -1,0 +1,70 @@
+"""Say in plain words what looks wrong with a run."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+Lines = list[dict[str, Any]]
+
+
+def series(lines: Lines, key: str) -> list[tuple[int, float]]:
+    return [(line["step"], line[key]) for line in lines if isinstance(line.get(key), int | float)]
+
+
+def diagnose(run: dict[str, Any], lines: Lines, evaluation: dict[str, Any]) -> list[str]:
+    return [*_of_the_run(run, lines), *_of_the_curves(lines), *_of_the_evaluation(evaluation.get("measures", {}))]
+
+
+def _ends(lines: Lines, key: str) -> tuple[float, float] | None:
+    """The means of the first and of the last quarter."""
+    values = [value for _, value in series(lines, key)]
+    part = max(1, len(values) // 4)
+    return (fmean(values[:part]), fmean(values[-part:])) if len(values) >= 4 else None
+
+
+def _of_the_run(run: dict[str, Any], lines: Lines) -> Iterator[str]:
+    if run and run["status"] != "completed":
+        error = (run.get("error") or "").strip().rpartition("\n")[2]
+        yield f"The run has not finished: at step {run['step']} it was {run['status']}. {error}".strip()
+    if skipped := series(lines, "skipped_steps"):
+        yield f"{skipped[-1][1]} steps were skipped, as their loss or gradient was not finite. Lower the learning rate."
+
+
+def _of_the_curves(lines: Lines) -> Iterator[str]:
+    if (chosen := _ends(lines, "logps/chosen")) and chosen[1] < 1.5 * chosen[0] < 0:
+        yield (
+            f"The chosen answers are collapsing: their log-probability fell from {chosen[0]:.0f} to {chosen[1]:.0f}. "
+            "Lower the learning rate, or use a method that holds them up, such as dpo_nll or orpo."
+        )
+    length, reward = _ends(lines, "completions/mean_length"), _ends(lines, "reward")
+    spread = max(_ends(lines, "reward_std") or (0,))
+    if length and reward and length[1] > 1.3 * length[0] and reward[1] - reward[0] <= 0.1 * spread:
+        yield f"Answers only grow longer: from {length[0]:.0f} to {length[1]:.0f} tokens, with no gain in reward."
+    if (flat := _ends(lines, "frac_reward_zero_std")) and flat[1] >= 0.9:
+        since = "never vary" if flat[0] >= 0.9 else "no longer vary"
+        yield f"Rewards {since} within a group, so there is nothing to learn from. The task is too hard or too easy."
+    if (cut := _ends(lines, "completions/clipped_ratio")) and cut[1] > 0.5:
+        yield f"{cut[1]:.0%} of answers are cut short. Raise `max_completion_length`."
+    if (losses := series(lines, "eval_loss")) and losses[-1][1] > 1.1 * (best := min(losses, key=lambda it: it[1]))[
+        1
+    ] > 0:
+        yield f"The held-out loss has risen since step {best[0]}, so the model is overfitting. Stop there."
+
+
+def _of_the_evaluation(measures: dict[str, Any]) -> Iterator[str]:
+    def grew(name: str, factor: float) -> bool:
+        it = measures.get(name, {})
+        return "change" in it and not it["change"]["within_noise"] and it["mean"] > factor * it["base"]["mean"]
+
+    if grew("nll", 1.25):
+        nll = measures["nll"]
+        yield (
+            "Good answers have become much less likely: their held-out loss per token rose from "
+            f"{nll['base']['mean']:.2f} to {nll['mean']:.2f}. Read its answers before you trust its accuracy."
+        )
+    if grew("answer_tokens", 1.3):
+        ratio = measures["answer_tokens"]["mean"] / measures["answer_tokens"]["base"]["mean"]
+        yield f"Its answers are {ratio:.1f} times as long as the base's. Judges and reward models tend to favour length."
+    for name, it in measures.items():
+        if it["missing"] > 0.1 * (it["rows"] + it["missing"]):
+            yield f"{it['missing']} of {it['rows'] + it['missing']} rows have no `{name}`, which may bias it."

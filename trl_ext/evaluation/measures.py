@@ -1,0 +1,75 @@
+"""The measures by name, and their summary over rows."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from trl_ext.evaluation.statistics import difference, estimate
+
+
+class Measure(NamedTuple):
+    meaning: str
+    is_share: bool = False
+    sign: int = 0  # 1 if more is better, -1 if less is, and 0 if neither
+
+
+# In the order in which they serve to rank models. A name may go on after a slash or an at sign.
+MEASURES = {
+    "win_rate": Measure("The judge prefers it to the base; a tie counts half", True, 1),
+    "answer_tokens": Measure("The length of its answers"),
+    "reward": Measure("The reward of its answers", sign=1),
+    "pass": Measure("Any of this many answers passes", True, 1),
+    "rubric": Measure("The judge's grade", True, 1),
+    "accuracy": Measure("The chosen answer is the likelier", True, 1),
+    "accuracy_per_token": Measure("The chosen answer is the likelier per token", True, 1),
+    "accuracy_over_base": Measure("It has moved from the base toward the preference", True, 1),
+    "nll": Measure("The loss per token on good answers", sign=-1),
+    "kl_from_base": Measure("Drift: KL divergence per token on the data's answers"),
+    "answers_cut": Measure("The answer ran into the length limit", True),
+}
+OUTCOMES = {1: "wins", 0.5: "ties", 0: "losses", None: "unreadable"}
+
+
+def measure_of(name: str) -> Measure:
+    return MEASURES[stem_of(name)]
+
+
+def column(rows: list[dict[str, Any]], name: str, side: str = "measures") -> list[float | None]:
+    return [row[side].get(name) for row in rows]
+
+
+def summarise(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    measures = {}
+    names = dict.fromkeys(name for row in rows for name in row["measures"])
+    for name in sorted(names, key=lambda name: list(MEASURES).index(stem_of(name))):
+        measured, is_share = [row for row in rows if name in row["measures"]], measure_of(name).is_share
+        ours, theirs = column(measured, name), column(measured, name, "base_measures")
+        measures[name] = estimate(ours, is_share)
+        if any(value is not None for value in theirs):
+            measures[name] |= {"base": estimate(theirs, is_share), "change": difference(ours, theirs)}
+    if "win_rate" not in measures:
+        return {"measures": measures}
+    counts = Counter(column(rows, "win_rate"))
+    return {"measures": measures, "outcomes": {name: counts[value] for value, name in OUTCOMES.items()}}
+
+
+def describe(figure: dict[str, Any] | None, signed: bool = False) -> str:
+    """As `0.620 (0.480 to 0.740)`."""
+    if not figure or figure["mean"] is None:
+        return "none" if figure else ""
+    size = max(abs(figure[end] or 0) for end in ("mean", "low", "high"))
+    form = f"{'+' * signed}.{1 if size >= 10 else 4 if 0 < size < 0.01 else 3}f"
+    interval = "" if figure["low"] is None else f" ({figure['low']:{form}} to {figure['high']:{form}})"
+    return f"{figure['mean']:{form}}{interval}"
+
+
+def measure_table(summary: dict[str, Any]) -> list[list[str]]:
+    table = [["Measure", "Model", "Base", "Change", "Rows"]]
+    for name, it in summary["measures"].items():
+        change = describe(it.get("change"), True) + ", within noise" * it.get("change", {}).get("within_noise", False)
+        rows = f"{it['rows']}, and {it['missing']} with no score" if it["missing"] else str(it["rows"])
+        table.append([name, describe(it), describe(it.get("base")), change, rows])
+    return table if summary["base"] else [[*row[:2], row[4]] for row in table]
+
+
+def stem_of(name: str) -> str:
+    return name.partition("/")[0].partition("@")[0]

@@ -1,0 +1,120 @@
+"""One self-contained page on a run, an evaluation or a comparison."""
+
+from collections import deque
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from trl_ext.data.convert import new_file
+from trl_ext.errors import InputError
+from trl_ext.evaluation import charts
+from trl_ext.evaluation.diagnosis import diagnose
+from trl_ext.evaluation.measures import describe, measure_of, measure_table
+from trl_ext.evaluation.ranking import ranking_table, verdict
+from trl_ext.evaluation.stored import IN_A_RUN, ROWS, read_comparison, read_evaluation
+from trl_ext.rewards.texts import transcript
+from trl_ext.runs.files import read_lines
+from trl_ext.runs.record import SAMPLES, read_run
+
+SHOWN_ROWS = 12
+SETTINGS = ("learning_rate", "num_train_epochs", "per_device_train_batch_size", "beta", "max_length", "seed")
+
+
+def write_report(folder: Path, output: Path | None = None) -> tuple[Path, list[str]]:
+    """Returns the page's path, and its warnings."""
+    content, output = describe_folder(folder), output or folder / "report.html"
+    templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
+    with new_file(output) as file:
+        file.write(templates.get_template("report.html.jinja").render(content, frame=charts))
+    return output, content["warnings"]
+
+
+def describe_folder(folder: Path) -> dict[str, Any]:
+    empty = dict.fromkeys(("lead", "intervals")) | {name: [] for name in ("tables", "charts", "legend", "answers")}
+    if comparison := read_comparison(folder):
+        return empty | _of_comparison(folder, comparison)
+    run = read_run(folder)
+    evaluated = folder / IN_A_RUN if run else folder
+    evaluation, lines = read_evaluation(evaluated), list(read_lines(folder / "metrics.jsonl"))
+    if not (run or evaluation):
+        raise InputError(f"{folder} holds no run, evaluation or comparison. Give the `output_dir` of one.")
+    content = empty | {"warnings": diagnose(run, lines, evaluation), "charts": charts.curves([lines])}
+    if run:
+        content |= {"title": f"{run['trainer'].removesuffix('Trainer')} on {Path(run['model']).name or 'a model'}"}
+        content |= {"facts": _facts(run), "answers": _last_samples(folder)}
+    else:
+        content |= {"title": f"Evaluation of {Path(evaluation['model']).name}", "facts": {"Rows": evaluation["rows"]}}
+    if "measures" in evaluation:
+        content["facts"] |= {"Base": evaluation["base"] or "none"}
+        content["facts"] |= {name.capitalize(): count for name, count in evaluation.get("outcomes", {}).items()}
+        content["tables"] = [("Held out, with 95% intervals", measure_table(evaluation))]
+        content["answers"] = _side_by_side({"model": evaluated}) or content["answers"]
+    return content | {"meanings": _meanings(evaluation.get("measures", {}))}
+
+
+def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
+    runs, warnings, shown = comparison["runs"], [], {}
+    for run in runs:
+        home, name = folder / run["folder"], run["label"] + f", seed {run['seed']}" * (len(comparison["seeds"]) > 1)
+        lines = list(read_lines(home / "metrics.jsonl"))
+        found = [run["error"]] if "error" in run else diagnose(read_run(home), lines, read_evaluation(home / IN_A_RUN))
+        warnings += [f"{name}{' failed' * ('error' in run)}: {warning}" for warning in found]
+        if run["status"] == "measured":
+            shown.setdefault(run["label"], (home / IN_A_RUN, lines))
+    content = {
+        "title": "Comparison of methods",
+        "facts": {"Base": comparison["base"], "Runs": len(runs), "Seeds": ", ".join(map(str, comparison["seeds"]))},
+        "warnings": warnings,
+        "meanings": {},
+        "legend": list(shown),
+        "charts": charts.curves([lines for _, lines in shown.values()]),
+    }
+    if not (ranking := comparison.get("ranking")):
+        return content | {"lead": "There is no ranking yet."}
+    measure, names = comparison["rank_by"], list(ranking[0]["measures"])
+    everything = [["Method", *names], *([it["label"], *map(describe, it["measures"].values())] for it in ranking)]
+    content["facts"]["Held-out rows"] = max(it["rows"] for it in ranking[0]["measures"].values())
+    return content | {
+        "lead": verdict(comparison),
+        "intervals": charts.intervals({it["label"]: it["measures"][measure] for it in ranking}),
+        "tables": [("Ranking", ranking_table(comparison)), ("All measures, with 95% intervals", everything)],
+        "meanings": _meanings(names),
+        "answers": _side_by_side({it["label"]: shown[it["label"]][0] for it in ranking if it["label"] in shown}),
+    }
+
+
+def _facts(run: dict[str, Any]) -> dict[str, Any]:
+    facts = {"Status": run["status"], "Steps": run["step"], "Rows": (run.get("data") or {}).get("rows")}
+    facts |= {name: run["config"].get(name) for name in SETTINGS}
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def _meanings(names: Any) -> dict[str, str]:
+    return {name: measure_of(name).meaning for name in names}
+
+
+def _side_by_side(folders: dict[str, Path]) -> list[dict[str, Any]]:
+    answered = ((row for row in read_lines(folder / ROWS) if "answers" in row) for folder in folders.values())
+    shown = []
+    for rows in islice(zip(*answered, strict=False), SHOWN_ROWS):
+        base = [("base", answer) for answer in rows[0].get("base_answers", [])[:1]]
+        answers = [*base, *((label, row["answers"][0]) for label, row in zip(folders, rows, strict=True))]
+        cards = [(label, _notes(answer), answer["text"]) for label, answer in answers]
+        shown.append({"prompt": transcript(rows[0]["prompt"]), "cards": cards})
+    return shown
+
+
+def _last_samples(folder: Path) -> list[dict[str, Any]]:
+    groups: dict[str, list[Any]] = {}
+    for sample in deque(read_lines(folder / SAMPLES), 32):
+        card = f"step {sample['step']}", _notes(sample), transcript(sample["completion"])
+        groups.setdefault(transcript(sample["prompt"]), []).append(card)
+    return [{"prompt": prompt, "cards": cards} for prompt, cards in list(groups.items())[-SHOWN_ROWS:]]
+
+
+def _notes(answer: dict[str, Any]) -> str:
+    notes = [f"{answer['tokens']} tokens"] if "tokens" in answer else []
+    notes += ["cut short"] * (answer["stop_reason"] == "length")
+    return ", ".join(notes + ([] if answer["reward"] is None else [f"reward {answer['reward']:.3g}"]))

@@ -1,0 +1,119 @@
+"""Rewards and judges, on answers that were made outside training."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from trl_ext.errors import InputError
+from trl_ext.evaluation.cases import Case
+from trl_ext.functions import load_function, names_function
+from trl_ext.generation.local_model import Answer
+from trl_ext.models import loading
+from trl_ext.models.devices import best_device
+from trl_ext.rewards.calling import Scores
+from trl_ext.rewards.group_judge import ask_judge
+from trl_ext.rewards.llm_judge import LLMJudge
+from trl_ext.rewards.lookup import BUILT_IN
+from trl_ext.rewards.reward_set import RewardSet
+from trl_ext.rewards.texts import transcript
+
+
+@dataclass
+class _RewardSettings:
+    """What rewards take from a trainer's config."""
+
+    device: torch.device
+    trust_remote_code: bool
+    bf16 = False
+    reward_timeout = chat_template_kwargs = None
+
+
+class Scorer:
+    def __init__(self, rewards: list[Any], args: Any = None, trust_remote_code: bool = False) -> None:
+        self.rewards = RewardSet(rewards, args or _RewardSettings(best_device(), trust_remote_code))
+
+    def __call__(self, cases: list[Case], groups: list[list[Answer]]) -> list[list[Scores]]:
+        """For each case and each of its answers, the score of each reward."""
+        flat = [(number, cases[number], answer) for number, group in enumerate(groups) for answer in group]
+        names = sorted({name for case in cases for name in case.columns})
+        table = self.rewards(
+            [case.values["prompt"] for _, case, _ in flat],
+            [case.as_completion(answer.text) for _, case, answer in flat],
+            [answer.tokens for *_, answer in flat],
+            {name: [case.columns.get(name) for _, case, _ in flat] for name in names},
+            groups=[number for number, *_ in flat],
+            stop_reasons=[answer.stop_reason for *_, answer in flat],
+            prompt_texts=[answer.prompt_text for *_, answer in flat],
+            trainer_state=None,
+            log_extra=lambda *_: None,
+            log_metric=lambda *_: None,
+        )
+        rows = ([None if math.isnan(score) else score for score in row] for row in table.tolist())
+        return [[next(rows) for _ in group] for group in groups]
+
+
+def total(scores: Scores) -> float | None:
+    known = [score for score in scores if score is not None]
+    return sum(known) if known else None
+
+
+class Judge:
+    """Says which of two answers is the better.
+
+    Args:
+        judge: An object with the method `judge`, such as an `LLMJudge`; or any reward; or the name of either.
+        args: A trainer's config, for a reward model.
+    """
+
+    def __init__(
+        self,
+        judge: Any,
+        url: str | None = None,
+        key_env: str | None = None,
+        args: Any = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        if isinstance(judge, str) and not url and names_function(judge):
+            judge = load_function(judge)
+        elif isinstance(judge, str) and (url or not (judge in BUILT_IN or _is_reward_model(judge, trust_remote_code))):
+            judge = LLMJudge(judge, url, api_key_env=key_env)
+        self.judge = judge
+        self._scorer = None if hasattr(judge, "judge") else Scorer([judge], args, trust_remote_code)
+
+    def outcomes(self, cases: list[Case], ours: list[Answer], theirs: list[Answer]) -> Scores:
+        """1 for a win, 0 for a loss, 0.5 for a tie, and None where the judge gave no verdict."""
+        open_rows = [row for row in range(len(cases)) if ours[row].text != theirs[row].text]
+        pairs, asked = [[ours[row], theirs[row]] for row in open_rows], [cases[row] for row in open_rows]
+        decided = dict(zip(open_rows, self._decide(asked, pairs) if pairs else [], strict=True))
+        return [decided.get(row, 0.5) for row in range(len(cases))]
+
+    def grades(self, cases: list[Case], answers: list[Answer], rubric: str) -> Scores:
+        prompts, references = [it.values["prompt"] for it in cases], [it.columns.get("answer") for it in cases]
+        return self.judge.grade(prompts, [answer.text for answer in answers], references, rubric)
+
+    def _decide(self, cases: list[Case], pairs: list[list[Answer]]) -> Scores:
+        if self._scorer:
+            scores = [(first[0], second[0]) for first, second in self._scorer(cases, pairs)]
+            return [None if a is None or b is None else (1 + (a > b) - (a < b)) / 2 for a, b in scores]
+        # Both orders. A judge that goes by position contradicts itself, which makes a tie.
+        prompts, texts = [transcript(it.values["prompt"]) for it in cases] * 2, [[a.text, b.text] for a, b in pairs]
+        texts += [pair[::-1] for pair in texts]
+        if isinstance(self.judge, LLMJudge):
+            verdicts = self.judge.judge(prompts, texts, [case.columns.get("answer") for case in cases] * 2)
+        else:
+            verdicts = ask_judge(self.judge.judge, prompts, texts)
+        if odd := [verdict for verdict in verdicts if verdict not in (0, 1, -1, None)]:
+            raise InputError(f"The judge's verdict is {odd[0]!r:.40}, and must be 0, 1, or None for none.")
+        both = zip(verdicts[: len(pairs)], verdicts[len(pairs) :], strict=True)
+        return [None if a in (None, -1) or b in (None, -1) else (1 - a + b) / 2 for a, b in both]  # type: ignore[operator]
+
+
+def _is_reward_model(name: str, trust_remote_code: bool) -> bool:
+    with loading.explaining("a judge", name):
+        if (adapter := Path(name) / "adapter_config.json").exists():
+            return '"SEQ_CLS"' in adapter.read_text(encoding="utf-8")
+        return loading.is_classifier(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))

@@ -1,0 +1,176 @@
+"""A model loaded here, to answer and to score rather than to train."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trl_ext.data.encoding import Encoder, EncodingOptions
+from trl_ext.data.examples import is_conversational
+from trl_ext.data.layouts import Row
+from trl_ext.data.problems import RowError
+from trl_ext.engine import Engine
+from trl_ext.errors import InputError
+from trl_ext.generation.chat import Ask, ChatModel, Reply
+from trl_ext.generation.drawing import Watcher
+from trl_ext.generation.interface import Prompt, Sampling, StopReason
+from trl_ext.generation.local import LocalGenerator
+from trl_ext.generation.reply_text import ReplyText
+from trl_ext.models import loading
+from trl_ext.models.devices import best_device, has_bf16
+from trl_ext.runs import merging
+from trl_ext.runs.export import find_model
+
+DEFAULT_MAX_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]
+    stop_reason: StopReason
+    prompt_text: str
+
+
+class LocalModel(ChatModel):
+    """It is loaded on first use.
+
+    Args:
+        model: A name, or the folder of a model, an adapter or a run. One that is loaded already stays as it is.
+        precision: `mixed` computes in bf16 on float32 weights, as training does. `bfloat16` halves their memory.
+            Both are float32 on a device without bf16.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        precision: str = "mixed",
+        trust_remote_code: bool = False,
+        batch_size: int = 32,
+    ) -> None:
+        self._given, self._tokenizer, self.batch_size = model, tokenizer, batch_size
+        self._is_loaded = not isinstance(model, str | Path)
+        self.name = model.name_or_path if self._is_loaded else str(model)
+        self.device = model.device if self._is_loaded else best_device()
+        self.precision = precision if has_bf16(self.device) else "float32"
+        self.load_options = {"trust_remote_code": trust_remote_code}
+
+    @cached_property
+    def home(self) -> str:
+        """Where its weights are. In a run's folder that may be a checkpoint."""
+        folder = Path(self.name).expanduser()
+        if not self._is_loaded and (folder / "run.json").exists():
+            return str(find_model(folder))
+        return str(folder) if self.name and folder.is_dir() else self.name
+
+    @cached_property
+    def model(self) -> Any:
+        if self._is_loaded:
+            return self._given
+        options = self.load_options | ({"dtype": "bfloat16"} if self.precision == "bfloat16" else {})
+        if (Path(self.home) / "adapter_config.json").exists():
+            model = merging.load_trained(Path(self.home), options)
+        elif merging.has_shards(Path(self.home)):
+            model = merging.load_trained(Path(self.home), self.load_options)
+        else:
+            model = loading.load_model(self.home, options)
+        if not model.can_generate() or loading.is_classifier(model.config):
+            raise InputError(f"`{self.name}` is a reward model, and this needs a language model.")
+        return (model if getattr(model, "is_quantized", False) else model.to(self.device)).eval()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._tokenizer or loading.load_tokenizer(
+            loading.tokenizer_home(self.home, self.model), self.load_options
+        )
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        config, is_two_part = self.model.config.get_text_config(decoder=True), self.model.config.is_encoder_decoder
+        context = getattr(config, "max_position_embeddings", None)
+        return Encoder(
+            self.tokenizer, EncodingOptions(context, vocabulary=config.vocab_size, encoder_decoder=is_two_part)
+        )
+
+    @cached_property
+    def generator(self) -> LocalGenerator:
+        autocast = None if self.precision == "float32" else torch.bfloat16
+        return LocalGenerator(self.tokenizer, None, autocast, self.batch_size)
+
+    @property
+    def engine(self) -> Engine:
+        return self.generator.engine_for(self.model)
+
+    @cached_property
+    def text(self) -> ReplyText:
+        return ReplyText(self.tokenizer)
+
+    def identity(self) -> Any:
+        files = sorted(Path(self.home).glob("*.safetensors")) if Path(self.home).is_dir() else []
+        return [self.name, self.precision, [[it.name, it.stat().st_size, it.stat().st_mtime_ns] for it in files]]
+
+    def prompt(self, row: Row, seed: int, max_new_tokens: int, opening: str = "") -> Prompt:
+        """Raises `RowError` for a prompt that it cannot take. `opening` is put into the model's mouth."""
+        (encoded,) = self.encoder.encode(
+            [{key: row[key] for key in ("prompt", "tools", "chat_template_kwargs") if key in row}]
+        )
+        if isinstance(encoded, RowError):
+            raise encoded
+        tokens = (*encoded.sequences[0].tokens.tolist(), *self.tokenizer.encode(opening, add_special_tokens=False))
+        room = (self.encoder.options.max_length or len(tokens) + max_new_tokens) - len(tokens)
+        return Prompt(tokens, seed, max(1, min(max_new_tokens, room)))
+
+    def stop_tokens(self, is_chat: bool) -> tuple[int, ...]:
+        ends = [self.tokenizer.eos_token, self.encoder.chat.end_of_turn if is_chat else None]
+        return tuple(
+            {*loading.stop_tokens(self.model), *self.tokenizer.convert_tokens_to_ids(list(filter(None, ends)))}
+        )
+
+    def generate(
+        self, prompts: list[Prompt], sampling: Sampling, is_chat: bool, watch: Watcher | None = None
+    ) -> list[Answer]:
+        sampling = replace(sampling, stop_tokens=self.stop_tokens(is_chat))
+        with self.generator.serving(self.model, 0):
+            completions = self.generator.generate(prompts, sampling, watch)
+        shown = {tokens: self.tokenizer.decode(list(tokens)) for tokens in {prompt.tokens for prompt in prompts}}
+        return [
+            Answer(self.text.decode(it.tokens, sampling.stop_tokens), it.tokens, it.stop_reason, shown[prompt.tokens])
+            for prompt, it in zip(prompts, completions, strict=True)
+        ]
+
+    def sample(
+        self, rows: list[Row], count: int, sampling: Sampling, max_new_tokens: int, seed: int
+    ) -> list[list[Answer]]:
+        """`count` answers to each row's `prompt`. They depend on `seed` and the prompt, not on the other rows."""
+        prompts = [
+            replace(prompt, seed=hash((seed, prompt.tokens, number)) % 2**63)
+            for prompt in (self.prompt(row, 0, max_new_tokens) for row in rows)
+            for number in range(count)
+        ]
+        answers = self.generate(prompts, sampling, any(map(is_conversational, rows)))
+        return [answers[start : start + count] for start in range(0, len(answers), count)]
+
+    def reply(self, asks: list[Ask]) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+        groups: dict[float, dict[int, Prompt]] = {}
+        for place, ask in enumerate(asks):
+            try:
+                limit = ask.max_tokens or DEFAULT_MAX_TOKENS
+                prompt = self.prompt({"prompt": ask.messages}, ask.seed or 0, limit, opening_of(ask))
+                groups.setdefault(ask.temperature, {})[place] = prompt
+            except RowError as error:
+                replies[place] = Reply("", refusal=str(error))
+        for temperature, prompts in groups.items():
+            answers = self.generate(list(prompts.values()), Sampling(temperature), is_chat=True)
+            for (place, prompt), it in zip(prompts.items(), answers, strict=True):
+                text = opening_of(asks[place]) + it.text
+                replies[place] = Reply(text, it.stop_reason == "length", len(prompt.tokens), len(it.tokens))
+        return [replies[place] for place in range(len(asks))]
+
+
+def opening_of(ask: Ask) -> str:
+    """A small model writes JSON far more often if its reply is begun for it."""
+    return f'{{"{next(iter(ask.schema["properties"]))}":' if ask.schema else ""
