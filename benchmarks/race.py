@@ -1,8 +1,6 @@
 """Race the installed TRL through both libraries' public trainers. docs/performance.md gives the method."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -10,13 +8,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
 import torch
 import tyro
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.entry import ENTRIES
+from benchmarks.processes import peak_memory
 from benchmarks.workloads import ALL_WORKLOADS, MODEL, WORKLOADS, Row, Workload
 from trl_ext.data.encoding import EncodedRow, Encoder, EncodingOptions
 from trl_ext.engine.tree import fold
@@ -57,20 +55,10 @@ def run_entry(workload: str, entry: str, rows: list[Row], memory_cap: float) -> 
         (folder / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
         command = [sys.executable, "-m", "benchmarks.entry", workload, entry, folder / "rows.json", folder / "out.json"]
         # The model is on disk by now, so no entry waits for the network.
-        environment = os.environ | {"TRL_EXT_CACHE": name, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        peak = 0
-        with (folder / "log").open("wb") as log:
-            process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
-            while process.poll() is None:
-                if (peak := max(peak, process.memory_info().rss)) > memory_cap * 1e9:
-                    process.kill()
-                    process.wait()
-                    return None
-                time.sleep(0.02)
-        if process.returncode:
-            sys.exit(f"{entry} failed:\n{(folder / 'log').read_text(encoding='utf-8')}")
+        if (peak := peak_memory(command, folder, memory_cap, HF_HUB_OFFLINE="1")) > memory_cap:
+            return None
         result = json.loads((folder / "out.json").read_bytes())
-        return result | {"gigabytes": (result["cuda_bytes"] or peak) / 1e9}
+        return result | {"gigabytes": result["cuda_bytes"] / 1e9 or peak}
 
 
 def report(results: dict[str, list[Any]], flop: float | None, rate: float) -> None:

@@ -3,9 +3,12 @@ import os
 import pytest
 import torch
 
+from tests.endpoint import KEY, serving
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 
 
 def pytest_runtest_setup(item):
@@ -24,3 +27,18 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRL_EXT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    monkeypatch.setenv("SOME_KEY", KEY)
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model."""
+    from tests.training import save_tiny  # the engine's tests run with torch and transformers alone
+
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny")

@@ -9,11 +9,15 @@ import pytest
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
+from tests.commands import fails
 from tests.text import INPUTS, make_rows
 from tests.tiny import tiny_model
 from tests.training import save_tiny, weights
 from trl_ext import DPOConfig, SFTConfig, command_line
 from trl_ext.cli.main import main
+from trl_ext.cli.script import shared_options
+from trl_ext.methods import METHODS
+from trl_ext.trainers.settings import option_names, trainer_class
 
 REQUIRED = "--model_name_or_path m --dataset_name d"
 
@@ -21,13 +25,6 @@ REQUIRED = "--model_name_or_path m --dataset_name d"
 def parse(flags, config_class=DPOConfig):
     with command_line(config_class, shlex.split(f"{REQUIRED} {flags}")) as parsed:
         return parsed
-
-
-def fails(capsys, *argv):
-    with pytest.raises(SystemExit) as stop:
-        main([str(word) for word in argv])
-    assert stop.value.code == 2
-    return "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
@@ -164,3 +161,8 @@ def test_the_example_scripts_run_under_accelerate_in_an_ascii_locale(script, dat
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     subprocess.run(launch + flags, check=True, env=os.environ | ascii_locale)
     assert not weights(AutoModelForCausalLM.from_pretrained(tmp_path)).equal(weights(tiny_model()))
+
+
+def test_every_option_of_every_method_is_a_flag():
+    for method in METHODS:
+        assert shared_options([method]).keys() == option_names(trainer_class(method).config_class), method

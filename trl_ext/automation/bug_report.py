@@ -1,4 +1,4 @@
-"""A run's facts as Markdown, for the user to read and pass on. It holds no row of the data, unless an error quotes one."""
+"""A run's facts as Markdown, to read and pass on. It holds no row of the data, unless an error quotes one."""
 
 import platform
 import re

@@ -65,8 +65,9 @@ def plan(model: str, config: PlanConfig) -> Plan:
     fitting = [setup for setup, parts in sizes.items() if sum(parts.values()) <= USABLE * memory]
     place = f"{devices} GPU{'s' * (devices > 1)}" if device == "cuda" else "the CPU"
     if not fitting:
+        least = min(sum(parts.values()) for parts in sizes.values())
         raise InputError(
-            f"`{model}` needs at least {min(sum(parts.values()) for parts in sizes.values()) / GB:.1f} GB on each device, "
+            f"`{model}` needs at least {least / GB:.1f} GB on each device, "
             f"and {USABLE * memory / GB:.1f} GB can be used on {place}. Lower `max_length`, or take a smaller model."
         )
     setup = fitting[0]

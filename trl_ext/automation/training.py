@@ -18,7 +18,7 @@ from trl_ext.data.convert import checked_rows, convert
 from trl_ext.data.examples import fields_of, guess_task, is_conversational
 from trl_ext.data.problems import BadRows
 from trl_ext.data.recipes import prepare_recipe
-from trl_ext.data.sources import Source, load_dataset
+from trl_ext.data.sources import load_dataset
 from trl_ext.errors import InputError, did_you_mean, is_main_process, logger
 from trl_ext.methods import METHODS, method_named
 from trl_ext.models.loading import load_tokenizer
@@ -46,6 +46,9 @@ TASKS = {
 }
 METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text": "cpt", "prompt": "grpo"}
 PROMPT_TOKENS, ROWS_READ = 512, 50
+# The flags that say how to read the data, and `load_dataset`'s names for them.
+READING = {"dataset_config": "config", "dataset_train_split": "split"}
+READING |= {name: name for name in ("columns", "sample_by", "as_chat")}
 
 
 def train(
@@ -77,44 +80,30 @@ def choose(
     if not isinstance(dataset, str | Path | None):
         raise InputError("`dataset` is a file, a folder or a name here. A trainer takes rows that are in memory.")
     preset, trust = TASKS.get(task or ""), options.get("trust_remote_code", False)
-    tokenizer = load_tokenizer(model, {"trust_remote_code": trust})
+    has_template = load_tokenizer(model, {"trust_remote_code": trust}).chat_template
     if dataset is None and preset:
         dataset = _public_data(str(task), preset)
-    reading = {"config": options.get("dataset_config"), "split": options.get("dataset_train_split")}
-    reading |= {name: options[name] for name in ("columns", "sample_by", "as_chat") if name in options}
-    source = load_dataset(dataset, **reading)
+    source = load_dataset(dataset, **{READING[name]: options[name] for name in READING.keys() & options.keys()})
     layout = "prompt" if preset and preset.reward else guess_task(source)
     method = method_named(method) if method else METHOD_FOR_LAYOUT[layout]
     is_online = METHODS[method].module.startswith("online")
-    first = list(
-        islice(checked_rows("prompt" if is_online and layout == "sft" else layout, source, BadRows()), ROWS_READ)
-    )
+    rows = checked_rows("prompt" if is_online and layout == "sft" else layout, source, BadRows())
+    first = [row.values | row.columns for row in islice(rows, ROWS_READ)]
     folder = Path(options.get("output_dir") or f"outputs/{Path(model).name}-{task or method}")
     chosen: dict[str, Any] = {"dataset_name": [str(dataset)], "output_dir": str(folder), "num_train_epochs": 1}
-    if first and "prompt" in first[0].values and not is_conversational(first[0].values) and tokenizer.chat_template:
+    if first and "prompt" in first[0] and not is_conversational(first[0]) and has_template:
         chosen["as_chat"] = True
-    if (
-        METHODS[method].data == "preference"
-        and not fields_of(source) & {"chosen", "completions"}
-        and layout == "preference"
-    ):
-        chosen["dataset_name"] = [_paired(source, folder, options)]
-        options = {
-            name: value
-            for name, value in options.items()
-            if name not in ("columns", "dataset_config", "dataset_train_split")
-        }
-    length = options.get("max_length") or 1024
+    if layout == METHODS[method].data == "preference" and not fields_of(source) & {"chosen", "completions"}:
+        convert(source, "preference", pairs := folder / "pairs.jsonl", options.get("skip_bad_rows", False))
+        chosen["dataset_name"] = [str(pairs)]
+        options = {name: value for name, value in options.items() if name not in READING}
+    usual_length = 1024
     if is_online:
-        answer_tokens = options.get("max_completion_length") or (preset.answer_tokens if preset else 512)
-        chosen["max_completion_length"], length = (
-            answer_tokens,
-            options.get("max_length") or answer_tokens + PROMPT_TOKENS,
-        )
+        chosen["max_completion_length"] = preset.answer_tokens if preset else Task.answer_tokens
+        usual_length = ((chosen | options)["max_completion_length"] or Task.answer_tokens) + PROMPT_TOKENS
         if method not in ("spin", "online_kd") and not options.keys() & {"reward_funcs", "reward_model_name_or_path"}:
-            chosen["reward_funcs"] = [
-                (preset and preset.reward) or _reward_for([row.values | row.columns for row in first])
-            ]
+            chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
+    length = options.get("max_length") or usual_length
     planned = plan(model, PlanConfig(method, length, _tuning(options), _gpus(), trust_remote_code=trust))
     settings = planned.settings | chosen | options
     logger.info(f"Chose {method}, for {f'the task {task}' if task else f'{layout} rows'}. {planned.summary}")
@@ -137,9 +126,9 @@ def _gpus() -> int:
 
 
 def _tuning(options: dict[str, Any]) -> str | None:
-    return (
-        "qlora" if options.get("load_in_4bit") else {True: "lora", False: "full", None: None}[options.get("use_peft")]
-    )
+    if options.get("load_in_4bit"):
+        return "qlora"
+    return {True: "lora", False: "full", None: None}[options.get("use_peft")]
 
 
 def _public_data(name: str, task: Task) -> Path:
@@ -148,11 +137,6 @@ def _public_data(name: str, task: Task) -> Path:
         if not (folder / "train.jsonl").exists():
             prepare_recipe(task.recipe, folder, levels=task.levels, skip_bad_rows=True)
     return folder
-
-
-def _paired(source: Source, folder: Path, options: dict[str, Any]) -> str:
-    convert(source, "preference", path := folder / "pairs.jsonl", options.get("skip_bad_rows", False))
-    return str(path)
 
 
 def _reward_for(rows: list[dict[str, Any]]) -> str:

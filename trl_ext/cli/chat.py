@@ -15,7 +15,7 @@ from trl_ext.evaluation.conversation import ChatSettings, stream_reply, with_sys
 from trl_ext.generation.local_model import LocalModel
 from trl_ext.options import check_options, one_of, option, take
 
-HELP = "/reset forgets the conversation, /system TEXT and /set NAME VALUE change settings, /save FILE keeps it, /exit ends."
+HELP = "/reset forgets the turns, /save FILE keeps them, /system TEXT and /set NAME VALUE change settings, /exit ends."
 
 
 @dataclass

@@ -27,8 +27,8 @@ def main(argv: list[str]) -> None:
 
 def _details(entry: dict[str, Any], folder: Path) -> str:
     if entry["status"] == "failed":
-        return f"{entry['failure']}, at {entry['stage']}: {entry['error'].splitlines()[0][:120]} See {folder / entry['log']}"
+        cause = entry["error"].splitlines()[0][:120]
+        return f"{entry['failure']}, at {entry['stage']}: {cause} See {folder / entry['log']}"
     notes = [*(f"Needs {remedy}." for remedy in entry["remedies"]), *entry["notes"]]
-    return " ".join(
-        [str(folder / entry["config"]), *notes, *["It runs on padded rows."] * (not entry["shares_prefixes"])]
-    )
+    notes += ["It runs on padded rows."] * (not entry["shares_prefixes"])
+    return " ".join([str(folder / entry["config"]), *notes])

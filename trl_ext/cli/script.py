@@ -55,7 +55,7 @@ def training_groups(config_class: type) -> dict[str, dict[str, Option]]:
 
     idle = {name: item for name, item in training.items() if {"refused", "needless"} & item.field.metadata.keys()}
     remaining = {name: item for name, item in training.items() if name not in idle}
-    own = [cls for cls in config_class.__mro__ if issubclass(cls, BaseConfig) and cls is not BaseConfig]
+    own = [cls for cls in config_class.__mro__ if cls not in BaseConfig.__mro__]
     return {
         "method": declared_in(own),
         "data": data,

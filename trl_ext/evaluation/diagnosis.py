@@ -45,10 +45,10 @@ def _of_the_curves(lines: Lines) -> Iterator[str]:
         yield f"Rewards {since} within a group, so there is nothing to learn from. The task is too hard or too easy."
     if (cut := _ends(lines, "completions/clipped_ratio")) and cut[1] > 0.5:
         yield f"{cut[1]:.0%} of answers are cut short. Raise `max_completion_length`."
-    if (losses := series(lines, "eval_loss")) and losses[-1][1] > 1.1 * (best := min(losses, key=lambda it: it[1]))[
-        1
-    ] > 0:
-        yield f"The held-out loss has risen since step {best[0]}, so the model is overfitting. Stop there."
+    if losses := series(lines, "eval_loss"):
+        step, least = min(losses, key=lambda it: it[1])
+        if losses[-1][1] > 1.1 * least > 0:
+            yield f"The held-out loss has risen since step {step}, so the model is overfitting. Stop there."
 
 
 def _of_the_evaluation(measures: dict[str, Any]) -> Iterator[str]:
@@ -64,7 +64,7 @@ def _of_the_evaluation(measures: dict[str, Any]) -> Iterator[str]:
         )
     if grew("answer_tokens", 1.3):
         ratio = measures["answer_tokens"]["mean"] / measures["answer_tokens"]["base"]["mean"]
-        yield f"Its answers are {ratio:.1f} times as long as the base's. Judges and reward models tend to favour length."
+        yield f"Its answers are {ratio:.1f} times as long as the base's, and judges tend to favour length."
     for name, it in measures.items():
         if it["missing"] > 0.1 * (it["rows"] + it["missing"]):
             yield f"{it['missing']} of {it['rows'] + it['missing']} rows have no `{name}`, which may bias it."

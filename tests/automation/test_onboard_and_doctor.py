@@ -1,0 +1,82 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.commands import fails, run
+from tests.text import INPUTS, tiny_tokenizer
+from tests.training import build, save_tiny
+from trl_ext.automation import doctor, onboarding
+
+
+def onboard(capsys, folder, *words):
+    fails(capsys, "onboard", *words, "--output_dir", folder, status=1)
+    return json.loads((folder / "onboarding.json").read_bytes())["models"]
+
+
+@pytest.mark.jobs
+def test_real_models_are_tried_mended_or_named(tmp_path, capsys, monkeypatch):
+    broken, remote = (save_tiny(tmp_path / name) for name in ("broken", "remote"))
+    tokenizer = tiny_tokenizer("{{ raise_exception('never') }}")
+    tokenizer.eos_token = tokenizer.pad_token = None
+    tokenizer.save_pretrained(broken)
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    Path(remote, "config.json").write_text(json.dumps(config), encoding="utf-8")
+    Path(remote, "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')", encoding="utf-8")
+    (tmp_path / "models.txt").write_text(f"# ours\n{remote}\n", encoding="utf-8")
+    table = onboard(capsys, tmp_path / "out", broken, "--manifest", tmp_path / "models.txt")
+    assert table[broken]["remedies"] == ["a new end and pad token", "a plain chat template"]
+    assert table[remote]["failure"] == "remote code" and not (tmp_path / "ran").exists()
+    flags = "--dataset_name", INPUTS / "pref_chat.jsonl", "--output_dir", tmp_path / "run"
+    assert run(capsys, "dpo", "--config", tmp_path / "out" / table[broken]["config"], *flags)["steps"] == 3
+    monkeypatch.setattr(onboarding, "run_module", None)  # the table has both, so none is tried again
+    assert onboard(capsys, tmp_path / "out", broken, remote) == table
+
+
+def test_a_time_out_gets_one_more_try(tiny, tmp_path, capsys):
+    entry = onboard(capsys, tmp_path, tiny, "--timeout", 0.05)[tiny]
+    assert (entry["failure"], entry["error"]) == ("time-out", "Timed out after 0.1 s.")
+
+
+@pytest.mark.parametrize(
+    ("error", "remedies"),
+    [
+        ("OutOfMemoryError: CUDA out of memory.", ["lora with checkpointing", "qlora with checkpointing"]),
+        ("FloatingPointError: The loss is not finite.", ["float32, and a tenth of the learning rate"]),
+        ("KeyError: 'odd'", []),
+    ],
+)
+def test_remedies_run_out(error, remedies, tmp_path, capsys, monkeypatch):
+    def failing(model, attempt, *_):
+        settings = {"learning_rate": 1, "use_peft": bool(attempt.tuning), "load_in_4bit": attempt.tuning == "qlora"}
+        return {"stage": "steps", "error": error, "settings": settings}
+
+    monkeypatch.setattr(onboarding, "_try", failing)
+    assert onboard(capsys, tmp_path, "some/model")["some/model"]["remedies"] == remedies
+
+
+@pytest.mark.jobs
+def test_the_doctor_finds_a_broken_package(tmp_path, capsys, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text("raise ImportError('no libcudart')", encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(doctor, "EXTRAS", {name: doctor.EXTRAS[name] for name in ("quantization", "vllm", "endpoints")})
+    findings = {it["subject"]: it for it in json.loads(fails(capsys, "doctor", "--json", status=1))}
+    assert [findings[name]["status"] for name in ("versions", "devices", "sandbox", "openai")] == ["ok"] * 4
+    assert "no libcudart" in findings["bitsandbytes"]["detail"] and "pip install" in findings["bitsandbytes"]["fix"]
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_bug_report_has_the_error_and_no_secret(tmp_path, capsys, monkeypatch):
+    secrets = ["hunter2hunter2", "hf_" + "a" * 30, "sk-" + "b" * 30, "/home/alice", "user:pw", str(Path.home()) + "/"]
+    monkeypatch.setenv("MY_API_KEY", secrets[0])
+    trainer = build("SFT", tmp_path, hub_token="plain-secret")
+
+    def fail(_):
+        raise RuntimeError("It broke at {} {} {} {}/data https://{}@host {}x".format(*secrets))
+
+    trainer.batch_loss = fail
+    with pytest.raises(RuntimeError):
+        trainer.train()
+    text = Path(run(capsys, "report", "--bug", tmp_path)["output"]).read_text(encoding="utf-8")
+    assert "It broke at" in text and "SFTTrainer" in text
+    assert not [secret for secret in [*secrets, "plain-secret"] if secret in text]

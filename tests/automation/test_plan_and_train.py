@@ -1,0 +1,84 @@
+import shutil
+
+import pytest
+from transformers import LlamaConfig
+
+import trl_ext
+from tests.commands import fails, run, write_jsonl
+from tests.text import INPUTS, make_rows
+from trl_ext.automation import training
+from trl_ext.automation.memory import Shape
+from trl_ext.cli.main import main
+
+
+@pytest.fixture
+def big(tmp_path):
+    """The config of Llama 3 8B, under a name that says otherwise."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
+    LlamaConfig(vocab_size=128256, **sizes).save_pretrained(tmp_path / "model-135M")
+    return tmp_path / "model-135M"
+
+
+def test_sizes_come_from_the_config(big):
+    shape = Shape.of(str(big))
+    assert (shape.weights, shape.adapter) == (8_030_261_248, 41_943_040)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "memory", "words"),
+    [(8, 80, "Full training of 8.03B parameters under ZeRO-2"), (1, 80, "LoRA of"), (1, 16, "QLoRA of")],
+)
+def test_a_plan_follows_the_hardware(gpus, memory, words, big, capsys):
+    plan = run(capsys, "plan", big, "--gpus", gpus, "--gpu_memory", memory)
+    assert plan["summary"].startswith(words) and sum(plan["memory"].values()) < memory
+
+
+def test_a_model_that_cannot_fit(big, capsys):
+    assert "needs at least" in fails(capsys, "plan", big, "--gpu_memory", 4)
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora", "qlora"])
+def test_a_plan_trains(tuning, tiny, tmp_path, capsys):
+    main(["plan", tiny, "--method", "dpo", "--tuning", tuning, "--output", plan := str(tmp_path / "plan.yaml")])
+    data = INPUTS / "pref_chat.jsonl"
+    assert run(capsys, "dpo", "--config", plan, "--dataset_name", data, "--output_dir", tmp_path / "run")["steps"] == 3
+    assert (tmp_path / "run/adapter_config.json").exists() == (tuning != "full")
+    assert "may hold your edits" in fails(capsys, "plan", tiny, "--output", plan)
+
+
+@pytest.mark.parametrize(
+    ("rows", "wanted"),
+    [
+        (make_rows("chat_pair"), {"method": "dpo"}),
+        (make_rows("labelled"), {"method": "kto", "as_chat": True}),
+        (make_rows("messages"), {"method": "sft"}),
+        (make_rows("text"), {"method": "cpt"}),
+        ([{"prompt": "1+1", "answer": "2"}], {"method": "grpo", "reward_funcs": ["gsm8k"]}),
+        ([{"prompt": "which", "answer": "B"}], {"method": "grpo", "reward_funcs": ["mcqa"]}),
+    ],
+)
+def test_the_layout_chooses_the_method(rows, wanted, tiny, tmp_path, capsys):
+    chosen = run(capsys, "train", tiny, "--dataset_name", write_jsonl(tmp_path / "rows.jsonl", rows), "--dry_run")
+    assert wanted.items() <= chosen.items()
+
+
+def test_three_lines(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    source = write_jsonl(
+        tmp_path / "gsm8k.jsonl", [{"question": f"{n}+1", "answer": f"So.\n#### {n + 1}"} for n in range(8)]
+    )
+    prepare = training.prepare_recipe
+    monkeypatch.setattr(training, "prepare_recipe", lambda *given, **options: prepare(*given, str(source), **options))
+    trainer = trl_ext.train(tiny, task="math", max_completion_length=4)
+    assert type(trainer).__name__ == "GRPOTrainer" and trainer.state.global_step == 1
+    assert "Chose grpo, for the task math" in caplog.text and "- gsm8k" in caplog.text
+    shutil.copy("outputs/tiny-math/settings.yaml", "again.yaml")
+    main(["grpo", "--config", "again.yaml", "--output_dir", "again"])
+    first, again = (tmp_path / name / "model.safetensors" for name in ("outputs/tiny-math", "again"))
+    assert first.read_bytes() == again.read_bytes()
+
+
+def test_what_cannot_be_chosen(tiny, tmp_path, capsys):
+    assert "Did you mean `math`" in fails(capsys, "train", tiny, "--task", "maths")
+    prompts = write_jsonl(tmp_path / "rows.jsonl", make_rows("prompt"))
+    assert "Give `reward_funcs`" in fails(capsys, "train", tiny, "--dataset_name", prompts)

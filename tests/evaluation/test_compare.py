@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from tests.commands import fails, read_jsonl, run, write_jsonl
+from tests.text import make_rows
+from trl_ext.cli.main import main
+from trl_ext.evaluation import comparison
+from trl_ext.evaluation.variants import variants_of
+
+
+@pytest.fixture
+def command(tiny, tmp_path):
+    data = write_jsonl(tmp_path / "pairs.jsonl", make_rows("chat_pair", 40))
+    return [
+        *("compare", "--model_name_or_path", tiny, "--dataset_name", data, "--output_dir", tmp_path / "out"),
+        *("--eval_split", 0.4, "--num_train_epochs", 1, "--learning_rate", 1e-2, "--max_new_tokens", 4),
+    ]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Trains in this process, which saves starting one for each run."""
+    launched = []
+
+    def run_module(arguments, _):
+        launched.append(arguments[1])
+        return main(arguments[1:])
+
+    monkeypatch.setattr(comparison, "run_module", run_module)
+    return launched
+
+
+def test_methods_share_a_split_and_a_reference_and_resume(command, launched, tmp_path, capsys):
+    result = run(capsys, *command, "--methods", "dpo,ipo,kto,sft", "--rank_by", "accuracy_over_base")
+    assert result["ranking"][-1]["label"] == "base"
+    assert not result["ranking"][0]["against_base"]["within_noise"]
+    train, test = (read_jsonl(tmp_path / f"out/data/{name}.jsonl") for name in ("train", "test"))
+    assert len(train) + len(test) == 40 and not {str(it["prompt"]) for it in train} & {str(it["prompt"]) for it in test}
+    assert len(list((tmp_path / "cache/reference").glob("*.sqlite"))) == 1
+    assert "| dpo |" in (tmp_path / "out/ranking.md").read_text(encoding="utf-8")
+    more = run(capsys, *command, "--methods", "dpo,ipo,kto,sft,simpo")
+    assert launched == ["dpo", "ipo", "kto", "sft", "simpo"] and len(more["ranking"]) == 6
+    assert "another `beta`" in fails(capsys, *command, "--methods", "dpo", "--beta", 0.3)
+
+
+def test_a_grid_gives_each_method_its_own_options():
+    variants = variants_of(["dpo", "sft"], {"beta": 0.2}, {"learning_rate": [1, 2], "dpo.learning_rate": 3})
+    assert [(it.label, it.values) for it in variants] == [
+        ("dpo", {"beta": 0.2, "learning_rate": 3}),
+        ("sft learning_rate=1", {"learning_rate": 1}),
+        ("sft learning_rate=2", {"learning_rate": 2}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--methods", "dpo,simp"), "Did you mean `simpo`"),
+        (("--methods", "dpo", "--grid", '{"bta": [1]}'), "Did you mean `beta`"),
+        (("--methods", "dpo", "--grid", '{"beta": [0.1, -1]}'), "For dpo beta=-1"),
+        (("--methods", "dpo", "--rank_by", "loss"), "`rank_by` must be one of"),
+        (("--methods", "sft", "--beta", 1), "no option `--beta`"),
+    ],
+)
+def test_wrong_input_stops_it_before_any_run(flags, words, command, launched, capsys):
+    assert words in fails(capsys, *command, *flags)
+    assert not launched
+
+
+@pytest.mark.jobs
+def test_it_survives_a_failed_run(command, tmp_path, capsys):
+    grid = json.dumps({"max_length": [3, 512]})
+    result = run(capsys, *command, "--methods", "simpo", "--grid", grid)
+    assert [it["status"] for it in result["runs"]] == ["failed", "measured"]
+    assert "No row of" in result["runs"][0]["error"]
+    assert "max_length=3 failed" in (tmp_path / "out/report.html").read_text(encoding="utf-8")

@@ -1,0 +1,48 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from trl_ext.evaluation.ranking import rank, verdict
+from trl_ext.evaluation.statistics import difference, estimate, pass_at
+
+
+def test_wilsons_interval_has_its_textbook_values():
+    figure = estimate([1] * 81 + [0] * 182 + [None], is_share=True)  # Newcombe 1998, the first example
+    assert (figure["low"], figure["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert (figure["rows"], figure["missing"]) == (263, 1)
+    assert estimate([0] * 20, is_share=True)["high"] == pytest.approx(0.1611, abs=1e-4)
+
+
+def test_the_bootstrap_agrees_with_the_normal_interval():
+    values = np.random.default_rng(0).normal(3, 2, 400)
+    figure = estimate(values.tolist())
+    assert figure["high"] - figure["low"] == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.05)
+
+
+def test_the_sign_flip_test_is_the_sign_test_on_wins_and_losses():
+    assert difference([1] * 9 + [0], [0] * 9 + [1])["p_value"] == pytest.approx(22 / 1024, abs=0.006)
+    assert difference([1, 1], [1, 1])["within_noise"]
+
+
+def test_pass_at_k_is_the_share_of_subsets_that_pass():
+    subsets = list(combinations([1, 1, 0, 0, 0, 0, 0], 3))
+    assert pass_at(3, 2, 7) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+def rows_of(values):
+    return [{"measures": {"reward": value}, "base_measures": {"reward": 0.0}} for value in values]
+
+
+def test_a_ranking_tells_noise_from_a_gap():
+    rng = np.random.default_rng(0)
+    results = {name: [rows_of(rng.normal(mean, 1, 50))] for name, mean in {"a": 3, "b": 3.05, "c": 1}.items()}
+    ranking = rank(results, "reward")
+    assert [entry["label"] for entry in ranking[2:]] == ["c", "base"]
+    assert [entry["against_best"]["within_noise"] for entry in ranking[1:]] == [True, False, False]
+    assert "is within noise" in verdict({"ranking": ranking, "rank_by": "reward", "seeds": [1]})
+
+
+def test_seeds_that_disagree_make_a_gap_noise():
+    results = {"a": [rows_of([5.0] * 30), rows_of([1.0] * 30)], "b": [rows_of([2.0] * 30)] * 2}
+    assert rank(results, "reward")[1]["against_best"]["within_noise"]
