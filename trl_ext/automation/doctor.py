@@ -27,6 +27,8 @@ EXTRAS = {
     ),
     "vllm": ("vllm", "import vllm"),
     "endpoints": ("openai", "import openai"),
+    "synthesis": ("pypdfium2", "import bm25s, bs4, docx, pypdfium2, sentence_transformers"),
+    "server": ("fastapi", "import fastapi, python_multipart, uvicorn"),
 }
 DEVICES = """
 import json, torch

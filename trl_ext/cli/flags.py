@@ -36,7 +36,7 @@ class Option:
     @property
     def takes_json(self) -> bool:
         items = [typing.get_args(member)[0] for member in self.members if typing.get_origin(member) is list]
-        return self.allows(dict) or any(typing.get_origin(item) is dict for item in items)
+        return self.allows(dict) or any(Option(self.field, item).allows(dict) for item in items)
 
     @property
     def default(self) -> Any:

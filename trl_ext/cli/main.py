@@ -14,6 +14,7 @@ TOOLS = {
     "methods": "List all training methods. Each is a command like those three.",
     "train": "Choose a method and its settings for a task or a file, and train",
     "data": "Convert, check, show or prepare training data",
+    "synth": "Make training data from documents, examples or a task",
     "eval": "Measure a model on held-out data",
     "compare": "Train with several methods, and rank them",
     "report": "Write a run's page, or a bug report",

@@ -1,0 +1,51 @@
+"""`trl-ext synth CONFIG.yaml`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trl_ext.cli.flags import Option, options_of, parse
+from trl_ext.cli.output import Printing, columns, logs_apart, show
+from trl_ext.errors import InputError
+from trl_ext.options import option, take
+from trl_ext.synthesis import SynthConfig, estimate, synthesize
+from trl_ext.synthesis.card import stage_table
+
+SUMMARY = "Make training data from documents, images, Hub data or a task's description."
+
+
+@dataclass
+class Options(Printing):
+    dry_run: bool = option(False, "Only read the sources, and say how many calls it would take.")
+
+
+def groups() -> dict[str, dict[str, Option]]:
+    return {"synthesis": options_of(SynthConfig), "options": options_of(Options)}
+
+
+def main(argv: list[str]) -> None:
+    flags = ["--config", *argv] if argv and not argv[0].startswith("-") else argv
+    given = parse(groups(), flags, "trl-ext synth [CONFIG.yaml]", SUMMARY)
+    config, options = SynthConfig(**take(SynthConfig, given)), Options(**take(Options, given))
+    with logs_apart():
+        result = estimate(config) if options.dry_run else synthesize(config)
+    show(result, options.json, _estimate_text(result) if options.dry_run else _result_text(result, config))
+    if not options.dry_run and result["status"] == "completed" and not result["kept"]:
+        raise InputError(f"Every row was dropped. Read them in {config.output_dir}/dropped.jsonl.")
+
+
+def _estimate_text(result: dict[str, Any]) -> str:
+    table = [["Stage", "Calls"], *([stage["name"], f"{stage['calls']:,}"] for stage in result["stages"])]
+    totals = f"At most {result['calls']:,} calls and {result['output_tokens']:,} output tokens, besides retries."
+    return f"{columns(table)}\n\n{totals}"
+
+
+def _result_text(result: dict[str, Any], config: SynthConfig) -> str:
+    tokens = result["input_tokens"] + result["output_tokens"]
+    lines = [
+        columns(stage_table(result)),
+        "",
+        f"{result['calls']:,} calls ({result['reused_calls']:,} reused) and {tokens:,} tokens.",
+        *(f"Wrote {count:,} to {config.output_dir}/{name}." for name, count in result["files"].items()),
+        *["The `token_budget` is spent. Raise it and run this again to go on."] * (result["status"] == "stopped"),
+    ]
+    return "\n".join(lines)

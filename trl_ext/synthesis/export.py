@@ -1,0 +1,111 @@
+"""Write the samples in the layouts that the trainers read."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from trl_ext.data.convert import new_file, write_rows
+from trl_ext.data.messages import say
+from trl_ext.runs.files import read_lines
+from trl_ext.sequences import batched
+from trl_ext.synthesis.answers import final_answer, prompt_of
+from trl_ext.synthesis.config import SynthConfig
+from trl_ext.synthesis.sample import Sample
+
+Row = dict[str, Any]
+
+ROWS, DROPPED = "rows.jsonl", "dropped.jsonl"
+CARRIED = ("file", "page", "passage", "image", "dataset", "licence", "difficulty")
+FORMULA = re.compile(r"(?!-?\d+(?:\.\d+)?\Z)\s*[=+\-@\t\r]")
+
+
+def _sft(sample: Sample, _: SynthConfig) -> Row | None:
+    return {"completion": [say("assistant", sample.answer)]}
+
+
+def _prompt(sample: Sample, config: SynthConfig) -> Row | None:
+    return {"answer": final_answer(sample.answer, config) or sample.answer}
+
+
+def _pair(sample: Sample, _: SynthConfig) -> Row | None:
+    if not (sample.right and sample.wrong):
+        return None
+    return {"chosen": [say("assistant", sample.right)], "rejected": [say("assistant", sample.wrong)]}
+
+
+LAYOUTS = {"sft": _sft, "prompts": _prompt, "preference": _pair}
+
+
+def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str, int]]:
+    """From `rows.jsonl`. Returns the rows in each file that it wrote, and the rows at each level of difficulty."""
+    present: set[str] = set()
+    levels: Counter[str] = Counter()
+    for row in read_lines(folder / ROWS):
+        present.update(row)
+        levels.update(filter(None, [row.get("difficulty")]))
+
+    def rows(layout: str, split: str) -> Iterator[Row]:
+        for sample in (Sample(**row) for row in read_lines(folder / ROWS)):
+            is_test = xxhash.xxh32_intdigest(ascii(sample.question).encode()) < config.test_share * 2**32
+            if is_test == (split == "test") and (answers := LAYOUTS[layout](sample, config)):
+                carried = {name: getattr(sample, name) for name in CARRIED if name in present}
+                carried |= {"image": f"../{sample.image}"} if sample.image else {}
+                yield {"prompt": [say("user", prompt_of(sample, config))]} | answers | carried
+
+    files = {}
+    for layout, split in ((layout, split) for layout in LAYOUTS for split in ("train", "test")):
+        if first := next(rows(layout, split), None):
+            name = f"{layout}/{split}.{config.format}"
+            files[name] = WRITERS[config.format](folder / name, first, rows(layout, split))
+    return files, dict(levels)
+
+
+def _write_jsonl(path: Path, _: Row, rows: Iterable[Row]) -> int:
+    with new_file(path) as file:
+        return write_rows(file, rows)
+
+
+def _write_csv(path: Path, first: Row, rows: Iterable[Row]) -> int:
+    count = 0
+    with new_file(path) as file:
+        file.write("\ufeff")  # or Excel takes it for its own code page
+        (writer := csv.writer(file)).writerow(first)
+        for row in rows:
+            writer.writerow(_cell(name, value) for name, value in row.items())
+            count += 1
+    return count
+
+
+def _cell(name: str, value: Any) -> Any:
+    """Never a formula. A reward reads an answer out of its tags, and would not take an apostrophe off."""
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and FORMULA.match(value):
+        return f"<answer>{value}</answer>" if name == "answer" else f"'{value}"
+    return value
+
+
+def _write_parquet(path: Path, first: Row, rows: Iterable[Row]) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    stand_ins = {name: 0 if name == "page" else "" for name, value in first.items() if value is None}
+    schema, count = pa.Table.from_pylist([first | stand_ins]).schema, 0
+    with new_file(path) as file, pq.ParquetWriter(file.buffer, schema) as writer:  # type: ignore[attr-defined]
+        for batch in batched(rows, 2048):
+            writer.write_table(pa.Table.from_pylist(batch, schema))
+            count += len(batch)
+    return count
+
+
+WRITERS: dict[str, Callable[[Path, Row, Iterable[Row]], int]] = {
+    "jsonl": _write_jsonl,
+    "csv": _write_csv,
+    "parquet": _write_parquet,
+}

@@ -1,0 +1,29 @@
+"""The teacher, the student and the translator. None is loaded before a call needs it."""
+
+from trl_ext.generation.chat import ChatModel
+from trl_ext.generation.endpoints import AnthropicEndpoint, OpenAIEndpoint
+from trl_ext.synthesis.config import SynthConfig
+
+
+def models_of(config: SynthConfig) -> dict[str, ChatModel]:
+    patience = config.workers, config.timeout, config.retries
+    models: dict[str, ChatModel] = {}
+    if url := config.teacher_url:
+        kind = AnthropicEndpoint if config.teacher_api == "anthropic" else OpenAIEndpoint
+        models["teacher"] = kind(config.teacher, url, config.teacher_key_env, *patience, config.request_options)
+    else:
+        models["teacher"] = _local(config.teacher, config, bool(config.images))
+    if config.student and config.student_url:
+        models["student"] = OpenAIEndpoint(config.student, config.student_url, config.student_key_env, *patience)
+    elif config.student:
+        models["student"] = _local(config.student, config, bool(config.images))
+    if config.translator:
+        models["translator"] = _local(config.translator, config, sees=False)
+    return models
+
+
+def _local(name: str, config: SynthConfig, sees: bool) -> ChatModel:
+    from trl_ext.generation.local_model import LocalModel
+    from trl_ext.generation.vision_model import VisionModel
+
+    return VisionModel(name) if sees else LocalModel(name, precision="bfloat16", batch_size=config.workers)

@@ -1,0 +1,94 @@
+"""A whole run, and what one would cost."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trl_ext.data.convert import new_file, write_rows
+from trl_ext.errors import InputError
+from trl_ext.runs.files import write_whole
+from trl_ext.runs.folder import check_writable, locked
+from trl_ext.synthesis.answers import embedder
+from trl_ext.synthesis.calls import Caller, OutOfTokens
+from trl_ext.synthesis.card import data_card
+from trl_ext.synthesis.config import SynthConfig
+from trl_ext.synthesis.export import DROPPED, LAYOUTS, ROWS, export
+from trl_ext.synthesis.job import Job
+from trl_ext.synthesis.journal import Journal
+from trl_ext.synthesis.models import models_of
+from trl_ext.synthesis.progress import Notes, Progress, read_status
+from trl_ext.synthesis.sample import Sample
+from trl_ext.synthesis.sources import Source, source_of
+from trl_ext.synthesis.stages import stages_of
+from trl_ext.synthesis.stages.base import Stage
+
+JOURNAL, CARD = "calls.sqlite", "README.md"
+
+
+def synthesize(config: SynthConfig) -> dict[str, Any]:
+    """Make the data, and return what `synthesis.json` holds. Calls that `output_dir` has saved are not made again."""
+    folder, notes = Path(config.output_dir).expanduser(), Notes()
+    check_writable(folder)
+    with locked(folder):
+        earlier = read_status(folder)
+        if not earlier and (taken := [it for it in (ROWS, DROPPED, CARD, *LAYOUTS) if (folder / it).exists()]):
+            raise InputError(f"{folder} holds {taken[0]}, which this would overwrite. Choose another `output_dir`.")
+        stages, models, source = _prepared_stages(config), models_of(config), source_of(config, notes)
+        if config.matching == "embedding" and any(stage.compares for stage in stages):
+            embedder(config.embedding_model)  # so that it cannot fail after calls were paid for
+        record = {"config": vars(config), "notes": notes, "files": earlier.get("files", {})}
+        progress = Progress(folder, record, config.rows, ["draft", *(stage.name for stage in stages)])
+        try:
+            progress.save("running")
+            with ExitStack() as stack:
+                kept, dropped = (stack.enter_context(new_file(folder / name)) for name in (ROWS, DROPPED))
+                journal = stack.enter_context(closing(Journal(folder / JOURNAL)))
+                callers = {
+                    role: stack.enter_context(closing(Caller(model, journal, progress, config.token_budget)))
+                    for role, model in models.items()
+                }
+                job = Job(config, callers, progress, dropped)
+                write_rows(kept, (sample.known() for sample in _samples(job, source, stages)))
+            files, levels = export(folder, config)
+            for name in record["files"].keys() - files.keys():  # type: ignore[attr-defined]
+                (folder / name).unlink(missing_ok=True)
+        except BaseException as error:
+            progress.save("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
+            raise
+        result = progress.save("stopped" if job.is_out_of_tokens else "completed", files=files, levels=levels)
+        write_whole(folder / CARD, data_card(folder, config, result))
+    return result
+
+
+def estimate(config: SynthConfig) -> dict[str, Any]:
+    """The most calls that each stage makes if every reply can be read. Nothing is called, and nothing is written."""
+    notes, stages = Notes(), _prepared_stages(config)
+    models_of(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = source_of(replace(config, output_dir=scratch), notes)
+    calls = [("draft", config.rows + source.other_calls), *((it.name, config.rows * it.calls(config)) for it in stages)]
+    total = sum(count for _, count in calls)
+    by_stage = [{"name": name, "calls": count} for name, count in calls]
+    return {"stages": by_stage, "calls": total, "output_tokens": total * config.max_tokens, "notes": notes}
+
+
+def _prepared_stages(config: SynthConfig) -> list[Stage]:
+    stages = stages_of(config)
+    for stage in stages:
+        stage.prepare(config)
+    return stages
+
+
+def _samples(job: Job, source: Source, stages: list[Stage]) -> Iterator[Sample]:
+    """Rows flow through all stages at once, so memory does not grow with their number."""
+    try:
+        samples = source.samples(job)
+    except OutOfTokens:
+        job.is_out_of_tokens, samples = True, iter(())
+    for number, stage in enumerate(stages, 1):
+        samples = job.map(number, partial(stage, job=job), samples, stage.at_once)
+    return samples

@@ -1,0 +1,41 @@
+"""Go through a user's files, naming those that cannot be read."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from trl_ext.data.folders import in_natural_order
+from trl_ext.errors import InputError, did_you_mean
+from trl_ext.synthesis.progress import Notes
+
+T = TypeVar("T")
+
+
+class Unreadable(Exception):
+    pass
+
+
+def read_all(names: list[str], readers: Mapping[str, Callable[[Path, Notes], Iterator[T]]], notes: Notes) -> list[T]:
+    """`readers` are by file extension."""
+    found: list[T] = []
+    for path in dict.fromkeys(file for name in names for file in _files(Path(name).expanduser())):
+        try:
+            if path.suffix.lower() not in readers:
+                raise Unreadable(f"only {', '.join(readers)} files are read")
+            found += list(readers[path.suffix.lower()](path, notes))
+        except Exception as error:  # each parser has its own, and damage shows as any of them
+            if isinstance(error.__cause__, ImportError):
+                raise
+            cause = str(error) if isinstance(error, Unreadable | InputError) else f"it is damaged ({error})"
+            notes.add(f"Left out {path}: {cause.rstrip('.')}.")
+    return found
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        hint = did_you_mean(path.name, (near.name for near in path.parent.glob("*")))
+        raise InputError(f"There is no file or folder {path}.{hint}")
+    visible = (it for it in path.rglob("*") if not any(part[0] in ".~" for part in it.relative_to(path).parts))
+    return in_natural_order(list(filter(Path.is_file, visible)))

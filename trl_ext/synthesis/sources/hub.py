@@ -1,0 +1,120 @@
+"""Rows of existing data sets, rewritten for the task."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from huggingface_hub import DatasetCard, HfApi
+
+from trl_ext.data.sources import Source, load_dataset
+from trl_ext.errors import InputError
+from trl_ext.synthesis.config import SynthConfig
+from trl_ext.synthesis.drafting import BLANK, draft, read_examples, shown, some_of
+from trl_ext.synthesis.job import Job
+from trl_ext.synthesis.progress import Notes
+from trl_ext.synthesis.sample import Drop, Sample
+
+CRITERIA = ("relevance", "correctness", "helpfulness", "clarity", "difficulty")
+PROBED_ROWS, PROBED_LENGTH = 3, 500
+REQUEST = "Rewrite that question and its answer in the form that the task needs. Keep their facts."
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    origin: Sample
+    source: Source
+    columns: dict[str, str]
+
+
+class Hub:
+    def __init__(self, config: SynthConfig, notes: Notes) -> None:
+        self._config, self._notes, self._examples = config, notes, read_examples(config)
+        self._names = list(dict.fromkeys([*config.hub_datasets, *_search(config)]))
+        self.other_calls = 2 * len(self._names)
+
+    def samples(self, job: Job) -> Iterator[Sample]:
+        candidates = []
+        for name in self._names:
+            try:
+                candidates.append(self._consider(job, name))
+            except (InputError, Drop) as error:
+                self._notes.add(f"Left out {name}: {str(error).rstrip('.')}.")
+        if not candidates:
+            raise InputError("\n".join(["No data set suits the task.", *self._notes[:10]]))
+        candidates.sort(key=lambda it: -(it.origin.fit or 0))
+
+        def rewrite(original: Sample) -> Sample:
+            if not (original.question and original.answer):
+                raise Drop("the data set's row has no question or no answer")
+            examples = some_of(self._examples, original.question)
+            return draft(job, f"{shown(original)}\n\n{REQUEST}", original, examples)
+
+        return job.map(0, rewrite, islice(chain.from_iterable(map(_originals, candidates)), self._config.rows))
+
+    def _consider(self, job: Job, name: str) -> _Candidate:
+        path, _, part = (name, "", "") if Path(name).expanduser().exists() else name.partition(":")
+        licence = _licence(path)
+        if self._config.licences and not set(licence.lower().split(", ")) <= set(map(str.lower, self._config.licences)):
+            raise Drop(f"its licence is {licence}")
+        source = _open(path, part or None)
+        first = [row for *_, row in islice(source.rows(), PROBED_ROWS) if isinstance(row, Mapping)]
+        if not first or len(names := tuple(map(str, first[0]))) < 2:
+            raise Drop("it has no rows with two columns")
+        rows = "\n".join(json.dumps({it: _text(row.get(it))[:PROBED_LENGTH] for it in names}) for row in first)
+        about = f"The task: {self._config.task}\n\nRows of a data set:\n{rows}\n\n"
+        fields = {"question_column": names, "answer_column": names}
+        columns = job.write(f"{about}Which column holds the question, and which its answer?", fields)
+        ratings = job.write(f"{about}Rate the data set for the task, from 0 to 10.", dict.fromkeys(CRITERIA, int))
+        if len(set(columns.values())) < 2 or not all(0 <= rating <= 10 for rating in ratings.values()):
+            raise Drop("the teacher could not map or rate it")
+        if (fit := min(ratings["relevance"], fmean(ratings.values()))) < self._config.min_fit:
+            raise Drop(f"its fit is {fit:g}, which is under `min_fit`")
+        return _Candidate(replace(BLANK, dataset=name, licence=licence, fit=fit), source, columns)
+
+
+def _search(config: SynthConfig) -> Iterator[str]:
+    for keyword in config.hub_search:
+        try:
+            found = list(HfApi().list_datasets(search=keyword, gated=False, sort="downloads", limit=config.hub_limit))
+        except Exception as error:  # the client's errors have no common base
+            raise OSError(f"Cannot search the Hub: {error}. Name data sets in `hub_datasets` instead.") from error
+        yield from (dataset.id for dataset in found)
+
+
+def _licence(name: str) -> str:
+    found = None
+    with suppress(Exception):  # it may have no card
+        local = Path(name).expanduser()
+        found = DatasetCard.load(local / "README.md" if local.exists() else name).data.license
+    return ", ".join(found) if isinstance(found, list) else found or "unknown"
+
+
+def _open(name: str, part: str | None) -> Source:
+    try:
+        return load_dataset(name, config=part, streaming=True)
+    except InputError as error:
+        if part or "Config name is missing" not in str(error):
+            raise
+    from datasets import get_dataset_config_names
+
+    return _open(name, get_dataset_config_names(name)[0])
+
+
+def _originals(candidate: _Candidate) -> Iterator[Sample]:
+    for _, number, row in candidate.source.rows():
+        question, answer = (
+            _text(row.get(it) if isinstance(row, Mapping) else None) for it in candidate.columns.values()
+        )
+        original = {"row": number, "question": question, "answer": answer}
+        yield replace(candidate.origin, question=question, answer=answer, extra={"original": original})
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return (value or "").strip()
+    return json.dumps(value, ensure_ascii=False, default=lambda it: type(it).__name__)
