@@ -1,6 +1,7 @@
 """What `trl-ext data` prints."""
 
 import os
+from collections.abc import Iterator
 from itertools import groupby
 from typing import IO, Any
 
@@ -45,14 +46,7 @@ def describe_audit(report: dict[str, Any]) -> str:
 def show_rows(rows: list[tuple[CheckedRow, Any]], tokenizer: Any, colour: bool) -> str:
     blocks = [f"Tokens that carry loss are {_mark('marked like this', colour)}."]
     for row, encoded in rows:
-        titles = (
-            ["chosen", "rejected"]
-            if "chosen" in row.values
-            else [f"branch {n + 1}" for n in range(len(encoded.sequences))]
-        )
-        if len(titles) == 1:
-            titles = [f"label {str(row.values['label']).lower()}" if "label" in row.values else ""]
-        for title, sequence in zip(titles, encoded.sequences, strict=True):
+        for title, sequence in zip(titles_of(row, encoded), encoded.sequences, strict=True):
             cut = f"; {encoded.tokens_cut:,} cut from the row" if encoded.tokens_cut else ""
             heading = printable(", ".join(filter(None, (row.where, title))))
             counts = f"{len(sequence):,} tokens, {sequence.num_scored:,} with loss{cut}"
@@ -63,16 +57,31 @@ def show_rows(rows: list[tuple[CheckedRow, Any]], tokenizer: Any, colour: bool) 
     return "\n\n".join(blocks)
 
 
-def _show_tokens(sequence: TokenSequence, tokenizer: Any, colour: bool) -> str:
-    """Decodes growing prefixes, since a piece decoded alone may lose its leading space."""
-    parts, end, done = [], 0, 0
+def titles_of(row: CheckedRow, encoded: Any) -> list[str]:
+    """For each of its sequences."""
+    if "chosen" in row.values:
+        return ["chosen", "rejected"]
+    if len(encoded.sequences) > 1:
+        return [f"branch {number + 1}" for number in range(len(encoded.sequences))]
+    return [f"label {str(row.values['label']).lower()}" if "label" in row.values else ""]
+
+
+def token_runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
+    """Text, and whether it carries loss. Decodes growing prefixes, since a piece alone may lose its leading space."""
+    end = done = 0
     for is_scored, run in groupby(sequence.scored):
         end += len(list(run))
         text = tokenizer.decode(sequence.tokens[:end], clean_up_tokenization_spaces=False)
         text = text if end == len(sequence) else text.rstrip("\ufffd")  # a character that the next run completes
-        piece = printable(text[done:]).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")  # data must not pass for marks
-        parts.append(_mark(piece, colour) if is_scored else piece)
+        yield text[done:], bool(is_scored)
         done = len(text)
+
+
+def _show_tokens(sequence: TokenSequence, tokenizer: Any, colour: bool) -> str:
+    parts = []
+    for text, is_scored in token_runs(sequence, tokenizer):
+        piece = printable(text).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")  # data must not pass for marks
+        parts.append(_mark(piece, colour) if is_scored else piece)
     return "".join(parts)
 
 

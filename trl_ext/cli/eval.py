@@ -1,15 +1,17 @@
 """`trl-ext eval MODEL --dataset_name DATA`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trl_ext.cli.flags import Option, leading, options_of, parse
 from trl_ext.cli.output import Printing, columns, logs_apart, show
 from trl_ext.cli.reading import Reading
 from trl_ext.data.folders import NoSuchSplit
+from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.options import option, required, take
+from trl_ext.trainers.data_arguments import has_splits
 
 
 @dataclass
@@ -23,6 +25,13 @@ def groups() -> dict[str, dict[str, Option]]:
     return {"options": options_of(Options), "measures": options_of(EvalConfig), "data": options_of(Reading)}
 
 
+def open_held_out(reading: Reading, name: str) -> tuple[Source, str]:
+    try:
+        return replace(reading, split=reading.split or ("test" if has_splits(name) else None)).open(name)
+    except NoSuchSplit as error:
+        raise InputError(f"{error} Name the one to measure on with `--split`.") from None
+
+
 def main(argv: list[str]) -> None:
     model, flags = leading(argv, "the model", "trl-ext eval MODEL --dataset_name DATA")
     given = parse(groups(), flags, "trl-ext eval MODEL", "Measure a model on held-out data, with 95% intervals.")
@@ -33,13 +42,8 @@ def main(argv: list[str]) -> None:
     from trl_ext.evaluation.measures import measure_table
     from trl_ext.evaluation.report import write_report
     from trl_ext.evaluation.stored import IN_A_RUN
-    from trl_ext.trainers.data_arguments import has_splits
 
-    reading.split = reading.split or ("test" if has_splits(options.dataset_name) else None)
-    try:
-        source, task = reading.open(options.dataset_name)
-    except NoSuchSplit as error:
-        raise InputError(f"{error} Name the one to measure on with `--split`.") from None
+    source, task = open_held_out(reading, options.dataset_name)
     run = Path(model).expanduser()
     usual = run / IN_A_RUN if (run / "run.json").exists() else Path("outputs", f"{run.name}-evaluation")
     folder = Path(options.output_dir or usual).expanduser()

@@ -21,13 +21,15 @@ class Options:
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     json: bool = option(False, "Print the result as JSON.")
 
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise InputError(f"`--dtype` must be one of {', '.join(DTYPES)}, not {self.dtype!r}.")
+
 
 def main(argv: list[str]) -> None:
     run, flags = leading(argv, "the run's folder", "trl-ext export RUN --output DIR")
     given = parse({"options": options_of(Options)}, flags, "trl-ext export RUN", SUMMARY)
     options = Options(**given)
-    if options.dtype not in DTYPES:
-        raise InputError(f"`--dtype` must be one of {', '.join(DTYPES)}, not {options.dtype!r}.")
     if "private" in given and not options.push_to_hub:
         raise InputError("`--private` needs `--push_to_hub`.")
     from trl_ext.runs.export import export, push

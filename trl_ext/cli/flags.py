@@ -43,17 +43,19 @@ class Option:
         value = self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
         return value.value if isinstance(value, Enum) else value
 
-    def for_tyro(self) -> tuple[str, Any, Any]:
+    @property
+    def kind(self) -> Any:
         """One plain type in place of the unions that configs accept in Python."""
         lists = [member for member in self.members if typing.get_origin(member) is list]
         if lists and (self.field.name != "debug"):
-            kind = list[str] if self.takes_json else lists[0]
-        else:
-            kind = next((kind for kind in (bool, int, float) if self.allows(kind) and not self.allows(str)), str)
-        default = self.default
+            return list[str] if self.takes_json else lists[0]
+        return next((kind for kind in (bool, int, float) if self.allows(kind) and not self.allows(str)), str)
+
+    def for_tyro(self) -> tuple[str, Any, Any]:
+        kind, default = self.kind, self.default
         if kind is float and default is not None:
             default = float(default)
-        elif lists and kind is not str and isinstance(default, str):
+        elif typing.get_origin(kind) is list and isinstance(default, str):
             default = [default]
         text = "Required." if default is MISSING else ""
         hint = tyro.conf.arg(

@@ -20,10 +20,12 @@ TOOLS = {
     "report": "Write a run's page, or a bug report",
     "chat": "Talk to a model or an adapter",
     "export": "Merge a run's adapter or shards into one plain model",
+    "serve": "Run a job queue with an API and a web page",
     "plan": "Write the settings that fit a model into the memory at hand",
     "onboard": "Try whether models train, and mend what can be",
     "doctor": "Check this installation",
 }
+ELSEWHERE = {"serve": "trl_ext.server.command"}  # it runs the other commands, so it stands above them
 COMMANDS = {
     "sft": "Supervised fine-tuning on text, completions or conversations",
     "dpo": "Direct preference optimisation on chosen and rejected answers",
@@ -43,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
             print(__version__)
         elif command in TOOLS:
             with stopping_on_sigterm():
-                import_module(f"trl_ext.cli.{command}").main(flags)
+                import_module(ELSEWHERE.get(command, f"trl_ext.cli.{command}")).main(flags)
         elif (method := ALIASES.get(command, command.replace("-", "_"))) in METHODS:
             from trl_ext.cli.training import train
 

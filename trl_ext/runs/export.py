@@ -59,10 +59,11 @@ def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: b
     return Export(source, output, error)
 
 
-def push(folder: Path, repository: str, private: bool) -> str:
+def push(folder: Path, repository: str, private: bool, token: str | None = None, **upload_options: Any) -> str:
     try:
-        url = HfApi().create_repo(repository, private=private, exist_ok=True)
-        HfApi().upload_folder(repo_id=url.repo_id, folder_path=folder)
+        hub = HfApi(token=token)
+        url = hub.create_repo(repository, private=private, exist_ok=True, repo_type=upload_options.get("repo_type"))
+        hub.upload_folder(repo_id=url.repo_id, folder_path=folder, **upload_options)
     except Exception as error:  # the client's errors have no common base
         raise OSError(f"The export is in {folder}, but pushing it failed: {error}. Try `hf auth login`.") from error
     return str(url)

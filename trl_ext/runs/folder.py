@@ -14,6 +14,8 @@ from trl_ext.errors import InputError, logger
 from trl_ext.runs import checkpoints
 from trl_ext.runs.record import RECORDS
 
+IN_USE = "Another run is writing to {}. Stop it, or choose another `output_dir`."
+
 
 def check_writable(folder: Path, option: str = "output_dir") -> None:
     try:
@@ -29,14 +31,14 @@ def has_weights(folder: Path) -> bool:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, refusal: str = IN_USE) -> Iterator[None]:
     """The system frees the lock when its process ends, however that happens."""
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         with suppress(NotImplementedError):  # some network file systems have no locks
             lock.acquire()
     except Timeout:
-        raise InputError(f"Another run is writing to {folder}. Stop it, or choose another `output_dir`.") from None
+        raise InputError(refusal.format(folder)) from None
     try:
         yield
     finally:

@@ -1,0 +1,48 @@
+"""`trl-ext serve`."""
+
+import os
+import secrets
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from trl_ext.cli.flags import options_of, parse
+from trl_ext.errors import InputError, import_extra
+from trl_ext.runs.folder import check_writable, locked
+from trl_ext.server.config import ServerConfig
+
+SUMMARY = "Serve a job queue, an API and a web page. TRL_EXT_TOKEN sets the token; otherwise each start makes one."
+LEAST_TOKEN = 16
+
+
+def main(argv: list[str]) -> None:
+    config = ServerConfig(**parse({"options": options_of(ServerConfig)}, argv, "trl-ext serve", SUMMARY))
+    uvicorn, *_ = (import_extra(name, "server") for name in ("uvicorn", "fastapi", "python_multipart"))
+    from trl_ext.server.app import create_app
+
+    token = os.environ.pop("TRL_EXT_TOKEN", None) or secrets.token_urlsafe(24)  # jobs are not to inherit it
+    if len(token) < LEAST_TOKEN or not (token.isascii() and token.replace("-", "").replace("_", "").isalnum()):
+        raise InputError(f"TRL_EXT_TOKEN needs at least {LEAST_TOKEN} characters, of letters, digits, - and _.")
+    if not all(name is None or os.environ.get(str(name)) for name in (config.endpoints or {}).values()):
+        raise InputError("Each of the `endpoints` needs null, or the name of an environment variable that is set.")
+    check_writable(root := Path(config.workspace).expanduser().resolve(), "workspace")
+    with (
+        locked(root, "Another server is using {}. Stop it, or choose another `workspace`."),
+        _listen(config) as listener,
+    ):
+        app = create_app(config, root, token)
+        name = [*config.allowed_hosts, f"[{config.host}]" if ":" in config.host else config.host][0]
+        print(f"http://{name}:{listener.getsockname()[1]}/#token={token}", flush=True)
+        settings = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1)
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(settings).run([listener])
+
+
+def _listen(config: ServerConfig) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        listener = socket.create_server((config.host, config.port), family=family, backlog=1024)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {config.host}:{config.port}: {error.strerror}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener

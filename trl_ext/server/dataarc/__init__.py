@@ -1,0 +1,1 @@
+"""The routes of the DataArc SynData Toolkit's server, so that a client written for it runs."""

@@ -1,0 +1,51 @@
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import HTTPException, UploadFile
+
+from trl_ext.server.service import Service
+from trl_ext.server.store import Job, Upload
+
+STATUSES = {"held": "pending", "queued": "running", "cancelling": "running"}
+LAST_EVENTS = {"completed": "complete", "failed": "error"}
+
+
+def their_job(service: Service, job_id: str, kind: str) -> tuple[Job, dict[str, Any]]:
+    job = service.job(job_id)
+    if job.dataarc is None or job.kind != kind:
+        raise HTTPException(404, "Job not found")
+    return job, job.dataarc
+
+
+def common_fields(job: Job) -> dict[str, Any]:
+    error = {"code": "job_failed", "message": job.error} if job.error else None
+    times = {"created_at": job.created, "updated_at": job.updated}
+    return {"job_id": job.id, "status": STATUSES.get(job.status, job.status), "error": error} | times
+
+
+async def cancelled(service: Service, job: Job) -> Job:
+    """DataArc answers once the job has stopped."""
+    job = service.cancel(job)
+    while job.status == "cancelling":
+        await asyncio.sleep(0.1)
+        job = service.job(job.id)
+    return job
+
+
+@asynccontextmanager
+async def uploading(service: Service) -> AsyncIterator[Callable[[UploadFile], Awaitable[str]]]:
+    """The files of a request that is refused are not kept."""
+    kept: list[Upload] = []
+
+    async def keep(file: UploadFile) -> str:
+        kept.append(upload := await service.upload(file))
+        return upload.path
+
+    try:
+        yield keep
+    except Exception:
+        for upload in kept:
+            await service.delete(upload)
+        raise

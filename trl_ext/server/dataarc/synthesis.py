@@ -1,0 +1,131 @@
+"""Its two phases are two runs in one folder. The second finds the first one's calls saved."""
+
+import json
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from itertools import chain
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Form, HTTPException, UploadFile
+from fastapi.concurrency import run_in_threadpool
+
+from trl_ext.runs.files import read_lines
+from trl_ext.server.dataarc.configs import Theirs, synthesis_configs
+from trl_ext.server.dataarc.shared import LAST_EVENTS, cancelled, common_fields, their_job, uploading
+from trl_ext.server.events import frame
+from trl_ext.server.refusals import Refusal
+from trl_ext.server.routes.jobs import follow
+from trl_ext.server.routes.results import Download
+from trl_ext.server.runner import read_exit
+from trl_ext.server.schemas import EventStream
+from trl_ext.server.service import Service, TheService
+from trl_ext.server.store import UNFINISHED, Job, new_id
+from trl_ext.server.watching import read_progress
+
+LEVELS = ("solved", "learnable", "unsolved")
+
+router = APIRouter(prefix="/sdg", tags=["DataArc"])
+
+
+@router.post("")
+async def create_synthesis(
+    config: Annotated[str, Form()],
+    service: TheService,
+    documents: list[UploadFile] | None = None,
+    images: list[UploadFile] | None = None,
+    demo_examples: UploadFile | None = None,
+) -> dict[str, Any]:
+    theirs = Theirs(config)
+    job = Job(new_id(), "synth", None, theirs.text("task.name", "unnamed")[:200], status="held")
+    given = {"documents": documents or [], "images": images or [], "examples": [demo_examples] if demo_examples else []}
+    async with uploading(service) as keep:
+        files = {name: [await keep(file) for file in some] for name, some in given.items()}
+        task_type, first, whole = synthesis_configs(theirs, files, list(service.config.endpoints or ()))
+        dataarc = {"task_type": task_type, "phase": "generation", "refinement": await service.admitted(job, whole)}
+        service.store.save(job, dataarc=dataarc, **await service.admitted(job, first))
+    return {"job_id": job.id, "ignored": theirs.ignored()}
+
+
+@router.post("/{job_id}/generate", response_class=EventStream)
+async def generate(job_id: str, service: TheService) -> EventStream:
+    job, _ = _in_state(service, job_id, "pending")
+    return EventStream(_frames(service, service.store.save(job, status="queued")))
+
+
+@router.post("/{job_id}/refine", response_class=EventStream)
+async def refine(job_id: str, service: TheService) -> EventStream:
+    job, dataarc = _in_state(service, job_id, "generation_complete")
+    dataarc |= {"phase": "refinement", "raw_rows": _view(service, job)["output"]["counts"]["raw"]}
+    await run_in_threadpool(
+        shutil.copy, service.root / job.output / "rows.jsonl", service.root / job.output / "raw.jsonl"
+    )
+    _in_state(service, job_id, "generation_complete")  # a second request may have come meanwhile
+    return EventStream(_frames(service, service.store.save(job, status="queued", **dataarc["refinement"])))
+
+
+@router.post("/{job_id}/cancel")
+async def cancel_synthesis(job_id: str, service: TheService) -> dict[str, Any]:
+    job, _ = their_job(service, job_id, "synth")
+    return _view(service, await cancelled(service, job) if job.status in UNFINISHED else job)
+
+
+@router.get("/{job_id}/download/{file_type}", response_class=Download)
+async def download_rows(job_id: str, file_type: str, service: TheService) -> Download:
+    job, dataarc = their_job(service, job_id, "synth")
+    if file_type not in ("raw", *LEVELS):
+        raise Refusal(400, "invalid_file_type", f"The types are raw, {', '.join(LEVELS)}.")
+    name = "raw.jsonl" if file_type == "raw" and dataarc["phase"] == "refinement" else "rows.jsonl"
+
+    def lines() -> Iterator[str]:
+        for row in read_lines(service.root / job.output / name):
+            if file_type in ("raw", row.get("difficulty")):
+                theirs = {"input": row["question"], "output": row["answer"], "image": row.get("image")}
+                theirs["score"] = row.get("solve_rate")
+                yield json.dumps({key: value for key, value in theirs.items() if value is not None}) + "\n"
+
+    if (first := await run_in_threadpool(next, rest := lines(), None)) is None:
+        raise HTTPException(404, f"There are no {file_type} rows")
+    return Download(chain([first], rest), f"{job.id}_{file_type}.jsonl")
+
+
+def _in_state(service: Service, job_id: str, wanted: str) -> tuple[Job, dict[str, Any]]:
+    job, dataarc = their_job(service, job_id, "synth")
+    if (status := _view(service, job)["status"]) != wanted:
+        raise Refusal(400, "invalid_state", f"The job must be {wanted}, and is {status}.")
+    return job, dataarc
+
+
+async def _frames(service: Service, job: Job) -> AsyncIterator[str]:
+    async for now, _ in follow(service, job, 0):
+        view = _view(service, job := now or job)
+        yield frame("progress" if job.status in UNFINISHED else LAST_EVENTS.get(view["status"], view["status"]), view)
+
+
+def _view(service: Service, job: Job) -> dict[str, Any]:
+    view, dataarc, folder = common_fields(job), job.dataarc or {}, service.scheduler.folder(job)
+    phase, progress = dataarc["phase"], read_progress(folder) or {}
+    result = read_exit(folder).get("result", {}) if job.status == "completed" else {}
+    counts = {"raw": dataarc.get("raw_rows", result.get("kept"))}
+    counts |= {it: result["levels"].get(it, 0) if result and phase == "refinement" else None for it in LEVELS}
+    links = {it: f"/api/sdg/{job.id}/download/{it}" if count else None for it, count in counts.items()}
+    step = {
+        "id": phase,
+        "name": phase.capitalize(),
+        "status": "running" if job.status in UNFINISHED else "completed",
+        "progress": {"completed": progress.get("done", 0), "total": progress.get("total", 0), "unit": "samples"},
+        "usage": {
+            "tokens": progress.get("tokens", 0),
+            "time": progress.get("seconds", 0),
+            "estimated_remaining_tokens": None,
+            "estimated_remaining_time": progress.get("seconds_left"),
+        },
+    } | dict.fromkeys(("message", "batch", "current_item", "result"))
+    place = {"id": phase, "name": step["name"], "current_step_index": 1, "total_steps": 1}
+    return view | {
+        "task_type": dataarc["task_type"],
+        "task_name": job.name,
+        "status": "generation_complete" if (job.status, phase) == ("completed", "generation") else view["status"],
+        "phase": place | {"status": "failed" if job.status == "cancelled" else view["status"]},
+        "step": step,
+        "output": {"raw_dataset": links.pop("raw"), **links, "counts": counts},
+    }

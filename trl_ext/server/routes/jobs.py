@@ -1,0 +1,128 @@
+import asyncio
+import shlex
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query
+
+from trl_ext.methods import METHODS
+from trl_ext.server.events import EVENTS, frame, lines_after
+from trl_ext.server.refusals import Refusal
+from trl_ext.server.runner import read_exit
+from trl_ext.server.schemas import EventStream, JobDetail, JobList, JobSummary, NewJob
+from trl_ext.server.service import Service, TheJob, TheService
+from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Kind, Status, new_id
+from trl_ext.server.watching import read_progress
+
+LOOK_EVERY, KEEP_ALIVE = 0.25, 15
+
+router = APIRouter(tags=["jobs"])
+
+
+@router.get("/server")
+async def describe_server(service: TheService) -> dict[str, Any]:
+    """The training methods, and the endpoints that jobs may name."""
+    return {
+        "methods": {name: it.data for name, it in METHODS.items()},
+        "endpoints": list(service.config.endpoints or ()),
+    }
+
+
+@router.get("/forms/{kind}")
+async def list_options(kind: Kind, service: TheService, method: str = "dpo") -> list[dict[str, Any]]:
+    """The options of a kind of job, with those that matter most first."""
+    if (kind, method) not in service.forms:
+        service.forms[kind, method] = await service.checker.call("form", kind=kind, method=method)
+    return service.forms[kind, method]
+
+
+@router.post("/jobs", status_code=201)
+async def create_job(request: NewJob, service: TheService) -> JobDetail:
+    """Check the config and the data, and queue it. A job that names another's output waits for it."""
+    job = Job(new_id(), request.kind, request.method, request.name)
+    return _detail(service.store.save(job, **await service.admitted(job, request.config)), service)
+
+
+@router.get("/jobs")
+async def list_jobs(
+    service: TheService,
+    status: Status | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+    offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+) -> JobList:
+    """The newest first."""
+    jobs, total = service.store.newest(status, limit, offset)
+    progress = {job.id: read_progress(service.scheduler.folder(job)) for job in jobs if job.status in ACTIVE}
+    summaries = [JobSummary(**vars(job), output=job.output, progress=progress.get(job.id)) for job in jobs]
+    return JobList(jobs=summaries, total=total)
+
+
+@router.get("/jobs/{job_id}")
+async def read_job(job: TheJob, service: TheService) -> JobDetail:
+    return _detail(job, service)
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel_job(job: TheJob, service: TheService) -> JobDetail:
+    """A running job saves first. It is `cancelling` until all its processes have ended."""
+    return _detail(service.cancel(job), service)
+
+
+@router.post("/jobs/{job_id}/resume")
+async def resume_job(job: TheJob, service: TheService) -> JobDetail:
+    """Go on from what it has saved."""
+    if job.status not in ("held", "failed", "cancelled"):
+        raise Refusal(400, "invalid_state", f"The job is {job.status}, so there is nothing to resume.")
+    return _detail(service.store.save(job, status="queued", error=None), service)
+
+
+@router.delete("/jobs/{job_id}", status_code=204)
+async def delete_job(job: TheJob, service: TheService) -> None:
+    """With all its files."""
+    await service.delete(job)
+
+
+@router.get("/jobs/{job_id}/events", response_class=EventStream)
+async def stream_events(
+    job: TheJob, service: TheService, last_event_id: Annotated[int, Header(ge=0, le=2**60)] = 0
+) -> EventStream:
+    """`log`, `metrics` and `progress` from the start or from `Last-Event-ID`, and `status`. It ends with the job."""
+
+    async def frames() -> AsyncIterator[str]:
+        status = None
+        async for now, events in follow(service, job, last_event_id):
+            text = "".join(frame(it["event"], it["data"], place) for place, it in events)
+            if now and now.status != status:
+                text += frame("status", {"status": (status := now.status), "error": now.error})
+            yield text or ": alive\n\n"
+
+    return EventStream(frames())
+
+
+async def follow(service: Service, job: Job, place: int) -> AsyncIterator[tuple[Job | None, list[tuple[int, Any]]]]:
+    """Batches of events, and the job whenever its status changes. Now and then there is neither, as a sign of life."""
+    path, status, spoke = service.scheduler.folder(job) / EVENTS, None, time.monotonic()
+    while now := service.store.job(job.id):
+        while events := lines_after(path, place):  # after the status was read, so that a finished job's are all here
+            place, spoke = events[-1][0], time.monotonic()
+            yield None, events
+            await asyncio.sleep(0)
+        if now.status != status or time.monotonic() - spoke > KEEP_ALIVE:
+            status, spoke = now.status, time.monotonic()
+            yield now, []
+        if status not in UNFINISHED:
+            return
+        await asyncio.sleep(LOOK_EVERY)
+
+
+def _detail(job: Job, service: Service) -> JobDetail:
+    folder = service.scheduler.folder(job)
+    return JobDetail(
+        **vars(job),
+        output=job.output,
+        needs=job.needs,
+        command=shlex.join(["trl-ext", *job.arguments]),
+        progress=read_progress(folder),
+        result=read_exit(folder).get("result"),
+    )

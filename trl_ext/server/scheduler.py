@@ -1,0 +1,123 @@
+"""Start, stop and settle jobs. What is running is read from the system, so a new server finds it too."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trl_ext.errors import logger
+from trl_ext.server import runner
+from trl_ext.server.config import ServerConfig
+from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Store
+
+MARK = "TRL_EXT_JOB"  # in the environment of all of a job's processes, wherever their parent has gone
+ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+TICK = 0.1
+
+
+class Scheduler:
+    def __init__(self, config: ServerConfig, root: Path, store: Store) -> None:
+        self._config, self._root, self._store = config, root, store
+        self._runners: dict[str, psutil.Process] = {}
+        self._deadlines: dict[str, float] = {}
+        for job in store.with_status(*ACTIVE):
+            for process in self._processes(job):
+                with suppress(psutil.Error):
+                    if runner.__name__ in process.cmdline():
+                        self._runners[job.id] = process
+
+    def folder(self, job: Job) -> Path:
+        return self._root / "jobs" / job.id
+
+    async def run(self) -> None:
+        while True:
+            try:
+                self._tend(is_closing=False)
+                self._start_next()
+            except Exception:  # such as a full disk, which may pass
+                logger.exception("The queue is held up.")
+                await asyncio.sleep(5)
+            await asyncio.sleep(TICK)
+
+    async def close(self) -> None:
+        """Running jobs save, and go back into the queue."""
+        if self._runners:
+            logger.info("Waiting for the running jobs to save. They go on when the server starts again.")
+        while self._store.with_status(*ACTIVE):
+            self._tend(is_closing=True)
+            await asyncio.sleep(TICK)
+
+    def _tend(self, is_closing: bool) -> None:
+        for job in self._store.with_status(*ACTIVE):
+            if not _is_alive(process := self._runners.get(job.id)):
+                self._settle(job)
+            elif process and (is_closing or job.status == "cancelling"):
+                if job.id not in self._deadlines:
+                    self._deadlines[job.id] = time.monotonic() + self._config.stop_seconds
+                    with suppress(psutil.Error):
+                        process.terminate()
+                elif time.monotonic() > self._deadlines[job.id]:
+                    self._kill(job)
+
+    def _settle(self, job: Job) -> None:
+        self._kill(job)
+        was_watched, was_told = self._runners.pop(job.id, None), self._deadlines.pop(job.id, None)
+        outcome = runner.read_exit(self.folder(job))
+        if outcome.get("status") == 0:
+            self._store.save(job, status="completed")
+        elif job.status == "cancelling":
+            self._store.save(job, status="cancelled")
+        elif was_told or outcome.get("was_stopped") or not (outcome or was_watched):  # the machine may have restarted
+            self._store.save(job, status="queued")
+        else:
+            self._store.save(job, status="failed", error=outcome.get("error", "Its process was killed."))
+
+    def _start_next(self) -> None:
+        for job in self._store.with_status("queued") if len(self._runners) < self._config.parallel_jobs else ():
+            statuses = {name: (other := self._store.job(name)) and other.status for name in job.needs}
+            if lost := [name for name, status in statuses.items() if status not in (*UNFINISHED, "completed")]:
+                self._store.save(job, status="failed", error=f"It needs the job {lost[0]}, which did not complete.")
+            elif all(status == "completed" for status in statuses.values()):
+                return self._start(job)
+
+    def _start(self, job: Job) -> None:
+        folder, count = self.folder(job), self._config.processes if job.kind == "train" else 1
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"] * (count > 1)
+        command = [sys.executable, *launcher, "-m", "trl_ext", *job.arguments, "--json"]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / runner.EXIT).unlink(missing_ok=True)
+            self._store.save(job, status="running", error=None)
+            self._runners[job.id] = psutil.Popen(
+                [sys.executable, "-m", runner.__name__, str(folder), *command],
+                cwd=self._root,
+                env=os.environ | ENVIRONMENT | {MARK: str(folder)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._store.save(job, status="failed", error=f"It could not start: {error}")
+
+    def _processes(self, job: Job) -> list[psutil.Process]:
+        everyone = psutil.process_iter(["environ"])
+        return [it for it in everyone if (it.info["environ"] or {}).get(MARK) == str(self.folder(job))]
+
+    def _kill(self, job: Job) -> None:
+        for process in self._processes(job):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _is_alive(process: psutil.Process | None) -> bool:
+    if isinstance(process, psutil.Popen):
+        return process.poll() is None
+    try:
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

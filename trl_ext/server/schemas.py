@@ -1,0 +1,90 @@
+"""The shapes of requests and answers."""
+
+import json
+from typing import Any, Literal
+
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from trl_ext.server.store import Kind, Status
+
+REPOSITORY = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9][A-Za-z0-9_.-]{0,95}$"
+
+
+class AsciiResponse(JSONResponse):
+    """Users' text may hold half of a surrogate pair, which only an escape can carry."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
+class EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+
+class Problem(BaseModel):
+    """`detail` is `{"error": {"code": ..., "message": ...}}`, or plain text for what is not found."""
+
+    detail: dict[str, Any] | str
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class NewJob(_Request):
+    kind: Kind
+    method: str | None = Field(None, description="For `train`.", max_length=50)
+    name: str = Field("", max_length=200)
+    config: dict[str, Any] = Field(description="The command's options. `GET /api/forms/{kind}` lists them.")
+
+
+class JobSummary(BaseModel):
+    id: str
+    kind: Kind
+    method: str | None
+    name: str
+    status: Status
+    error: str | None
+    created: str
+    updated: str
+    output: str = Field(description="What to name in another job's config.")
+    progress: dict[str, Any] | None = None
+
+
+class JobDetail(JobSummary):
+    config: dict[str, Any]
+    needs: list[str] = Field(description="The jobs that it waits for.")
+    command: str = Field(description="Does the same, in the workspace.")
+    result: dict[str, Any] | None
+
+
+class JobList(BaseModel):
+    jobs: list[JobSummary]
+    total: int
+
+
+class DataCheck(_Request):
+    data: str = Field(max_length=500)
+    model: str | None = Field(None, description="Whose tokenizer shows the tokens that carry loss.", max_length=500)
+    task: Literal["sft", "preference", "unpaired", "prompt", "text"] | None = None
+    columns: str | None = Field(None, max_length=2000)
+    as_chat: bool = False
+
+
+class Push(_Request):
+    repo_id: str = Field(pattern=REPOSITORY)
+    private: bool = True
+    hf_token: str | None = Field(None, description="It is not kept. Without it, the operator's login is used.")
+    commit_message: str | None = None
+
+
+class Turn(_Request):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Chat(_Request):
+    messages: list[Turn] = Field(min_length=1)
+    temperature: float = Field(0.7, ge=0, le=10)
+    max_new_tokens: int = Field(512, ge=1, le=8192)

@@ -1,0 +1,100 @@
+"""What can be done with jobs and uploads, whichever routes ask for it."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import Depends, HTTPException, Request, UploadFile
+from fastapi.concurrency import run_in_threadpool
+
+from trl_ext.server.config import ServerConfig
+from trl_ext.server.helper import Helper
+from trl_ext.server.refusals import Refusal
+from trl_ext.server.scheduler import Scheduler
+from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Store, Upload, new_id
+
+EXTENSIONS = (
+    *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".jsonl.gz", ".json.gz", ".csv.gz"),
+    *(".txt", ".md", ".markdown", ".rst", ".pdf", ".docx", ".html", ".htm", ".jinja"),
+    *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+)
+
+
+class Service:
+    def __init__(self, config: ServerConfig, root: Path) -> None:
+        self.config, self.root, self.store = config, root, Store(root / "jobs.sqlite")
+        self.scheduler = Scheduler(config, root, self.store)
+        self.checker, self.talker = Helper(root, idle=1800, patience=900), Helper(root, idle=120, patience=900)
+        self.forms: dict[tuple[str, str], Any] = {}
+        for name in ("uploads", "inputs", "jobs"):
+            (root / name).mkdir(exist_ok=True)
+
+    def job(self, job_id: str) -> Job:
+        if (job := self.store.job(job_id)) is None:
+            raise HTTPException(404, "Job not found")
+        return job
+
+    async def admitted(self, job: Job, config: dict[str, Any]) -> dict[str, Any]:
+        """What the job's fields would be with this config."""
+        request = {"kind": job.kind, "method": job.method, "config": config, "output": job.output}
+        fields = await self.checker.call("admit", **request, endpoints=self.config.endpoints or {})
+        for path in fields["inputs"]:
+            if path.startswith("jobs/"):
+                other = self.store.job(path.split("/")[1])
+                if not other or (other.status == "completed" and not (self.root / path).exists()):
+                    raise Refusal(400, "invalid_config", f"There is no {path}.")
+        return fields
+
+    def cancel(self, job: Job) -> Job:
+        if job.status not in UNFINISHED:
+            raise Refusal(400, "cannot_cancel", f"The job is {job.status} already.")
+        return self.store.save(job, status="cancelling" if job.status in ACTIVE else "cancelled")
+
+    async def delete(self, item: Job | Upload) -> None:
+        path = f"jobs/{item.id}" if isinstance(item, Job) else item.path
+        if isinstance(item, Job) and item.status in ACTIVE:
+            raise Refusal(409, "in_use", "The job is running. Cancel it first.")
+        for job in self.store.with_status(*UNFINISHED):
+            if any(f"{it}/".startswith(f"{path}/") for it in job.inputs):
+                raise Refusal(409, "in_use", f"The job {job.id} still needs it.")
+        self.store.delete(item)
+        if isinstance(item, Job):
+            await run_in_threadpool(shutil.rmtree, self.root / path, ignore_errors=True)
+        else:
+            (self.root / path).unlink(missing_ok=True)
+
+    async def upload(self, file: UploadFile) -> Upload:
+        """The user's name for it is only ever shown."""
+        name, upload_id = (file.filename or "")[-200:], new_id()
+        if not (extension := next((it for it in EXTENSIONS if name.lower().endswith(it)), None)):
+            raise Refusal(400, "invalid_file", f"A file's name must end in one of {', '.join(EXTENSIONS)}.")
+        path = self.root / "uploads" / f"{upload_id}{extension}"
+        try:
+            with path.open("wb") as copy:
+                await run_in_threadpool(shutil.copyfileobj, file.file, copy)
+        except OSError as error:
+            path.unlink(missing_ok=True)
+            raise Refusal(507, "cannot_write", f"The upload could not be saved: {error.strerror}.") from None
+        self.store.add_upload(upload := Upload(upload_id, name, f"uploads/{path.name}", path.stat().st_size))
+        return upload
+
+    async def push(self, job: Job, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
+        """The token goes to the helper through a pipe, and is kept nowhere."""
+        if job.status != "completed" or job.kind not in ("train", "export", "synth"):
+            raise Refusal(400, "job_not_completed", "Only a completed training, export or synthesis can be pushed.")
+        helper, target = Helper(self.root, 0, None), {"repo_id": repo_id, "private": private, "message": message}
+        return await helper.call("push", kind=job.kind, output=job.output, token=token, **target)
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+TheService = Annotated[Service, Depends(_service)]
+
+
+async def _job(job_id: str, service: TheService) -> Job:
+    return service.job(job_id)
+
+
+TheJob = Annotated[Job, Depends(_job)]

@@ -1,0 +1,48 @@
+"""Use what a job has made."""
+
+import tempfile
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from trl_ext.errors import InputError
+from trl_ext.evaluation.conversation import ChatSettings, stream_reply
+from trl_ext.evaluation.report import write_report
+from trl_ext.generation.local_model import LocalModel
+from trl_ext.runs import export
+from trl_ext.server.refusals import Refusal
+from trl_ext.synthesis.export import LAYOUTS
+from trl_ext.synthesis.run import CARD
+
+
+@lru_cache(1)
+def _loaded(model: str) -> LocalModel:
+    return LocalModel(model)
+
+
+def chat(model: str, messages: list[dict[str, Any]], write: Callable[[str], None], **settings: Any) -> dict[str, Any]:
+    answer = stream_reply(_loaded(model), messages, ChatSettings(**settings), write)
+    return {"text": answer.text, "stop_reason": answer.stop_reason}
+
+
+def report(output: str) -> str:
+    return str(write_report(Path(output))[0])
+
+
+def push(kind: str, output: str, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
+    """A model goes as a checked export, and synthesised data with its card."""
+    options: dict[str, Any] = {"commit_message": message}
+    if kind == "synth":
+        options |= {"repo_type": "dataset", "allow_patterns": [CARD, *(f"{it}/*" for it in (*LAYOUTS, "images"))]}
+    with tempfile.TemporaryDirectory(dir=Path(output).parent, prefix=".push-") as scratch:
+        folder = Path(scratch, repo_id.rpartition("/")[2]) if kind == "train" else Path(output)
+        try:
+            if kind == "train":
+                export.export(Path(output), folder)
+        except InputError as error:
+            raise Refusal(500, "merge_failed", str(error)) from None
+        try:
+            return export.push(folder, repo_id, private, token, **options)
+        except OSError as error:
+            raise Refusal(500, "upload_failed", f"Pushing failed: {error.__cause__}") from None
