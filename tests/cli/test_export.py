@@ -81,7 +81,7 @@ def test_a_push_uploads_the_checked_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(HfApi, "upload_folder", lambda _, **it: calls.append(it))
     save_tiny(tmp_path / "run")
     out = export(tmp_path, "--push_to_hub", "me/tiny")
-    assert calls == [{"private": True, "exist_ok": True}, {"repo_id": "me/tiny", "folder_path": out}]
+    assert calls == [{"private": True, "exist_ok": True, "repo_type": None}, {"repo_id": "me/tiny", "folder_path": out}]
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def _check_training_data(task: str | None, values: Values) -> None:
     with _about_data():
         if _are_here(*data.dataset_name):
             train = data.load_train()
-            for source in train.sources if isinstance(train, Mixture) else [train]:
+            for source in train.sources.values() if isinstance(train, Mixture) else [train]:
                 _check_rows(source, task, values)
         if data.eval_dataset_name and _are_here(data.eval_dataset_name):
             _check_rows(data.load_named_eval(), task, values)

@@ -1,0 +1,163 @@
+import csv
+import json
+import random
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import yaml
+
+from tests.commands import fails, read_jsonl, run
+from tests.endpoint import KEY, Raw
+from tests.synthesis.documents import write_pdf
+from tests.synthesis.teaching import classroom, drafting, dropped, make, settings, teacher
+from tests.training import build
+from trl_ext import InputError
+from trl_ext.data import load_dataset
+from trl_ext.generation import endpoints
+from trl_ext.rewards import gsm8k
+from trl_ext.synthesis import SynthConfig, synthesize
+
+
+def config_file(endpoint, folder, **options):
+    (path := folder / "synth.yaml").write_text(yaml.safe_dump(settings(endpoint, folder, **options)), encoding="utf-8")
+    return path
+
+
+def test_the_command_makes_the_calls_it_foretold_and_keeps_no_key(endpoint, tmp_path, capsys):
+    path = config_file(endpoint, tmp_path, teacher_key_env="SOME_KEY", stages=["deduplicate", {"vote": {"votes": 2}}])
+    foretold = run(capsys, "synth", path, "--dry_run")
+    assert not endpoint.requests and not (tmp_path / "out").exists()
+    result = run(capsys, "synth", path)
+    assert foretold["calls"] == result["calls"] == len(endpoint.requests) == 1 + 6 * 3
+    assert (result["kept"], result["input_tokens"], result["output_tokens"]) == (6, 7 * 19, 3 * 19)
+    assert all(it.body["response_format"]["type"] == "json_schema" for it in endpoint.requests)
+    assert not any(KEY.encode() in file.read_bytes() for file in (tmp_path / "out").rglob("*.*"))
+    card = (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+    assert "model-written, by big" in card and "| vote | 6 |" in card
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv"])
+def test_every_file_trains_as_it_is(endpoint, tmp_path, kind):
+    endpoint.reply = classroom
+    pairs = [(f"What is {first} plus 1?", f"#### {first + 1}") for first in range(20, 28)]
+    options = {"student": "small", "student_url": endpoint.url, "documents": [write_pdf(tmp_path / "a.pdf")]}
+    record, _ = make(
+        endpoint, tmp_path, stages=[drafting(*pairs), "difficulty"], rows=8, format=kind, test_share=0.4, **options
+    )
+    for method, layout in (("SFT", "sft"), ("DPO", "preference"), ("GRPO", "prompts")):
+        online = {"reward_funcs": gsm8k, "num_generations": 2} if method == "GRPO" else {}
+        trainer = build(method, tmp_path / method, load_dataset(tmp_path / "out" / layout), max_steps=1, **online)
+        assert trainer.train().global_step == 1
+        assert len(trainer.train_dataset) == record["files"][f"{layout}/train.{kind}"] < 8
+
+
+def test_no_cell_of_a_csv_is_a_formula(endpoint, tmp_path):
+    def from_a_file(sample, _):
+        return type(sample)("=1+1", f"#### {answers.pop()}", passage="@SUM(A1)")
+
+    answers = ["=HYPERLINK(1)", "-3"]
+    make(endpoint, tmp_path, stages=[from_a_file], rows=2, format="csv", test_share=0)
+    with (tmp_path / "out" / "prompts" / "train.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["answer"] for row in rows} == {"-3", "<answer>=HYPERLINK(1)</answer>"}
+    assert rows[0]["passage"] == "'@SUM(A1)" and json.loads(rows[0]["prompt"])[0]["content"].startswith("=1+1")
+
+
+def test_a_changed_config_pays_only_for_what_changed(endpoint, tmp_path):
+    def new_calls(**options):
+        endpoint.requests.clear()
+        return make(endpoint, tmp_path, **options)[1], len(endpoint.requests)
+
+    rows, calls = new_calls()
+    assert calls == 1 + 6 * 5 and new_calls() == (rows, 0) == new_calls(format="csv", workers=1)
+    assert not list((tmp_path / "out" / "sft").glob("*.jsonl"))
+    more, calls = new_calls(rows=8)
+    assert (more[:6], calls) == (rows, 2 * 5)
+    assert new_calls(stages=[{"vote": {"votes": 5}}])[1] == 6
+    assert new_calls(teacher="another")[1] == 1 + 6 * 5
+
+
+def test_a_budget_stops_cleanly_and_a_larger_one_goes_on(endpoint, tmp_path):
+    record, rows = make(endpoint, tmp_path, rows=30, token_budget=1000, workers=2)
+    assert record["status"] == "stopped" and 0 < len(rows) < 30 and 100 <= len(endpoint.requests) <= 101
+    assert sum(count for name, count in record["files"].items() if name.startswith("sft")) == len(rows)
+    record, rows = make(endpoint, tmp_path, rows=30, token_budget=10_000)
+    assert (record["status"], len(endpoint.requests)) == ("completed", 1 + 30 * 5)
+    assert rows == make(endpoint, tmp_path / "unbroken", rows=30)[1]
+
+
+def test_a_fifth_of_calls_failing_changes_no_row(endpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(endpoints, "GARBLED_PAUSE", 0)
+    _, wanted = make(endpoint, tmp_path / "calm", rows=20)
+    rng, struck = random.Random(0), set()
+    faults = {
+        "busy": lambda _: 429,
+        "broken": lambda _: 500,
+        "slow": lambda _: time.sleep(1.2),
+        "cut body": lambda _: Raw(200, '{"choices": [{"mess'),
+        "cut reply": lambda request: teacher(request)[:-9],
+    }
+
+    def unreliable(request):
+        if rng.random() >= 0.2:
+            return teacher(request)
+        struck.add(name := rng.choice(list(faults)))
+        return faults[name](request)
+
+    endpoint.reply = unreliable
+    record, rows = make(endpoint, tmp_path, rows=20, timeout=1, workers=16)
+    assert rows == wanted and struck == set(faults) and record["unreadable_replies"] > 0
+
+
+def test_replies_that_never_parse_are_counted(endpoint, tmp_path, capsys):
+    endpoint.reply = lambda it: "I would rather not." if "topic 0" in it.text else teacher(it)
+    record, rows = make(endpoint, tmp_path, rows=10)
+    assert len(rows) == 5 and dropped(record) == {"the teacher's reply cannot be read": 5}
+    assert "Every row was dropped" in fails(capsys, "synth", config_file(endpoint, tmp_path, rows=5))
+
+
+def test_an_outage_ends_the_run_and_loses_nothing(endpoint, tmp_path):
+    _, rows = make(endpoint, tmp_path)
+    endpoint.reply = lambda _: 503
+    with pytest.raises(OSError, match="503"):
+        make(endpoint, tmp_path, rows=12, retries=1)
+    assert read_jsonl(tmp_path / "out" / "rows.jsonl") == rows == make(endpoint, tmp_path)[1]
+
+
+def test_a_folder_of_other_files_is_not_overwritten(endpoint, tmp_path):
+    (tmp_path / "README.md").touch()
+    with pytest.raises(InputError, match="would overwrite"):
+        make(endpoint, tmp_path, output_dir=str(tmp_path))
+
+
+def test_a_local_model_teaches_and_is_examined(endpoint, tmp_path, tiny):
+    babble = synthesize(SynthConfig("Add.", str(tmp_path / "local"), 2, teacher=str(tiny), max_tokens=4, stages=[]))
+    assert (babble["status"], babble["unreadable_replies"], babble["kept"]) == ("completed", 3 * 3, 0)
+    record, _ = make(
+        endpoint, tmp_path, student=str(tiny), max_tokens=4, stages=[{"difficulty": {"samples": 2}}], rows=2
+    )
+    assert record["levels"] == {"unsolved": 2}
+
+
+@pytest.mark.jobs
+def test_after_sigkill_only_the_calls_in_flight_are_made_again(endpoint, tmp_path):
+    _, wanted = make(endpoint, tmp_path / "unbroken", rows=40)
+    calls, halfway = len(endpoint.requests), threading.Event()
+    endpoint.requests.clear()
+
+    def watched(request):
+        if len(endpoint.requests) >= calls // 2:
+            halfway.set()
+        return teacher(request)
+
+    endpoint.reply = watched
+    with subprocess.Popen(
+        [sys.executable, "-m", "trl_ext", "synth", config_file(endpoint, tmp_path, rows=40)]
+    ) as process:
+        assert halfway.wait(120)
+        process.kill()
+    assert len(endpoint.requests) < calls
+    assert make(endpoint, tmp_path, rows=40)[1] == wanted and len(endpoint.requests) <= calls + 4
