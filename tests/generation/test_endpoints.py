@@ -22,15 +22,17 @@ SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
 both = pytest.mark.parametrize("kind", [OpenAIEndpoint, AnthropicEndpoint])
 
 
-@pytest.mark.parametrize(("kind", "header"), [(OpenAIEndpoint, "Authorization"), (AnthropicEndpoint, "X-Api-Key")])
-def test_only_the_named_key_is_sent(kind, header, endpoint, monkeypatch):
+@both
+def test_only_the_named_key_is_sent(kind, endpoint, monkeypatch):
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
         monkeypatch.setenv(name, "for-another-server")
     endpoint.reply = lambda _: "so"
     assert kind("big", endpoint.url, "SOME_KEY").reply([ASK]) == [Reply("so", False, 7, 3)]
     kind("big", endpoint.url).reply([ASK])
     with_key, without = (request.headers for request in endpoint.requests)
-    assert with_key[header].endswith(KEY) and header not in without
+    assert with_key["Authorization"] == f"Bearer {KEY}" and not {"authorization", "x-api-key"} & set(
+        map(str.lower, without)
+    )
     assert "for-another-server" not in f"{with_key}{without}"
 
 

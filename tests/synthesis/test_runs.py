@@ -18,7 +18,6 @@ from trl_ext import InputError
 from trl_ext.data import load_dataset
 from trl_ext.generation import endpoints
 from trl_ext.rewards import gsm8k
-from trl_ext.synthesis import SynthConfig, synthesize
 
 
 def config_file(endpoint, folder, **options):
@@ -134,7 +133,7 @@ def test_a_folder_of_other_files_is_not_overwritten(endpoint, tmp_path):
 
 
 def test_a_local_model_teaches_and_is_examined(endpoint, tmp_path, tiny):
-    babble = synthesize(SynthConfig("Add.", str(tmp_path / "local"), 2, teacher=str(tiny), max_tokens=4, stages=[]))
+    babble, _ = make(endpoint, tmp_path / "local", rows=2, teacher=str(tiny), teacher_url=None, max_tokens=4, stages=[])
     assert (babble["status"], babble["unreadable_replies"], babble["kept"]) == ("completed", 3 * 3, 0)
     record, _ = make(
         endpoint, tmp_path, student=str(tiny), max_tokens=4, stages=[{"difficulty": {"samples": 2}}], rows=2

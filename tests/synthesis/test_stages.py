@@ -81,7 +81,7 @@ def worded_vote(endpoint, folder, match, drafted, voted):
     def voter(request):
         if "agree" in (fields := fields_of(request)):
             return json.dumps({"agree": request.text.count("oil") == 2})
-        return teacher(request) if "question" in fields else reply(fields, voted)
+        return reply(fields, voted) if fields == ("answer",) else teacher(request)
 
     endpoint.reply = voter
     return through(endpoint, folder, ["vote"], ("What is due?", drafted), match=match, answer_tag=None)[1][0][

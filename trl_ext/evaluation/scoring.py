@@ -1,7 +1,7 @@
 """Rewards and judges, on answers that were made outside training."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,15 @@ class _RewardSettings:
 
     device: torch.device
     trust_remote_code: bool
-    bf16 = False
-    reward_timeout = chat_template_kwargs = None
+    bf16: bool = False
+    reward_timeout: float | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class Scorer:
     def __init__(self, rewards: list[Any], args: Any = None, trust_remote_code: bool = False) -> None:
-        self.rewards = RewardSet(rewards, args or _RewardSettings(best_device(), trust_remote_code))
+        given = {it.name: getattr(args, it.name) for it in fields(_RewardSettings) if hasattr(args, it.name)}
+        self.rewards = RewardSet(rewards, replace(_RewardSettings(best_device(), trust_remote_code), **given))
 
     def __call__(self, cases: list[Case], groups: list[list[Answer]]) -> list[list[Scores]]:
         """For each case and each of its answers, the score of each reward."""
@@ -109,7 +111,7 @@ class Judge:
         if odd := [verdict for verdict in verdicts if verdict not in (0, 1, -1, None)]:
             raise InputError(f"The judge's verdict is {odd[0]!r:.40}, and must be 0, 1, or None for none.")
         both = zip(verdicts[: len(pairs)], verdicts[len(pairs) :], strict=True)
-        return [None if a in (None, -1) or b in (None, -1) else (1 - a + b) / 2 for a, b in both]  # type: ignore[operator]
+        return [None if a in (None, -1) or b in (None, -1) else (1 - a + b) / 2 for a, b in both]
 
 
 def _is_reward_model(name: str, trust_remote_code: bool) -> bool:

@@ -80,11 +80,11 @@ class Endpoint(ChatModel):
     def reply(self, asks: list[Ask]) -> list[Reply]:
         return [self._reply(ask) for ask in asks]
 
-    def create(self, method: Callable[..., Any], body: dict[str, Any], key_header: str) -> Any:
+    def create(self, method: Callable[..., Any], body: dict[str, Any]) -> Any:
         """Fields that the client does not know pass through `extra_body`."""
         body = {name: value for name, value in (body | self._options).items() if value is not None}
         named = {name: body.pop(name) for name in ("model", "messages", "max_tokens") if name in body}
-        headers = {} if self._api_key_env else {key_header: self._sdk.Omit()}
+        headers = {} if self._api_key_env else {"Authorization": self._sdk.Omit()}
         return method(**named, extra_body=body, extra_headers=headers)
 
     def _reply(self, ask: Ask) -> Reply:
@@ -160,7 +160,7 @@ class OpenAIEndpoint(Endpoint):
         if ask.schema:
             form = {"name": "reply", "schema": ask.schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": form}
-        response = self.create(self._client.chat.completions.create, body, "Authorization")
+        response = self.create(self._client.chat.completions.create, body)
         choice, usage = response.choices[0], response.usage
         text = choice.message.content if isinstance(choice.message.content, str) else ""
         counts = (usage.prompt_tokens or 0, usage.completion_tokens or 0) if usage else _guess_tokens(ask, text)
@@ -184,7 +184,7 @@ class AnthropicEndpoint(Endpoint):
             "messages": [_for_anthropic(it) for it in ask.messages if it["role"] != "system"],
             "output_config": ask.schema and {"format": {"type": "json_schema", "schema": ask.schema}},
         }
-        response = self.create(self._client.messages.create, body, "X-Api-Key")
+        response = self.create(self._client.messages.create, body)
         return Reply(
             "".join(block.text for block in response.content if block.type == "text"),
             response.stop_reason in ("max_tokens", "model_context_window_exceeded"),

@@ -19,18 +19,7 @@ from trl_ext.synthesis.sample import Sample
 from trl_ext.synthesis.sources.files import Unreadable
 
 UNSEEN_TAGS = ["script", "style", "template", "noscript", "nav", "head", "svg"]
-BLOCK_TAGS = [
-    "p",
-    "div",
-    "section",
-    "article",
-    "pre",
-    "blockquote",
-    "table",
-    "ul",
-    "ol",
-    *(f"h{n}" for n in range(1, 7)),
-]
+BLOCK_TAGS = re.compile("^(p|div|section|article|pre|blockquote|table|ul|ol|h[1-6])$")
 
 
 def open_pdf(path: Path) -> Any:
@@ -89,10 +78,13 @@ def _read_html(path: Path, _: Notes) -> Iterator[Sample]:
     for text in soup(string=True):
         if type(text).__name__ == "NavigableString" and not text.find_parent("pre"):
             text.replace_with(re.sub(r"\s+", " ", text))
+    for tag in soup(BLOCK_TAGS):
+        tag.insert_after("\n\n")
+    # An end tag may be left out, so the gap goes where the next part starts.
     for names, gap in ((BLOCK_TAGS, "\n\n"), (["br", "li", "tr", "dt", "dd"], "\n"), (["td", "th"], " | ")):
         for tag in soup(names):
-            tag.insert_after(gap)
-    yield _page(path, re.sub(r"(?m)^ (?=\S)| \| *$", "", soup.get_text()))
+            tag.insert_before(gap)
+    yield _page(path, re.sub(r"(?m)^ +\| +|^ (?=\S)", "", soup.get_text()))
 
 
 def _read_text(path: Path, _: Notes) -> Iterator[Sample]:

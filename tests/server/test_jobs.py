@@ -1,0 +1,101 @@
+import io
+import shlex
+import zipfile
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.commands import run
+from tests.endpoint import KEY
+from tests.server.hub import HUB_TOKEN
+from tests.server.serving import ENDLESS, MODEL, PAIRS, TRAINING, frames_of, refusal
+from tests.training import assert_same_update
+
+pytestmark = pytest.mark.jobs
+
+
+@pytest.fixture(scope="module")
+def trained(server):
+    return server.ended(server.train(learning_rate=0.01))
+
+
+def test_its_command_line_gives_the_weights_that_are_downloaded(server, trained, tmp_path, monkeypatch, capsys):
+    zipfile.ZipFile(io.BytesIO(server.api.get(f"/jobs/{trained['id']}/download").content)).extractall(tmp_path / "got")
+    monkeypatch.chdir(server.root)
+    run(capsys, *shlex.split(trained["command"].replace(trained["output"], str(tmp_path / "own")))[1:])
+    got, own, start = (
+        load_file(it / "model.safetensors") for it in (tmp_path / "got", tmp_path / "own", server.root / MODEL)
+    )
+    assert_same_update(got, own, start)
+    assert not list((tmp_path / "got").glob("checkpoint-*"))
+
+
+def test_events_go_on_from_the_last_id(server, trained):
+    events = list(server.events(trained))
+    assert {it["event"] for it in events} == {"log", "metrics", "progress", "status"}
+    assert [it["data"]["step"] for it in events if it["event"] == "metrics" and "loss" in it["data"]] == [1, 2]
+    for place, event in enumerate(events[:-1]):
+        assert list(server.events(trained, event["id"])) == events[place + 1 :]
+    assert trained["progress"] == {"done": 2, "total": 2, "unit": "steps"}
+
+
+def test_a_finished_model_talks_and_has_a_report(server, trained):
+    asked = {"messages": [{"role": "user", "content": "why"}], "max_new_tokens": 5}
+    *pieces, result = frames_of(server.api.post(f"/jobs/{trained['id']}/chat", json=asked))
+    assert result["event"] == "result" and "".join(it["data"] for it in pieces) == result["data"]["text"]
+    assert "<svg" in server.api.get(f"/jobs/{trained['id']}/report").text
+
+
+def test_a_push_keeps_no_token(server, trained, hub):
+    def push(token):
+        return server.api.post(f"/jobs/{trained['id']}/push", json={"repo_id": "team/tuned", "hf_token": token})
+
+    assert "a-wrong-login" not in refusal(push("a-wrong-login"), 500)
+    assert push(HUB_TOKEN).json()["repo_url"] == f"{hub.url}/team/tuned"
+    assert {"model.safetensors", "README.md"} <= set(hub.files) and "run.json" not in hub.files
+    assert not server.holds(HUB_TOKEN)
+
+
+def test_one_jobs_output_is_the_next_ones_input(server, teacher):
+    options = {"task": "Add.", "rows": 12, "teacher": "big", "teacher_url": teacher.url, "test_share": 0.3}
+    data = server.create("synth", options | {"answer_tag": "####"})
+    model = server.train("sft", dataset_name=f"{data['output']}/sft", use_peft=True)
+    merged = server.create("export", {"model": model["output"]})
+    held_out = {"dataset_name": f"{data['output']}/prompts", "reward_funcs": "gsm8k", "max_new_tokens": 4}
+    measured = server.create("eval", {"model": merged["output"], **held_out})
+    assert refusal(server.api.delete(f"/jobs/{merged['id']}"), 409).startswith("in_use")
+    assert server.ended(measured)["result"]["rows"] == server.read(data)["result"]["files"]["prompts/test.jsonl"]
+    assert server.api.get(f"/jobs/{data['id']}/rows/rows?offset=10").json()["total"] == 12
+    assert teacher.requests[-1].headers["Authorization"] == f"Bearer {KEY}"
+    assert not server.holds(KEY) and not server.holds(server.token)
+
+
+def test_a_comparison_is_a_job(server):
+    job = server.ended(
+        server.create("compare", TRAINING | {"methods": "simpo", "eval_split": 0.3, "max_new_tokens": 2})
+    )
+    assert {it["label"] for it in job["result"]["ranking"]} == {"simpo", "base"}
+
+
+def test_cancelling_keeps_a_checkpoint_and_resuming_goes_on_from_it(server):
+    job = server.train(**ENDLESS, dataloader_num_workers=0)
+    follower = server.create("export", {"model": job["output"]})
+    server.reaches(job, 2)
+    assert refusal(server.api.delete(f"/jobs/{job['id']}"), 409).startswith("in_use")
+    server.api.post(f"/jobs/{job['id']}/cancel")
+    step = server.ended(job, "cancelled")["progress"]["done"]
+    assert (server.root / job["output"] / f"checkpoint-{step}").is_dir()
+    assert not [it for it in server.processes() if job["id"] in " ".join(it.cmdline())]
+    assert job["id"] in server.ended(follower, "failed")["error"]
+
+    server.api.post(f"/jobs/{job['id']}/resume")
+    server.reaches(job, step + 1)
+    server.api.post(f"/jobs/{job['id']}/cancel")
+    steps = [it["data"]["step"] for it in server.events(job) if it["event"] == "metrics" and "loss" in it["data"]]
+    assert steps == list(range(1, len(steps) + 1))
+    assert server.api.delete(f"/jobs/{job['id']}").status_code == 204
+    assert not (server.root / "jobs" / job["id"]).exists() and (server.root / PAIRS).exists()
+
+
+def test_a_job_that_fails_says_why(server):
+    assert "No row of" in server.ended(server.train(max_length=3), "failed")["error"]
