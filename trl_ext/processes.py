@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from trl_ext.redaction import redact, secrets_in_environment
+
 LOG_TAIL = 20_000
 
 
@@ -34,6 +36,7 @@ def run_module(arguments: list[str], log: Path, timeout: float | None = None) ->
         if process.poll() is None:
             kill_tree(process.pid)
             process.wait()
+        log.write_text(redact(log.read_text("utf-8", "replace"), secrets_in_environment()), "utf-8")
 
 
 def kill_tree(pid: int) -> None:

@@ -6,6 +6,7 @@ from transformers import LlamaConfig
 import trl_ext
 from tests.commands import fails, run, write_jsonl
 from tests.text import INPUTS, make_rows
+from tests.training import save_tiny
 from trl_ext.automation import training
 from trl_ext.automation.memory import Shape
 from trl_ext.cli.main import main
@@ -31,6 +32,10 @@ def test_sizes_come_from_the_config(big):
 def test_a_plan_follows_the_hardware(gpus, memory, words, big, capsys):
     plan = run(capsys, "plan", big, "--gpus", gpus, "--gpu_memory", memory)
     assert plan["summary"].startswith(words) and sum(plan["memory"].values()) < memory
+
+
+def test_a_model_without_attention_has_a_plan(tmp_path, capsys):
+    assert run(capsys, "plan", save_tiny(tmp_path / "mamba", "mamba"), "--method", "sft")
 
 
 def test_a_model_that_cannot_fit(big, capsys):

@@ -11,7 +11,7 @@ from trl_ext.evaluation.variants import variants_of
 
 @pytest.fixture
 def command(tiny, tmp_path):
-    data = write_jsonl(tmp_path / "pairs.jsonl", make_rows("chat_pair", 40))
+    data = write_jsonl(tmp_path / "pairs.jsonl", make_rows("chat_pair", 60))
     return [
         *("compare", "--model_name_or_path", tiny, "--dataset_name", data, "--output_dir", tmp_path / "out"),
         *("--eval_split", 0.4, "--num_train_epochs", 1, "--learning_rate", 1e-2, "--max_new_tokens", 4),
@@ -36,7 +36,7 @@ def test_methods_share_a_split_and_a_reference_and_resume(command, launched, tmp
     assert result["ranking"][-1]["label"] == "base"
     assert not result["ranking"][0]["against_base"]["within_noise"]
     train, test = (read_jsonl(tmp_path / f"out/data/{name}.jsonl") for name in ("train", "test"))
-    assert len(train) + len(test) == 40 and not {str(it["prompt"]) for it in train} & {str(it["prompt"]) for it in test}
+    assert len(train) + len(test) == 60 and not {str(it["prompt"]) for it in train} & {str(it["prompt"]) for it in test}
     assert len(list((tmp_path / "cache/reference").glob("*.sqlite"))) == 1
     assert "| dpo |" in (tmp_path / "out/ranking.md").read_text(encoding="utf-8")
     more = run(capsys, *command, "--methods", "dpo,ipo,kto,sft,simpo")
@@ -60,6 +60,8 @@ def test_a_grid_gives_each_method_its_own_options():
         (("--methods", "dpo", "--grid", '{"bta": [1]}'), "Did you mean `beta`"),
         (("--methods", "dpo", "--grid", '{"beta": [0.1, -1]}'), "For dpo beta=-1"),
         (("--methods", "dpo", "--rank_by", "loss"), "`rank_by` must be one of"),
+        (("--methods", "dpo", "--rank_by", "win_rate"), "needs `judge`"),
+        (("--methods", "dpo", "--hub_token", "a-login"), "Set HF_TOKEN"),
         (("--methods", "sft", "--beta", 1), "no option `--beta`"),
     ],
 )

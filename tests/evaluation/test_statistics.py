@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trl_ext.evaluation.ranking import rank, verdict
-from trl_ext.evaluation.statistics import difference, estimate, pass_at
+from trl_ext.evaluation.statistics import difference, estimate, pass_at, seed_margin
 
 
 def test_wilsons_interval_has_its_textbook_values():
@@ -46,3 +46,15 @@ def test_a_ranking_tells_noise_from_a_gap():
 def test_seeds_that_disagree_make_a_gap_noise():
     results = {"a": [rows_of([5.0] * 30), rows_of([1.0] * 30)], "b": [rows_of([2.0] * 30)] * 2}
     assert rank(results, "reward")[1]["against_best"]["within_noise"]
+
+
+def test_rows_with_one_prompt_count_as_one():
+    rows = [row | {"prompt": f"why {number // 10}"} for number, row in enumerate(rows_of([1.0] * 30))]
+    assert rank({"a": [rows]}, "reward")[0]["against_base"]["within_noise"]
+    assert not rank({"a": [rows_of([1.0] * 30)]}, "reward")[0]["against_base"]["within_noise"]
+
+
+@pytest.mark.parametrize(("seeds", "t"), [(2, 12.706), (4, 3.182), (11, 2.228)])
+def test_the_margin_of_seeds_is_students(seeds, t):
+    values = list(range(seeds))
+    assert seed_margin([values, [0.0]]) == pytest.approx(t * np.std(values, ddof=1) / seeds**0.5, rel=0.01)

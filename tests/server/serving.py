@@ -10,6 +10,8 @@ from contextlib import suppress
 
 import httpx2
 import psutil
+import torch
+from safetensors.torch import load_file
 
 from tests.commands import write_jsonl
 from tests.endpoint import KEY
@@ -39,6 +41,10 @@ def frames_of(response):
         elif frame:
             yield frame
             frame = {}
+
+
+def weights_in(folder):
+    return torch.cat([it.flatten() for _, it in sorted(load_file(folder / "model.safetensors").items())])
 
 
 def refusal(response, status=400):
@@ -99,7 +105,8 @@ class Server:
 
     def ended(self, job, status="completed"):
         log = [it["data"] for it in self.events(job) if it["event"] == "log"]
-        assert (job := self.read(job))["status"] == status, "\n".join([str(job["error"]), *log[-30:]])
+        job = self.read(job)
+        assert job["status"] == status, "\n".join([str(job["error"]), *log[-30:]])
         return job
 
     def reaches(self, job, step):

@@ -3,12 +3,11 @@ import shlex
 import zipfile
 
 import pytest
-from safetensors.torch import load_file
 
 from tests.commands import run
 from tests.endpoint import KEY
 from tests.server.hub import HUB_TOKEN
-from tests.server.serving import ENDLESS, MODEL, PAIRS, TRAINING, frames_of, refusal
+from tests.server.serving import ENDLESS, MODEL, PAIRS, TRAINING, frames_of, refusal, weights_in
 from tests.training import assert_same_update
 
 pytestmark = pytest.mark.jobs
@@ -23,9 +22,7 @@ def test_its_command_line_gives_the_weights_that_are_downloaded(server, trained,
     zipfile.ZipFile(io.BytesIO(server.api.get(f"/jobs/{trained['id']}/download").content)).extractall(tmp_path / "got")
     monkeypatch.chdir(server.root)
     run(capsys, *shlex.split(trained["command"].replace(trained["output"], str(tmp_path / "own")))[1:])
-    got, own, start = (
-        load_file(it / "model.safetensors") for it in (tmp_path / "got", tmp_path / "own", server.root / MODEL)
-    )
+    got, own, start = (weights_in(it) for it in (tmp_path / "got", tmp_path / "own", server.root / MODEL))
     assert_same_update(got, own, start)
     assert not list((tmp_path / "got").glob("checkpoint-*"))
 
@@ -50,7 +47,7 @@ def test_a_push_keeps_no_token(server, trained, hub):
     def push(token):
         return server.api.post(f"/jobs/{trained['id']}/push", json={"repo_id": "team/tuned", "hf_token": token})
 
-    assert "a-wrong-login" not in refusal(push("a-wrong-login"), 500)
+    assert "a-wrong-login" not in refusal(push("a-wrong-login"))
     assert push(HUB_TOKEN).json()["repo_url"] == f"{hub.url}/team/tuned"
     assert {"model.safetensors", "README.md"} <= set(hub.files) and "run.json" not in hub.files
     assert not server.holds(HUB_TOKEN)
@@ -78,7 +75,7 @@ def test_a_comparison_is_a_job(server):
 
 
 def test_cancelling_keeps_a_checkpoint_and_resuming_goes_on_from_it(server):
-    job = server.train(**ENDLESS, dataloader_num_workers=0)
+    job = server.train(**ENDLESS)
     follower = server.create("export", {"model": job["output"]})
     server.reaches(job, 2)
     assert refusal(server.api.delete(f"/jobs/{job['id']}"), 409).startswith("in_use")

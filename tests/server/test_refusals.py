@@ -1,3 +1,5 @@
+import json
+
 import httpx2
 import pytest
 
@@ -57,6 +59,10 @@ def test_an_uploads_name_is_no_path_and_its_size_is_limited(server):
         ({"output_dir": "elsewhere"}, "cannot be set"),
         ({"trust_remote_code": True}, "cannot be set"),
         ({"model_init_kwargs": {"trust_remote_code": True}}, "`model_init_kwargs`"),
+        ({"model_revision": "../main"}, "a branch, a tag or a commit"),
+        ({"save_strategy": "no"}, "able to resume"),
+        ({"lr_scheduler_kwargs": json.loads('{"a":' * 300 + "1" + "}" * 300)}, "nested too deeply"),
+        ({"lr_scheduler_kwargs": '{"a":' * 3000}, "not valid JSON"),
         ({"hub_token": "a-login"}, "cannot be set"),
         ({"attn_implementation": "owner/kernel"}, "`attn_implementation`"),
     ],
@@ -66,8 +72,8 @@ def test_a_wrong_or_unsafe_option_is_named(server, options, words):
     assert server.api.get("/jobs").json()["total"] == 0
 
 
-def test_no_request_names_code_or_an_endpoint(server, hub):
-    synthesis = {"task": "Add.", "teacher": MODEL}
+def test_no_request_names_code_or_an_endpoint(server, hub, teacher):
+    synthesis, evaluation = {"task": "Add.", "teacher": MODEL}, {"model": MODEL, "dataset_name": PAIRS}
     for kind, config, words in [
         ("train", TRAINING | {"reward_funcs": "inputs/reward.py:score"}, "imports none"),
         ("train", TRAINING | {"reward_funcs": "code_unsandboxed"}, "built-in reward"),
@@ -75,6 +81,8 @@ def test_no_request_names_code_or_an_endpoint(server, hub):
         ("synth", synthesis | {"teacher_url": hub.url}, "this server's endpoints"),
         ("synth", synthesis | {"teacher_key_env": "TEACHER"}, "cannot be set"),
         ("synth", synthesis | {"stages": ["inputs/stage.py:run"]}, "`stages` may name"),
+        ("eval", evaluation | {"judge": "judge.py:ask", "judge_url": teacher.url}, "imports none"),
+        ("compare", TRAINING | {"methods": "dpo", "grid": {"beta": [1] * 201}}, "200 combinations"),
         ("compare", TRAINING | {"methods": "dpo", "grid": {"trust_remote_code": [True]}}, "`grid` cannot vary"),
     ]:
         assert words in refusal(server.ask(kind, config, method="grpo" if kind == "train" else None))
@@ -88,3 +96,9 @@ def test_bad_data_is_refused_by_row(server):
     (bad_row,) = server.api.post("/checks", json={"data": path}).json()["bad_rows"]
     message = refusal(server.ask("train", TRAINING | {"dataset_name": path}, method="dpo"))
     assert message.startswith("invalid_dataset") and bad_row.partition(", ")[2] in message
+
+
+def test_the_cookie_only_reads(server):
+    with httpx2.Client(base_url=f"{server.url}/api", cookies=server.api.post("/session").cookies) as browser:
+        assert (browser.get("/jobs").status_code, browser.post("/session").status_code) == (200, 401)
+        assert server.token not in browser.cookies.values()

@@ -5,10 +5,8 @@ from contextlib import closing
 
 import psutil
 import pytest
-from safetensors.torch import load_file
 
-from tests.server.serving import ENDLESS, Server, wait_for
-from tests.training import assert_same_update
+from tests.server.serving import ENDLESS, Server, wait_for, weights_in
 from trl_ext import InputError
 from trl_ext.server.store import Store
 
@@ -36,17 +34,16 @@ def test_a_job_outlives_the_server_a_stop_and_the_machine(tmp_path, tiny, hub):
 
         server.process.terminate()
         server.process.wait()
-        assert not of_job(server, job) and (saved := list((server.root / job["output"]).glob("checkpoint-*")))
+        saved = list((server.root / job["output"]).glob("checkpoint-*"))
+        assert saved and not of_job(server, job)
         server.start()
         wait_for(lambda: set((server.root / job["output"]).glob("checkpoint-*")) - set(saved))
         server.kill_all()
         assert not (server.root / job["output"] / "checkpoint-150").exists()
 
         server.start()
-        got, want = (
-            load_file(server.root / server.ended(it)["output"] / "model.safetensors") for it in (job, unbroken)
-        )
-        assert_same_update(got, want, tolerance=0)
+        got, want = (weights_in(server.root / server.ended(it)["output"]) for it in (job, unbroken))
+        assert got.equal(want)
 
 
 @pytest.mark.jobs
@@ -55,7 +52,8 @@ def test_a_job_of_two_processes_that_will_not_stop_is_killed(tmp_path, tiny, hub
         assert server.ended(server.train(use_cpu=True))["result"]["train_loss"] > 0
         job = server.train(**ENDLESS, use_cpu=True)
         server.reaches(job, 1)
-        assert len(running := of_job(server, job)) == 4  # the runner, the launcher and two ranks
+        running = of_job(server, job)
+        assert len(running) == 4  # the runner, the launcher and two ranks
         for process in running:
             process.suspend()
         server.api.post(f"/jobs/{job['id']}/cancel")

@@ -126,6 +126,29 @@ def test_an_outage_ends_the_run_and_loses_nothing(endpoint, tmp_path):
     assert read_jsonl(tmp_path / "out" / "rows.jsonl") == rows == make(endpoint, tmp_path)[1]
 
 
+@pytest.mark.parametrize("status", [400, 500])
+def test_a_request_that_always_fails_costs_one_row_until_it_is_mended(endpoint, tmp_path, status):
+    endpoint.reply = lambda it: status if "topic 1" in it.text else teacher(it)
+    record, rows = make(endpoint, tmp_path, retries=0)
+    assert len(rows) == 5 and f"status {status}" in record["notes"][0]
+    endpoint.reply = teacher
+    assert len(make(endpoint, tmp_path)[1]) == 6
+
+
+def test_a_spent_budget_leaves_the_earlier_rows(endpoint, tmp_path):
+    _, rows = make(endpoint, tmp_path)
+    with pytest.raises(InputError, match="earlier rows stay"):
+        make(endpoint, tmp_path, seed=1, token_budget=10)
+    assert read_jsonl(tmp_path / "out" / "rows.jsonl") == rows
+
+
+def test_its_own_output_is_no_source(endpoint, tmp_path):
+    options = {"documents": [write_pdf(tmp_path / "a.pdf").parent], "stages": []}
+    make(endpoint, tmp_path, **options)
+    record, _ = make(endpoint, tmp_path, **options)
+    assert record["calls"] == record["reused_calls"] and not record["notes"]
+
+
 def test_a_folder_of_other_files_is_not_overwritten(endpoint, tmp_path):
     (tmp_path / "README.md").touch()
     with pytest.raises(InputError, match="would overwrite"):

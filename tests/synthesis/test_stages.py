@@ -1,6 +1,8 @@
 import json
 import random
 from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +10,8 @@ from tests.commands import read_jsonl, write_jsonl
 from tests.synthesis.documents import PAGES, write_pdf
 from tests.synthesis.teaching import classroom, drafting, dropped, fields_of, make, reply, teacher
 from trl_ext import InputError
-from trl_ext.synthesis import Drop
+from trl_ext.synthesis import Drop, SynthConfig
+from trl_ext.synthesis.answers import are_same
 from trl_ext.synthesis.near import NearIndex
 from trl_ext.synthesis.replies import read_object
 
@@ -35,12 +38,14 @@ def test_the_index_finds_what_comparing_all_pairs_finds():
         index.add(" ".join(words))
     for words in texts:
         other = [*words[:10], "new", *words[11:]]
-        first, second = ({*it, *zip(it, it[1:], strict=False)} for it in (words, other))
+        first, second = ({*it, *pairwise(it)} for it in (words, other))
         assert index.likeness(" ".join(other)) == len(first & second) / len(first | second)
 
 
 def test_rows_that_overlap_the_evaluation_data_go(endpoint, tmp_path):
-    held_out = write_jsonl(tmp_path / "test.jsonl", [{"question": it, "answer": "1"} for it in (LONG, "Why is it so?")])
+    (held_out := tmp_path / "data").mkdir()
+    for split, questions in (("train", ["What is 1 plus 2?"]), ("test", [LONG, "Why is it so?\n\nEnd with a number."])):
+        write_jsonl(held_out / f"{split}.jsonl", [{"question": it, "answer": "1"} for it in questions])
     quoting = f"{LONG[:80]}, and then {' '.join(map(str, range(40)))}"
     pairs = [("Why is it so", "x"), (quoting, "x"), ("What is 1 plus 2?", "x")]
     _, rows = through(endpoint, tmp_path, ["decontaminate"], *pairs, eval_file=str(held_out))
@@ -75,6 +80,18 @@ def test_the_majority_mends_a_draft_and_a_split_vote_drops_it(endpoint, tmp_path
     assert {row["answer"]: row["agreement"] for row in rows} == {"Add them.\n\n#### 3": 0.8, "#### 1000": 1.0}
     assert dropped(record) == {"the teacher's answers disagree": 1}
     assert len(through(endpoint, tmp_path, [{"vote": {"min_agreement": 1}}], *pairs)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("number", "same", "others"),
+    [
+        ("2", ["2.0", "$2", "2 apples", "x = 2"], ["2x", "2 million", "x > 2", "√2"]),
+        ("0.0001", ["0.00010"], ["0.0009"]),
+    ],
+)
+def test_a_number_is_not_whatever_holds_it(number, same, others):
+    job = SimpleNamespace(config=SynthConfig(task="Add.", output_dir="out", match="exact"))
+    assert [it for it in same + others if are_same(job, "", number, it)] == same
 
 
 def worded_vote(endpoint, folder, match, drafted, voted):
@@ -171,6 +188,7 @@ def test_a_wrong_config_costs_no_call(endpoint, tmp_path, options, words):
         ('Sure!\n```json\n{"answer": "a"}\n```', "a"),
         ('<think>{"answer": "no"}</think>{"other": 1} {"answer": 2}', "2"),
         (r'{"answer": "\frac{1}{2} \sqrt{x}"}', r"\frac{1}{2} \sqrt{x}"),
+        (r'{"answer": "2 \times 3 \neq 5\nright"}', "2 \\times 3 \\neq 5\nright"),
         ('{"answer": "two\nlines"}', "two\nlines"),
         ('{"answer": "cut', None),
         ('{"answer": "..."}', None),

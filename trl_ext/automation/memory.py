@@ -74,8 +74,9 @@ def expected_memory(shape: Shape, setup: Setup, work: Work) -> dict[str, float]:
     kept = 4 * layers * setup.tokens * config.hidden_size + 2 * layer if setup.checkpointing else layers * layer
     tile = min(setup.tokens * config.vocab_size, CPU_TILE if work.device == "cpu" else DEVICE_TILE)
     logits = half * min(KEPT_LOGITS, setup.tokens * config.vocab_size) + 12 * tile
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    queries = getattr(config, "num_attention_heads", 0)  # a recurrent model has none
+    heads = getattr(config, "num_key_value_heads", None) or queries
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // max(1, queries)
     keys = 2 * half * layers * heads * head_size * work.generated_tokens
     parts = {"weights": weights, "gradients and optimiser": state, "activations": max(kept + logits, keys)}
     return parts | {"overhead": PROCESS[work.device] + (SLACK[work.device] - 1) * sum(parts.values())}

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import tempfile
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 import yaml
 from filelock import FileLock
 
@@ -18,7 +20,7 @@ from trl_ext.data.convert import checked_rows, convert
 from trl_ext.data.examples import fields_of, guess_task, is_conversational
 from trl_ext.data.problems import BadRows
 from trl_ext.data.recipes import prepare_recipe
-from trl_ext.data.sources import load_dataset
+from trl_ext.data.sources import Source, has_splits, load_dataset
 from trl_ext.errors import InputError, did_you_mean, is_main_process, logger
 from trl_ext.methods import METHODS, method_named
 from trl_ext.models.loading import load_tokenizer
@@ -94,9 +96,12 @@ def choose(
     if first and "prompt" in first[0] and not is_conversational(first[0]) and has_template:
         chosen["as_chat"] = True
     if layout == METHODS[method].data == "preference" and not fields_of(source) & {"chosen", "completions"}:
-        convert(source, "preference", pairs := folder / "pairs.jsonl", options.get("skip_bad_rows", False))
-        chosen["dataset_name"] = [str(pairs)]
+        reading = {READING[name]: options[name] for name in READING.keys() & options.keys()}
         options = {name: value for name, value in options.items() if name not in READING}
+        chosen["dataset_name"] = [_as_pairs(source, options)]
+        if name := options.get("eval_dataset_name"):
+            split = options.pop("dataset_test_split", "test" if has_splits(name) else None)
+            options["eval_dataset_name"] = _as_pairs(load_dataset(name, **reading | {"split": split}), options)
     usual_length = 1024
     if is_online:
         chosen["max_completion_length"] = preset.answer_tokens if preset else Task.answer_tokens
@@ -119,6 +124,13 @@ def note_choice(method: str, settings: dict[str, Any]) -> None:
 
 def _as_yaml(settings: dict[str, Any]) -> str:
     return yaml.safe_dump(json.loads(to_json(without_secrets(settings))), sort_keys=False)
+
+
+def _as_pairs(source: Source, options: dict[str, Any]) -> str:
+    """In the cache, under its content, so that no run's data is ever replaced."""
+    with tempfile.TemporaryDirectory(dir=(folder := cache_folder("pairs"))) as scratch:
+        convert(source, "preference", draft := Path(scratch, "pairs.jsonl"), options.get("skip_bad_rows", False))
+        return str(draft.replace(folder / f"{xxhash.xxh3_64_hexdigest(draft.read_bytes())}.jsonl"))
 
 
 def _gpus() -> int:

@@ -7,11 +7,10 @@ from trl_ext.cli.flags import Option, leading, options_of, parse
 from trl_ext.cli.output import Printing, columns, logs_apart, show
 from trl_ext.cli.reading import Reading
 from trl_ext.data.folders import NoSuchSplit
-from trl_ext.data.sources import Source
+from trl_ext.data.sources import Source, has_splits
 from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.options import option, required, take
-from trl_ext.trainers.data_arguments import has_splits
 
 
 @dataclass

@@ -194,5 +194,5 @@ def _from_json(name: str, value: Any) -> Any:
         return value  # some of these also take a path
     try:
         return json.loads(value)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"`--{name}` is not valid JSON: {error}") from None

@@ -75,6 +75,10 @@ def load_dataset(
     )
 
 
+def has_splits(name: str) -> bool:
+    return not (Path(name).expanduser().is_file() or "*" in name)
+
+
 def as_source(dataset: Any, name: str) -> Source:
     """Accept what a trainer may be given as a data set."""
     if isinstance(dataset, Source):
@@ -147,8 +151,12 @@ def _is_saved_dataset(folder: Path) -> bool:
 def _load_with_datasets(name: str, config: str | None, split: str, streaming: bool) -> Any:
     import datasets
 
+    from trl_ext.data.hub_card import check_card
+
     path = Path(name).expanduser()
     try:
+        if not path.is_dir():
+            check_card(name)
         if not _is_saved_dataset(path):
             return datasets.load_dataset(str(path) if path.is_dir() else name, config, split=split, streaming=streaming)
         saved = datasets.load_from_disk(path)

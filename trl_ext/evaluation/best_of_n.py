@@ -73,7 +73,7 @@ class BestOfN:
                 scored = [it for it in ranked if it["reward"] is not None]
                 best = next((it for it in scored if it["stop_reason"] == "stop" and it["text"].strip()), None)
                 worst = next((it for it in reversed(scored) if it["text"].strip()), None)
-                row = {
+                row: dict[str, Any] = {
                     name: case.values[name]
                     for name in ("prompt", "tools", "chat_template_kwargs")
                     if name in case.values

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from accelerate.utils.memory import clear_device_cache
 
@@ -26,11 +27,12 @@ from trl_ext.processes import run_module, why_it_failed
 from trl_ext.runs import checkpoints
 from trl_ext.runs.files import read_lines, to_json, write_versioned
 from trl_ext.runs.folder import check_writable, locked
-from trl_ext.runs.record import read_run
+from trl_ext.runs.record import read_run, without_secrets
 from trl_ext.trainers.data_arguments import DataArguments
 from trl_ext.trainers.settings import configure, trainer_class
 
 HELD_OUT = 0.1
+NEEDED_FOR = {"win_rate": "judge", "rubric": "criteria", "reward": "reward_funcs", "pass": "reward_funcs"}
 # A run that failed may be tried again with these changed.
 LEAVE_THE_RESULT = ("max_tokens_per_pack", "activation_checkpointing", "save_steps", "logging_steps", "disable_tqdm")
 
@@ -56,6 +58,10 @@ class Comparison:
         if len(set(config.seeds)) < max(1, len(config.seeds)):
             raise InputError("`seeds` must be one or more different numbers.")
         choose_measure(list(MEASURES), config.rank_by and stem_of(config.rank_by))
+        if (needed := NEEDED_FOR.get(stem_of(config.rank_by or ""))) and not getattr(measuring, needed):
+            raise InputError(f"`rank_by` {config.rank_by} needs `{needed}`.")
+        if without_secrets(training) != training or without_secrets(config.grid) != config.grid:
+            raise InputError("Each run's settings are saved, so they may hold no token. Set HF_TOKEN instead.")
         own = {item.name for item in fields(DataArguments)} | {"eval_split"}
         shared = {name: value for name, value in training.items() if name not in own}
         methods = [name for words in config.methods for name in words.split(",") if name]
@@ -143,7 +149,7 @@ class Comparison:
             folder = self.folder / run["folder"]
             try:
                 summary = evaluate(evaluator, str(folder), self.folder / "data" / "test.jsonl", folder / IN_A_RUN)
-            except FloatingPointError as error:
+            except (FloatingPointError, MemoryError, torch.OutOfMemoryError) as error:
                 self._fail(run, str(error))
                 continue
             finally:

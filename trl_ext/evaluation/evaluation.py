@@ -1,6 +1,7 @@
 """An evaluation and its folder: `evaluation.json` and `rows.jsonl`."""
 
 import json
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from tqdm.auto import tqdm
 
 from trl_ext.errors import InputError, logger
 from trl_ext.evaluation.cases import Case, read_cases
+from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.evaluator import Evaluator
 from trl_ext.evaluation.measures import summarise
 from trl_ext.evaluation.observing import Observer
@@ -43,12 +45,12 @@ def evaluate(evaluator: Evaluator, model: Any, dataset: Any, folder: Path, task:
     if not (config.needs_answers or cases[0].has_answers):
         raise InputError("The data has only prompts, so there is nothing to measure. Give `reward_funcs` or a `judge`.")
     settings = {name: _named(value) for name, value in vars(config).items()}
-    record = {
+    record: dict[str, Any] = {
         "model": observer.model.name,
         "base": evaluator.base and evaluator.base.model.name,
         "settings": settings,
         "rows": len(cases),
-        "fingerprint": _fingerprint(observers, cases, settings),
+        "fingerprint": _fingerprint(observers, cases, settings, config),
     }
     kl_base = evaluator.comparable_base(observer.model)
     answered = len(cases) if config.needs_answers else config.shown_answers
@@ -79,14 +81,22 @@ def _earlier_rows(folder: Path, fingerprint: str) -> list[Any]:
     return rows
 
 
-def _fingerprint(observers: list[Observer], cases: list[Case], settings: dict[str, Any]) -> str:
+def _fingerprint(observers: list[Observer], cases: list[Case], settings: dict[str, Any], config: EvalConfig) -> str:
     deciding = {name: value for name, value in settings.items() if name not in HOW_TO_RUN}
-    named = [str(it) for it in [*(settings["reward_funcs"] or ()), settings["judge"]]]
-    code = [Path(name.rpartition(":")[0]).read_bytes() for name in named if names_function(name)]
-    digest = xxhash.xxh3_128(ascii([[it.fingerprint for it in observers], deciding, code]).encode())
+    scorers = list(map(_identity, [*(config.reward_funcs or ()), None if config.judge_url else config.judge]))
+    digest = xxhash.xxh3_128(ascii([[it.fingerprint for it in observers], deciding, scorers]).encode())
     for case in cases:
         digest.update(ascii((case.values, case.columns)).encode())
     return digest.hexdigest()
+
+
+def _identity(scorer: Any) -> Any:
+    """What its scores depend on, besides its name. Where that cannot be told, no earlier row is used."""
+    if not isinstance(scorer, str):
+        return scorer and (scorer.identity() if hasattr(scorer, "identity") else uuid.uuid4().hex)
+    if names_function(scorer):
+        return Path(scorer.rpartition(":")[0]).read_bytes()
+    return [(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in sorted(Path(scorer).glob("*.safetensors"))]
 
 
 def _named(value: Any) -> Any:

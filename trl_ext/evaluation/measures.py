@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from trl_ext.evaluation.statistics import difference, estimate
+from trl_ext.evaluation.statistics import difference, estimate, mean_of_known
 
 
 class Measure(NamedTuple):
@@ -34,7 +34,11 @@ def measure_of(name: str) -> Measure:
 
 
 def column(rows: list[dict[str, Any]], name: str, side: str = "measures") -> list[float | None]:
-    return [row[side].get(name) for row in rows]
+    """A value for each prompt. Rows that share one are not independent, so they count as one."""
+    by_prompt: dict[Any, list[float | None]] = {}
+    for number, row in enumerate(rows):
+        by_prompt.setdefault(str(row["prompt"]) if row.get("prompt") else number, []).append(row[side].get(name))
+    return list(map(mean_of_known, by_prompt.values()))
 
 
 def summarise(rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -48,7 +52,7 @@ def summarise(rows: list[dict[str, Any]]) -> dict[str, Any]:
             measures[name] |= {"base": estimate(theirs, is_share), "change": difference(ours, theirs)}
     if "win_rate" not in measures:
         return {"measures": measures}
-    counts = Counter(column(rows, "win_rate"))
+    counts = Counter(row["measures"].get("win_rate") for row in rows)
     return {"measures": measures, "outcomes": {name: counts[value] for value, name in OUTCOMES.items()}}
 
 

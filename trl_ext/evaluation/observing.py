@@ -47,7 +47,7 @@ class Observer:
     def _likelihoods(self, cases: list[Case], base: LocalModel | None) -> list[Any]:
         encoded = self.model.encoder.encode([case.values for case in cases])
         groups = [row.sequences for row in encoded if isinstance(row, EncodedRow)]
-        scores = self.model.engine.score_groups(groups, Request(teacher=base and Teacher(base.engine, _kl)))
+        scores = self.model.engine.score_groups(groups, Request(teacher=Teacher(base.engine, _kl) if base else None))
         found = (
             {"logp": it.logps.sum().item(), "tokens": len(it.logps), "kl": it.divergences.sum().item()} for it in scores
         )

@@ -1,12 +1,11 @@
 """Rank the variants of a comparison, and say which gaps are within noise."""
 
 import math
-from statistics import variance
 from typing import Any
 
 from trl_ext.errors import InputError
 from trl_ext.evaluation.measures import column, describe, measure_of
-from trl_ext.evaluation.statistics import difference, estimate, mean_of_known
+from trl_ext.evaluation.statistics import difference, estimate, mean_of_known, seed_margin
 
 Runs = list[list[dict[str, Any]]]  # for each seed, its rows
 BASE = "base"
@@ -25,10 +24,12 @@ def rank(results: dict[str, Runs], measure: str) -> list[dict[str, Any]]:
     first = next(iter(results.values()))[0]
     # Against itself, the base ties and has not drifted.
     given = {"win_rate": 0.5, "accuracy_over_base": 0.5, "kl_from_base": 0.0}
-    base = [{"measures": {k: v for k, v in given.items() if k in it["measures"]} | it["base_measures"]} for it in first]
+    base = [
+        it | {"measures": {k: v for k, v in given.items() if k in it["measures"]} | it["base_measures"]} for it in first
+    ]
     results = results | {BASE: [base]}
     names = list(dict.fromkeys(name for runs in results.values() for row in runs[0] for name in row["measures"]))
-    entries = {
+    entries: dict[str, Any] = {
         label: {
             "label": label,
             "measures": {name: estimate(_by_row(runs, name), measure_of(name).is_share) for name in names},
@@ -39,15 +40,22 @@ def rank(results: dict[str, Runs], measure: str) -> list[dict[str, Any]]:
     means = {label: entry["measures"][measure]["mean"] for label, entry in entries.items()}
     order = sorted(entries, key=lambda it: math.inf if means[it] is None else -measure_of(measure).sign * means[it])
 
-    def gap(label: str, other: str) -> dict[str, Any] | None:
+    def gap(label: str, other: str, comparisons: int) -> dict[str, Any] | None:
         if label == other:
             return None
-        found = difference(_by_row(results[label], measure), _by_row(results[other], measure), len(order) - 1)
-        seeds = [[value for value in entries[it]["by_seed"] if value is not None] for it in (label, other)]
-        seed_error = math.sqrt(sum(variance(values) / len(values) for values in seeds if len(values) > 1))
-        return found | {"within_noise": found["within_noise"] or abs(found["mean"]) <= 2 * seed_error}
+        found = difference(_by_row(results[label], measure), _by_row(results[other], measure), comparisons)
+        if not found["within_noise"]:
+            seeds = [[value for value in entries[it]["by_seed"] if value is not None] for it in (label, other)]
+            found["within_noise"] = abs(found["mean"]) <= math.hypot(
+                seed_margin(seeds), (found["high"] - found["low"]) / 2
+            )
+        return found
 
-    return [entries[it] | {"against_best": gap(it, order[0]), "against_base": gap(it, BASE)} for it in order]
+    pairs = math.comb(len(order), 2)  # any of them could have come out as the best and another
+    return [
+        entries[it] | {"against_best": gap(it, order[0], pairs), "against_base": gap(it, BASE, len(order) - 1)}
+        for it in order
+    ]
 
 
 def ranking_table(comparison: dict[str, Any]) -> list[list[str]]:

@@ -32,7 +32,9 @@ def write_report(folder: Path, output: Path | None = None) -> tuple[Path, list[s
 
 
 def describe_folder(folder: Path) -> dict[str, Any]:
-    empty = dict.fromkeys(("lead", "intervals")) | {name: [] for name in ("tables", "charts", "legend", "answers")}
+    empty: dict[str, Any] = dict.fromkeys(("lead", "intervals")) | {
+        name: [] for name in ("tables", "charts", "legend", "answers")
+    }
     if comparison := read_comparison(folder):
         return empty | _of_comparison(folder, comparison)
     run = read_run(folder)
@@ -40,7 +42,7 @@ def describe_folder(folder: Path) -> dict[str, Any]:
     evaluation, lines = read_evaluation(evaluated), list(read_lines(folder / "metrics.jsonl"))
     if not (run or evaluation):
         raise InputError(f"{folder} holds no run, evaluation or comparison. Give the `output_dir` of one.")
-    content = empty | {"warnings": diagnose(run, lines, evaluation), "charts": charts.curves([lines])}
+    content: dict[str, Any] = empty | {"warnings": diagnose(run, lines, evaluation), "charts": charts.curves([lines])}
     if run:
         content |= {"title": f"{run['trainer'].removesuffix('Trainer')} on {Path(run['model']).name or 'a model'}"}
         content |= {"facts": _facts(run), "answers": _last_samples(folder)}
@@ -55,7 +57,7 @@ def describe_folder(folder: Path) -> dict[str, Any]:
 
 
 def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
-    runs, warnings, shown = comparison["runs"], [], {}
+    runs, warnings, shown = comparison["runs"], [], dict[str, Any]()
     for run in runs:
         home, name = folder / run["folder"], run["label"] + f", seed {run['seed']}" * (len(comparison["seeds"]) > 1)
         lines = list(read_lines(home / "metrics.jsonl"))
@@ -63,7 +65,7 @@ def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
         warnings += [f"{name}{' failed' * ('error' in run)}: {warning}" for warning in found]
         if run["status"] == "measured":
             shown.setdefault(run["label"], (home / IN_A_RUN, lines))
-    content = {
+    content: dict[str, Any] = {
         "title": "Comparison of methods",
         "facts": {"Base": comparison["base"], "Runs": len(runs), "Seeds": ", ".join(map(str, comparison["seeds"]))},
         "warnings": warnings,

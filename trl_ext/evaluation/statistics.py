@@ -1,4 +1,4 @@
-"""Means with 95% intervals, and whether two differ by more than chance. The row is the unit of sampling."""
+"""Means with 95% intervals, and whether two differ by more than chance. The prompt is the unit of sampling."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Z, ALPHA, RESAMPLES = 1.959964, 0.05, 4000
+Z, ALPHA, RESAMPLES, BLOCK = 1.959964, 0.05, 4000, 100
 
 
 def estimate(values: Sequence[float | None], is_share: bool = False) -> dict[str, Any]:
@@ -30,10 +30,21 @@ def difference(first: Sequence[float | None], second: Sequence[float | None], co
     """Row by row, with a sign-flip test. With more `comparisons`, chance has more tries, and the bar is higher."""
     gaps = [None if a is None or b is None else a - b for a, b in zip(first, second, strict=True)]
     known, rng = np.array([gap for gap in gaps if gap]), np.random.default_rng(0)
-    flips = RESAMPLES * comparisons
-    as_far = sum(abs(known @ rng.choice((-1, 1), len(known))) >= abs(known.sum()) * (1 - 1e-9) for _ in range(flips))
+    blocks = max(RESAMPLES, 200 * comparisons) // BLOCK
+    sums = np.concatenate([rng.choice((-1.0, 1.0), (BLOCK, len(known))) @ known for _ in range(blocks)])
+    flips, as_far = len(sums), (abs(sums) >= abs(known.sum()) * (1 - 1e-9)).sum()
     p_value = float(as_far + 1) / (flips + 1)
     return estimate(gaps) | {"p_value": p_value, "within_noise": p_value > ALPHA / comparisons}
+
+
+def seed_margin(groups: list[list[float]]) -> float:
+    """Half of Welch's interval for the gap between groups of runs. Few seeds make it wide."""
+    parts = [(float(np.var(it, ddof=1)) / len(it), len(it) - 1) for it in groups if len(it) > 1]
+    if not (total := sum(variance for variance, _ in parts)):
+        return 0.0
+    freedom = int(1e-9 + total**2 / sum(variance**2 / count for variance, count in parts))
+    t = {1: 12.706, 2: 4.303}.get(freedom, Z + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3)
+    return t * math.sqrt(total)
 
 
 def pass_at(k: int, passed: int, samples: int) -> float:

@@ -15,7 +15,7 @@ from fastapi.staticfiles import StaticFiles
 from trl_ext import __version__
 from trl_ext.server.config import ServerConfig
 from trl_ext.server.dataarc import synthesis, training
-from trl_ext.server.guard import Guard, cookie_name
+from trl_ext.server.guard import Guard, cookie_for, cookie_name
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.routes import data, jobs, results
 from trl_ext.server.schemas import AsciiResponse, Problem
@@ -65,7 +65,7 @@ def create_app(config: ServerConfig, root: Path, token: str) -> FastAPI:
     @app.post("/api/session", status_code=204, **guarded)
     async def open_session(request: Request, response: Response) -> None:
         """Sets a cookie, since a browser's links and event streams can send no header."""
-        response.set_cookie(cookie_name(request), token, httponly=True, samesite="strict")
+        response.set_cookie(cookie_name(request), cookie_for(token), httponly=True, samesite="strict")
 
     return app
 

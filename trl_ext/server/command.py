@@ -25,6 +25,8 @@ def main(argv: list[str]) -> None:
         raise InputError(f"TRL_EXT_TOKEN needs at least {LEAST_TOKEN} characters, of letters, digits, - and _.")
     if not all(name is None or os.environ.get(str(name)) for name in (config.endpoints or {}).values()):
         raise InputError("Each of the `endpoints` needs null, or the name of an environment variable that is set.")
+    for number, variable in enumerate(filter(None, (config.endpoints or {}).values())):
+        os.environ[f"TRL_EXT_KEY_{number}"] = os.environ[variable]  # redaction knows a secret by its variable's name
     check_writable(root := Path(config.workspace).expanduser().resolve(), "workspace")
     with (
         locked(root, "Another server is using {}. Stop it, or choose another `workspace`."),

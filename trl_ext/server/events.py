@@ -20,8 +20,10 @@ class EventWriter:
         self._metrics = {hash(to_json(it["data"])) for it in read_lines(path) if it["event"] == "metrics"}
 
     def write(self, event: str, data: Any) -> None:
+        line = f"{to_json({'event': event, 'data': data})}\n".encode()
         with self._lock:
-            self._file.write(f"{to_json({'event': event, 'data': data})}\n".encode())
+            if (written := self._file.write(line)) < len(line):  # the disk is full
+                self._file.truncate(self._file.tell() - written)
 
     def write_metrics(self, line: dict[str, Any]) -> None:
         """Once, though a resumed run writes its history again."""

@@ -1,5 +1,6 @@
 """What every request must pass before any route sees it."""
 
+import hashlib
 import json
 import secrets
 from typing import Any
@@ -14,6 +15,7 @@ from trl_ext.server.config import ServerConfig
 from trl_ext.server.refusals import Refusal
 
 LARGEST_JSON = 2**20
+TAKE_FILES = ("/api/uploads", "/api/sdg", "/api/train")
 HEADERS = {
     b"content-security-policy": b"default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     b"x-content-type-options": b"nosniff",
@@ -27,16 +29,21 @@ def cookie_name(request: HTTPConnection) -> str:
     return f"trl_ext_{request.url.port or 0}"
 
 
+def cookie_for(token: str) -> str:
+    """It only lets its holder read, since a browser also sends it to the host's other ports."""
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
 class Guard:
     def __init__(self, app: ASGIApp, config: ServerConfig, token: str) -> None:
-        self._app, self._token, self._largest_upload = app, token.encode(), round(config.max_upload_mb * 1e6)
+        self._app, self._token, self._largest_upload = app, token, round(config.max_upload_mb * 1e6)
         self._hosts = {name.lower() for name in ("localhost", "127.0.0.1", "::1", config.host, *config.allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         request, size = HTTPConnection(scope), 0
-        is_upload = request.headers.get("content-type", "").startswith("multipart/")
+        is_upload = scope["path"] in TAKE_FILES and request.headers.get("content-type", "").startswith("multipart/")
         limit = self._largest_upload if is_upload else LARGEST_JSON
         too_large = Refusal(413, "too_large", f"This request may have {limit / 1e6:,.3g} MB at most.")
 
@@ -69,8 +76,10 @@ class Guard:
             return None
         if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
             return Refusal(403, "foreign_origin", "Requests from other origins are refused.")
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if not secrets.compare_digest((bearer or request.cookies.get(cookie_name(request), "")).encode(), self._token):
+        given, wanted = request.headers.get("authorization", "").removeprefix("Bearer "), self._token
+        if not given and request.scope.get("method") == "GET":
+            given, wanted = request.cookies.get(cookie_name(request), ""), cookie_for(self._token)
+        if not secrets.compare_digest(given.encode(), wanted.encode()):
             return Refusal(
                 401, "unauthorised", "Send the token of the start-up link, as `Authorization: Bearer TOKEN`."
             )

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from trl_ext.errors import InputError
 from trl_ext.processes import why_it_failed
 from trl_ext.redaction import redact, secrets_in_environment
 from trl_ext.runs.files import read_versioned, write_versioned
@@ -21,6 +22,7 @@ LOOK_EVERY, LONGEST_LINE = 0.5, 10_000
 
 def run(folder: Path, command: list[str]) -> None:
     events, secrets, is_stopped = EventWriter(folder), secrets_in_environment(), threading.Event()
+    (folder / LOG).touch()
     watcher, printed = Watcher(folder, events), list[bytes]()
     process: Any = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
@@ -29,9 +31,9 @@ def run(folder: Path, command: list[str]) -> None:
         process.terminate()
 
     def keep_log(stream: IO[bytes]) -> None:
-        with (folder / LOG).open("a", encoding="utf-8", buffering=1) as log:
-            for raw in stream:
-                if line := redact(raw.decode(errors="replace"), secrets).rstrip().rpartition("\r")[2][:LONGEST_LINE]:
+        for raw in stream:
+            if line := redact(raw.decode(errors="replace"), secrets).rstrip().rpartition("\r")[2][:LONGEST_LINE]:
+                with suppress(OSError), (folder / LOG).open("a", encoding="utf-8") as log:
                     log.write(line + "\n")
                     events.write("log", line)
 
@@ -46,7 +48,7 @@ def run(folder: Path, command: list[str]) -> None:
     while status is None:
         with suppress(subprocess.TimeoutExpired):
             status = process.wait(LOOK_EVERY)
-        with suppress(FileNotFoundError):  # set aside at this moment
+        with suppress(OSError, InputError, ValueError):  # a full disk, or a file set aside, must not end the job
             watcher.look()
     for reader in readers:
         reader.join(5)  # a child of the command may still hold the pipe
@@ -54,7 +56,9 @@ def run(folder: Path, command: list[str]) -> None:
     if status:
         outcome["error"] = why_it_failed(status, folder / LOG)
     else:
-        outcome["result"] = json.loads(printed[-1])
+        for line in printed:  # NCCL, for one, prints there too
+            with suppress(ValueError):
+                outcome["result"] = json.loads(line) if line.startswith(b"{") else outcome.get("result")
     write_versioned(folder / EXIT, FORMAT_VERSION, outcome)
 
 

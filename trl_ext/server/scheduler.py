@@ -1,6 +1,7 @@
 """Start, stop and settle jobs. What is running is read from the system, so a new server finds it too."""
 
 import asyncio
+import math
 import os
 import subprocess
 import sys
@@ -68,7 +69,8 @@ class Scheduler:
         self._kill(job)
         was_watched, was_told = self._runners.pop(job.id, None), self._deadlines.pop(job.id, None)
         outcome = runner.read_exit(self.folder(job))
-        if outcome.get("status") == 0:
+        # An export appears whole, and cannot be made a second time.
+        if outcome.get("status") == 0 or (job.kind == "export" and (self._root / job.output).exists()):
             self._store.save(job, status="completed")
         elif job.status == "cancelling":
             self._store.save(job, status="cancelled")
@@ -89,6 +91,7 @@ class Scheduler:
         folder, count = self.folder(job), self._config.processes if job.kind == "train" else 1
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"] * (count > 1)
         command = [sys.executable, *launcher, "-m", "trl_ext", *job.arguments, "--json"]
+        patience = str(math.ceil(self._config.stop_seconds))
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / runner.EXIT).unlink(missing_ok=True)
@@ -96,7 +99,7 @@ class Scheduler:
             self._runners[job.id] = psutil.Popen(
                 [sys.executable, "-m", runner.__name__, str(folder), *command],
                 cwd=self._root,
-                env=os.environ | ENVIRONMENT | {MARK: str(folder)},
+                env=os.environ | ENVIRONMENT | {MARK: str(folder), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": patience},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

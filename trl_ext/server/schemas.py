@@ -22,6 +22,13 @@ class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
 
+EVENT = {"type": "object", "properties": {name: {"type": "string"} for name in ("id", "event", "data")}}
+SENDS_EVENTS: dict[str, Any] = {
+    "response_class": EventStream,
+    "responses": {200: {"content": {EventStream.media_type: {"itemSchema": EVENT}}}},
+}
+
+
 class Problem(BaseModel):
     """`detail` is `{"error": {"code": ..., "message": ...}}`, or plain text for what is not found."""
 

@@ -1,5 +1,6 @@
 """What can be done with jobs and uploads, whichever routes ask for it."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ EXTENSIONS = (
     *(".txt", ".md", ".markdown", ".rst", ".pdf", ".docx", ".html", ".htm", ".jinja"),
     *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
 )
+DEEPEST = 16
 
 
 class Service:
@@ -36,12 +38,15 @@ class Service:
 
     async def admitted(self, job: Job, config: dict[str, Any]) -> dict[str, Any]:
         """What the job's fields would be with this config."""
+        for name, value in config.items():
+            if _is_deeper(value, DEEPEST):
+                raise Refusal(400, "invalid_config", f"`{name}` is nested too deeply.")
         request = {"kind": job.kind, "method": job.method, "config": config, "output": job.output}
         fields = await self.checker.call("admit", **request, endpoints=self.config.endpoints or {})
         for path in fields["inputs"]:
             if path.startswith("jobs/"):
                 other = self.store.job(path.split("/")[1])
-                if not other or (other.status == "completed" and not (self.root / path).exists()):
+                if not other or (other.status == "completed" and not os.path.exists(self.root / path)):  # noqa: PTH110 (`Path` raises for a long name)
                     raise Refusal(400, "invalid_config", f"There is no {path}.")
         return fields
 
@@ -54,8 +59,9 @@ class Service:
         path = f"jobs/{item.id}" if isinstance(item, Job) else item.path
         if isinstance(item, Job) and item.status in ACTIVE:
             raise Refusal(409, "in_use", "The job is running. Cancel it first.")
-        for job in self.store.with_status(*UNFINISHED):
-            if any(f"{it}/".startswith(f"{path}/") for it in job.inputs):
+        for job in self.store.with_status(*UNFINISHED, "completed"):
+            base = [job.config["model_name_or_path"]] if job.config.get("use_peft") else []  # an adapter runs on it
+            if any(f"{it}/".startswith(f"{path}/") for it in (job.inputs if job.status in UNFINISHED else base)):
                 raise Refusal(409, "in_use", f"The job {job.id} still needs it.")
         self.store.delete(item)
         if isinstance(item, Job):
@@ -84,6 +90,11 @@ class Service:
             raise Refusal(400, "job_not_completed", "Only a completed training, export or synthesis can be pushed.")
         helper, target = Helper(self.root, 0, None), {"repo_id": repo_id, "private": private, "message": message}
         return await helper.call("push", kind=job.kind, output=job.output, token=token, **target)
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(not depth or _is_deeper(it, depth - 1) for it in inner)
 
 
 async def _service(request: Request) -> Service:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from trl_ext.errors import import_extra
-from trl_ext.rewards.answers import as_number, final_number, marked_answers
+from trl_ext.rewards.answers import as_number, marked_answers
 from trl_ext.rewards.texts import after_thought
 from trl_ext.synthesis.config import SynthConfig
 from trl_ext.synthesis.job import Job
@@ -14,6 +14,10 @@ from trl_ext.synthesis.replies import Fields
 from trl_ext.synthesis.sample import Sample
 from trl_ext.synthesis.terms import numbers_in
 
+AROUND_A_NUMBER = re.compile(
+    r"^(?:the answer is|[a-z]\s*=)\s*|(?:\s+(?!hundred|thousand|\w+illion|dozen|pi\b|squared)[^\W\d_]{2,})+\.?$",
+    re.IGNORECASE,
+)
 _EMBEDDING = threading.Lock()
 
 
@@ -62,9 +66,9 @@ def are_same(job: Job, question: str, answer: str, other: str) -> bool:
     if _plain(first) == _plain(second):
         return True
     if as_number(first) is not None or as_number(second) is not None:
-        one, two = (final_number(f"#### {text}") for text in (first, second))
+        one, two = (as_number(AROUND_A_NUMBER.sub("", text)) for text in (first, second))
         if one is not None and two is not None:
-            return abs(one - two) <= config.tolerance
+            return abs(one - two) <= config.tolerance * min(1, 10 * max(abs(one), abs(two)))
     if config.matching == "judge":
         first, second = sorted((first, second))
         prompt = f"Question: {question}\n\nAnswer 1: {first}\n\nAnswer 2: {second}\n\nDo the two answers agree?"

@@ -5,18 +5,19 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from queue import Empty, PriorityQueue
 
 import xxhash
 
 from trl_ext.generation.chat import Ask, ChatModel, Reply
-from trl_ext.generation.endpoints import Endpoint
+from trl_ext.generation.endpoints import PROBE, Endpoint, EndpointError
 from trl_ext.synthesis.journal import Journal
 from trl_ext.synthesis.progress import Progress
 
 SETTLING = 0.02  # seconds without a new request, after which a local batch will not grow
-LAST_REPLIES = 5.0  # seconds to wait for calls in flight, once the run is stopping
+LAST_REPLIES, WHEN_INTERRUPTED = 30.0, 5.0  # seconds to wait for calls in flight, once the run is stopping
 
 _Waiting = tuple[int, int, bytes, Ask | None]
 
@@ -74,7 +75,10 @@ class Caller:
             self._call(batch)
         return bool(batch)
 
-    def close(self) -> None:
+    def __enter__(self) -> "Caller":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._lock:
             self._is_closed = True
             for future in self._open.values():
@@ -82,7 +86,7 @@ class Caller:
             self._open.clear()
         for _ in self._threads:
             self._waiting.put((0, next(self._order), b"", None))
-        deadline = time.monotonic() + LAST_REPLIES
+        deadline = time.monotonic() + (WHEN_INTERRUPTED if isinstance(error, KeyboardInterrupt) else LAST_REPLIES)
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
@@ -90,14 +94,26 @@ class Caller:
         while (waiting := self._waiting.get()) and not self._is_closed:
             self._call([waiting])
 
+    def _replies(self, asks: list[Ask]) -> list[Reply]:
+        """An outage ends the run. One request that always fails, while the server answers others, does not."""
+        try:
+            return self.model.reply(asks)
+        except EndpointError:
+            self.model.reply([replace(asks[0], messages=PROBE)])
+        try:
+            return self.model.reply(asks)
+        except EndpointError as error:
+            return [Reply("", refusal=str(error))]
+
     def _call(self, batch: list[_Waiting]) -> None:
         asks = {key: ask for *_, key, ask in batch if ask}
         outcomes: dict[bytes, Reply | Exception] = {}
         try:
             if self._budget and self._journal.tokens >= self._budget:
                 raise OutOfTokens
-            for key, reply in zip(asks, self.model.reply(list(asks.values())), strict=True):
-                self._journal.put(key, reply)
+            for key, reply in zip(asks, self._replies(list(asks.values())), strict=True):
+                if reply.input_tokens or not reply.refusal:  # a refusal that cost nothing may pass
+                    self._journal.put(key, reply)
                 self._progress.count_call(reply, is_reused=False)
                 outcomes[key] = reply
         except Exception as error:  # whoever waits for the reply raises it

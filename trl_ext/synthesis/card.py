@@ -32,6 +32,7 @@ def data_card(folder: Path, config: SynthConfig, record: dict[str, Any]) -> str:
         f"These rows are model-written, by {_text(teacher)}. No person has checked them.",
         f"The task: {_text(config.task)}",
         "The token budget ran out before all rows were made." * (record["status"] == "stopped"),
+        "trl-ext's trainers take text only, so they refuse these rows." * bool(config.images),
         _table([["File", "Rows"], *([name, f"{count:,}"] for name, count in record["files"].items())]),
         "## Stages",
         _table(stage_table(record)),

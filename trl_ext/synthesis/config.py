@@ -51,14 +51,18 @@ class SynthConfig:
     stages: list[dict[str, Any] | str] | None = option(
         None, "In order: names, {name: options}, or file.py:function. None takes all that apply."
     )
-    eval_file: str | None = option(None, "Evaluation data. Rows that overlap it are dropped.")
+    eval_file: str | None = option(
+        None, "Evaluation data; of a folder, the test split. Rows that overlap it are dropped."
+    )
     language: str | None = option(None, "Translate the rows into this language.")
     match: str | None = option(
         None,
         "How answers are compared. None is exact with an `answer_tag`, and else embedding.",
         one_of("exact", "embedding", "judge"),
     )
-    tolerance: float = option(1e-3, "Numbers this close are the same answer.", NOT_NEGATIVE)
+    tolerance: float = option(
+        1e-3, "Numbers this close are the same answer. It shrinks for those under 0.1.", NOT_NEGATIVE
+    )
     embedding_model: str = option("sentence-transformers/all-MiniLM-L6-v2", "For `match: embedding`.")
     min_similarity: float = option(0.85, "The cosine from which two answers are the same.", SHARE)
 

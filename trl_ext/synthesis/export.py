@@ -52,7 +52,7 @@ def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str,
 
     def rows(layout: str, split: str) -> Iterator[Row]:
         for sample in (Sample(**row) for row in read_lines(folder / ROWS)):
-            is_test = xxhash.xxh32_intdigest(ascii(sample.question).encode()) < config.test_share * 2**32
+            is_test = xxhash.xxh32_intdigest(ascii(_root_of(sample, config)).encode()) < config.test_share * 2**32
             if is_test == (split == "test") and (answers := LAYOUTS[layout](sample, config)):
                 carried = {name: getattr(sample, name) for name in CARRIED if name in present}
                 carried |= {"image": f"../{sample.image}"} if sample.image else {}
@@ -64,6 +64,12 @@ def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str,
             name = f"{layout}/{split}.{config.format}"
             files[name] = WRITERS[config.format](folder / name, first, rows(layout, split))
     return files, dict(levels)
+
+
+def _root_of(sample: Sample, config: SynthConfig) -> str:
+    """Rows that share what the student sees, or that grew from one question, stay on one side of the split."""
+    first = sample.extra.get("first_question") or sample.extra.get("untranslated") or sample.question
+    return sample.image or (config.with_passage and sample.passage) or first
 
 
 def _write_jsonl(path: Path, _: Row, rows: Iterable[Row]) -> int:

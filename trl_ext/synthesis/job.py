@@ -16,7 +16,7 @@ from trl_ext.data.messages import say
 from trl_ext.generation.chat import Ask, Reply
 from trl_ext.synthesis.calls import Caller, OutOfTokens
 from trl_ext.synthesis.config import SynthConfig
-from trl_ext.synthesis.progress import Progress
+from trl_ext.synthesis.progress import Notes, Progress
 from trl_ext.synthesis.replies import Fields, read_object, request_for, schema_of, whole_characters
 from trl_ext.synthesis.sample import Drop, Sample
 
@@ -38,9 +38,11 @@ class _Request:
 class Job:
     """A stage may use `config`, `write` and `write_many`."""
 
-    def __init__(self, config: SynthConfig, callers: dict[str, Caller], progress: Progress, dropped: IO[str]) -> None:
+    def __init__(
+        self, config: SynthConfig, callers: dict[str, Caller], progress: Progress, dropped: IO[str], notes: Notes
+    ) -> None:
         self.config, self.progress, self.is_out_of_tokens = config, progress, False
-        self._callers, self._dropped = callers, dropped
+        self._callers, self._dropped, self._notes = callers, dropped, notes
         self._home, self._here = threading.get_ident(), threading.local()
 
     def write(self, prompt: str, fields: Fields, temperature: float = 0.0, draw: int = 0, **options: Any) -> Any:
@@ -157,6 +159,8 @@ class Job:
                     request.result = result
                     continue
                 self.progress.count(unreadable_replies=1)
+                if reply.refusal and not any(it.startswith(f"The {role} refused") for it in self._notes):
+                    self._notes.add(f"The {role} refused one request or more. The first: {reply.refusal}")
                 request.bad.append(reply)
                 keeps_coming = [it.text for it in request.bad[-4:]] == [reply.text] * 4
                 request.seeds_used += seeds if reply.refusal else keeps_coming or self._is_the_models_own(role, reply)

@@ -25,7 +25,7 @@ class Tally:
 
 
 class Notes(list[str]):
-    """What was left out before any row was drafted."""
+    """What the user should know besides the counts, such as the files that were left out."""
 
     def add(self, note: str) -> None:
         self.append(note)

@@ -13,9 +13,10 @@ Fields = dict[str, Any]  # each is `str`, `bool`, `int`, `list` (of texts), or a
 TYPES = {str: "string", bool: "boolean", int: "integer", list: "array"}
 IN_WORDS = {str: "", bool: " (true or false)", int: " (a whole number)", list: " (a list of texts)"}
 TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
-# As in "\frac", which JSON reads as a form feed. A line break or a tab may be meant, so they stay.
+# As in "\frac", which JSON reads as a form feed. A line break or a tab may be meant, so those go by the word.
 LATEX_AS_CONTROL = str.maketrans({"\b": r"\b", "\f": r"\f"})
-STRAY_BACKSLASH = re.compile(r"""\\(?:(["\\/bfnrt]|u[0-9a-fA-F]{4})|)""")
+LATEX = "times|text(?:bf|it|rm)?|theta|triangle|tfrac|tilde|right(?:arrow)?|rho|rangle|rfloor|rceil|neq|nabla|notin"
+STRAY_BACKSLASH = re.compile(rf"""\\(?:(?!(?:{LATEX})(?![a-z]))(["\\/bfnrt]|u[0-9a-fA-F]{{4}})|)""")
 
 
 def schema_of(fields: Fields) -> dict[str, Any]:

@@ -48,13 +48,17 @@ def synthesize(config: SynthConfig) -> dict[str, Any]:
                 kept, dropped = (stack.enter_context(new_file(folder / name)) for name in (ROWS, DROPPED))
                 journal = stack.enter_context(closing(Journal(folder / JOURNAL)))
                 callers = {
-                    role: stack.enter_context(closing(Caller(model, journal, progress, config.token_budget)))
+                    role: stack.enter_context(Caller(model, journal, progress, config.token_budget))
                     for role, model in models.items()
                 }
-                job = Job(config, callers, progress, dropped)
-                write_rows(kept, (sample.known() for sample in _samples(job, source, stages)))
+                job = Job(config, callers, progress, dropped, notes)
+                count = write_rows(kept, (sample.known() for sample in _samples(job, source, stages)))
+                if not count and job.is_out_of_tokens and record["files"]:
+                    raise InputError(
+                        "The `token_budget` is spent, so the earlier rows stay. Raise it to make new ones."
+                    )
             files, levels = export(folder, config)
-            for name in record["files"].keys() - files.keys():  # type: ignore[attr-defined]
+            for name in record["files"].keys() - files.keys():
                 (folder / name).unlink(missing_ok=True)
         except BaseException as error:
             progress.save("stopped" if isinstance(error, KeyboardInterrupt) else "failed")

@@ -1,10 +1,10 @@
 """The flags that say what a training script trains on."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trl_ext.data import load_dataset, mix
+from trl_ext.data.sources import has_splits
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.options import option
 
@@ -89,7 +89,3 @@ class DataArguments:
             "sample_by": self.sample_by,
         }
         return load_dataset(**shared | entry)
-
-
-def has_splits(name: str) -> bool:
-    return not (Path(name).expanduser().is_file() or "*" in name)

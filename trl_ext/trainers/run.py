@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainerControl
 from trl_ext.errors import InputError, logger
 from trl_ext.models.loading import has_adapter
 from trl_ext.models.weights import describe_adapter
+from trl_ext.redaction import redact, secrets_in_environment
 from trl_ext.runs import checkpoints, folder
 from trl_ext.runs.files import to_json
 from trl_ext.runs.record import RunRecord, without_secrets
@@ -87,7 +88,7 @@ class RunTrainer(SavingTrainer):
             except Exception:
                 with suppress(OSError):
                     if self.record:
-                        self.record.update(error=traceback.format_exc())
+                        self.record.update(error=redact(traceback.format_exc(), secrets_in_environment()))
                 raise
             finally:
                 self._request.close()

@@ -37,11 +37,12 @@ def configure(config_class: type[Config], values: dict[str, Any]) -> tuple[DataA
         config = config_class(**take(config_class, values))
     except ValueError as error:
         raise InputError(str(error)) from error
+    given: Any = config.model_init_kwargs or {}
     config.model_init_kwargs = {
         "revision": model.model_revision,
         "attn_implementation": model.attn_implementation,
         "dtype": model.dtype,
-        **(config.model_init_kwargs or {}),
+        **given,
     }
     return data, config, model
 

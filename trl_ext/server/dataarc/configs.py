@@ -60,7 +60,7 @@ class Theirs:
 
 
 def _flat(nested: Values, prefix: str = "") -> Values:
-    flat = {}
+    flat: Values = {}
     for key, value in nested.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}.")

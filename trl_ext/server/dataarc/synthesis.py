@@ -17,7 +17,7 @@ from trl_ext.server.refusals import Refusal
 from trl_ext.server.routes.jobs import follow
 from trl_ext.server.routes.results import Download
 from trl_ext.server.runner import read_exit
-from trl_ext.server.schemas import EventStream
+from trl_ext.server.schemas import SENDS_EVENTS, EventStream
 from trl_ext.server.service import Service, TheService
 from trl_ext.server.store import UNFINISHED, Job, new_id
 from trl_ext.server.watching import read_progress
@@ -46,13 +46,13 @@ async def create_synthesis(
     return {"job_id": job.id, "ignored": theirs.ignored()}
 
 
-@router.post("/{job_id}/generate", response_class=EventStream)
+@router.post("/{job_id}/generate", **SENDS_EVENTS)
 async def generate(job_id: str, service: TheService) -> EventStream:
     job, _ = _in_state(service, job_id, "pending")
     return EventStream(_frames(service, service.store.save(job, status="queued")))
 
 
-@router.post("/{job_id}/refine", response_class=EventStream)
+@router.post("/{job_id}/refine", **SENDS_EVENTS)
 async def refine(job_id: str, service: TheService) -> EventStream:
     job, dataarc = _in_state(service, job_id, "generation_complete")
     dataarc |= {"phase": "refinement", "raw_rows": _view(service, job)["output"]["counts"]["raw"]}

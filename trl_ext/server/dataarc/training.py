@@ -9,9 +9,11 @@ from trl_ext.server.dataarc.shared import LAST_EVENTS, cancelled, common_fields,
 from trl_ext.server.events import frame
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.routes.jobs import follow
-from trl_ext.server.schemas import REPOSITORY, AsciiResponse, EventStream
+from trl_ext.server.schemas import REPOSITORY, SENDS_EVENTS, AsciiResponse, EventStream
 from trl_ext.server.service import TheService
 from trl_ext.server.store import UNFINISHED, Job, new_id
+
+OR_JSON: dict[str, Any] = {"responses": {"200": {"content": {"application/json": {}}}}}
 
 router = APIRouter(prefix="/train", tags=["DataArc"])
 
@@ -39,7 +41,7 @@ async def create_training(
     return {"job_id": job.id, "ignored": theirs.ignored()}
 
 
-@router.post("/{job_id}/start", response_class=EventStream, responses={200: {"content": {"application/json": {}}}})
+@router.post("/{job_id}/start", **SENDS_EVENTS, openapi_extra=OR_JSON)
 async def start_training(job_id: str, service: TheService) -> Response:
     job, _ = their_job(service, job_id, "train")
     if job.status == "completed":

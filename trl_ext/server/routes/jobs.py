@@ -10,7 +10,7 @@ from trl_ext.methods import METHODS
 from trl_ext.server.events import EVENTS, frame, lines_after
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.runner import read_exit
-from trl_ext.server.schemas import EventStream, JobDetail, JobList, JobSummary, NewJob
+from trl_ext.server.schemas import SENDS_EVENTS, EventStream, JobDetail, JobList, JobSummary, NewJob
 from trl_ext.server.service import Service, TheJob, TheService
 from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Kind, Status, new_id
 from trl_ext.server.watching import read_progress
@@ -83,15 +83,18 @@ async def delete_job(job: TheJob, service: TheService) -> None:
     await service.delete(job)
 
 
-@router.get("/jobs/{job_id}/events", response_class=EventStream)
+@router.get("/jobs/{job_id}/events", **SENDS_EVENTS)
 async def stream_events(
-    job: TheJob, service: TheService, last_event_id: Annotated[int, Header(ge=0, le=2**60)] = 0
+    job: TheJob,
+    service: TheService,
+    last_event_id: Annotated[int, Header(ge=0, le=2**60)] = 0,
+    after: Annotated[int, Query(ge=0, le=2**60, description="For a client that cannot set the header.")] = 0,
 ) -> EventStream:
     """`log`, `metrics` and `progress` from the start or from `Last-Event-ID`, and `status`. It ends with the job."""
 
     async def frames() -> AsyncIterator[str]:
         status = None
-        async for now, events in follow(service, job, last_event_id):
+        async for now, events in follow(service, job, last_event_id or after):
             text = "".join(frame(it["event"], it["data"], place) for place, it in events)
             if now and now.status != status:
                 text += frame("status", {"status": (status := now.status), "error": now.error})

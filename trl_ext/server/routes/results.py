@@ -13,7 +13,7 @@ from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 
 from trl_ext.server.events import frame
 from trl_ext.server.refusals import Refusal
-from trl_ext.server.schemas import Chat, EventStream, Push
+from trl_ext.server.schemas import SENDS_EVENTS, Chat, EventStream, Push
 from trl_ext.server.service import TheJob, TheService
 
 BLOCK = 2**20
@@ -87,7 +87,7 @@ async def push_to_hub(request: Push, job: TheJob, service: TheService) -> dict[s
     return {"job_id": job.id, "repo_id": request.repo_id, "repo_url": url}
 
 
-@router.post("/chat", response_class=EventStream)
+@router.post("/chat", **SENDS_EVENTS)
 async def chat(request: Chat, job: TheJob, service: TheService) -> EventStream:
     """The model's next turn: `piece` events, and then a `result` or an `error`."""
     if job.status != "completed" or job.kind not in ("train", "export"):
@@ -131,7 +131,7 @@ class _Pipe(io.RawIOBase):
 
 def _zipped(folder: Path, names: list[str]) -> Iterator[bytes]:
     """As it is sent, so that a model needs neither memory nor a second copy on disk."""
-    with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:  # type: ignore[call-overload]
+    with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:
         for name in names:
             with (
                 (folder / name).open("rb") as file,

@@ -15,10 +15,10 @@ async function show() {
   fill(main, h("p", { class: "soft", role: "status" }, "Loading…"));
   try {
     if (location.hash.startsWith("#token=")) {
-      const token = location.hash.slice("#token=".length);
+      localStorage.token = location.hash.slice("#token=".length);
       history.replaceState(null, "", "#/jobs");
-      await request("POST", "/session", undefined, { Authorization: `Bearer ${token}` });
     }
+    await request("POST", "/session");
     const { pathname, searchParams: query } = new URL(location.hash.slice(1) || "/jobs", location.origin);
     const [, name, subject] = pathname.split("/");
     for (const link of document.querySelectorAll("header nav a")) {

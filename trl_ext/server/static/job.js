@@ -14,6 +14,7 @@ export async function jobView({ subject: id, signal, reload }) {
   const lines = [];
 
   follow(id, signal, {
+    lost: () => (alert.textContent = "The server no longer sends this job's events. Reload the page."),
     log: (line) => lines.push(line),
     metrics: (line) => charts.add(line.run ?? "", line),
     progress: (now) => showProgress(progress, now, job),
@@ -40,7 +41,7 @@ export async function jobView({ subject: id, signal, reload }) {
     alert,
     job.error && h("section", {}, h("p", { class: "error" }, job.error)),
     progress,
-    isDone && outcome(job.result),
+    isDone && outcome(job.result ?? {}),
     charts.node,
     drawn.node,
     isDone && job.kind === "synth" && (await synthesisedRows(job)),

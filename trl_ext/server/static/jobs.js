@@ -49,7 +49,7 @@ export async function comparisonView({ subject, signal }) {
   const jobs = await Promise.all(subject.split(",").map((id) => get(`/jobs/${id}`)));
   const [charts, titles] = [curves(signal), jobs.map(titleOf)];
   const labels = titles.map((title, place) => (titles.indexOf(title) === place ? title : `${title} (${place + 1})`));
-  jobs.forEach((job, place) => follow(job.id, signal, { metrics: (line) => charts.add(labels[place], line) }));
+  jobs.forEach((job, place) => ["held", "queued"].includes(job.status) || follow(job.id, signal, { metrics: (line) => charts.add(labels[place], line) }));
   const values = jobs.map((job) => ({ method: job.method, status: job.status, ...job.config, ...job.result, output_dir: null }));
   const text = (value) => (typeof value === "number" ? number(value) : String(value ?? ""));
   const rows = [...new Set(values.flatMap(Object.keys))].map((name) => [name, ...values.map((it) => text(it[name]))]);

@@ -34,7 +34,7 @@ def admit(kind: str, method: str | None, config: Values, output: str, endpoints:
     added = policy.check(values, options)
     try:
         how.check(command, values | added)
-    except (TypeError, ValueError, ArithmeticError) as error:
+    except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
         raise InputError(str(error)) from None
     subject = [settings.pop("model")] if how.has_subject else []
     arguments = [command, *subject, *_flags(settings | added)]
@@ -46,7 +46,7 @@ def _typed(name: str, value: Any, option: Option) -> Any:
         return None
     is_list = typing.get_origin(option.kind) is list
     value = [value] if is_list and not isinstance(value, list) else value
-    kind = (list[dict | str] if is_list else dict | str) if option.takes_json else option.kind
+    kind: Any = (list[dict | str] if is_list else dict | str) if option.takes_json else option.kind
     try:
         return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
     except ValidationError as error:

@@ -32,8 +32,11 @@ PLAIN = {
     *("question_style", "rank_by", "reward_clip_range", "reward_weights", "rollout_rejection", "sample_by"),
     *("save_strategy", "scale_rewards", "seeds", "split", "stop_strings", "task", "teacher_api", "truncation_mode"),
 }
-NEVER = re.compile("trust_remote_code|push_to_hub|hub_(private|always)|private$|vllm_server|local_rank|json$|dry_run")
-PART = r"\w[\w.=+ -]*"
+NEVER = re.compile(
+    "trust_remote_code|push_to_hub|hub_(private|always)|private$|vllm_server|local_rank|json$|dry_run|save_only_model"
+)
+MOST_GRID_POINTS = 200
+PART = r"\w[\w.=+ -]{0,254}"
 IN_THE_WORKSPACE = re.compile(rf"(?:uploads/{PART}|inputs/{PART}|jobs/[0-9a-f]{{12}}/output)(?:/{PART})*")
 ON_THE_HUB = re.compile(r"(?!(?:uploads|inputs|jobs)/)\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -53,7 +56,7 @@ class Policy:
 
     def check(self, values: dict[str, Any], options: dict[str, Option]) -> dict[str, Any]:
         """Returns the options that the operator's endpoints add."""
-        added = {}
+        added: dict[str, str] = {}
         for name, value in values.items():
             for item in value if isinstance(value, list) else [] if value is None else [value]:
                 if name in URLS:
@@ -62,6 +65,12 @@ class Policy:
                     _check_stage(item)
                 elif name == "grid":
                     _check_grid(item, options)
+                elif name == "model_revision" and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", item):
+                    raise InputError("`model_revision` must be a branch, a tag or a commit.")
+                elif (name, item) == ("save_strategy", "no"):
+                    raise InputError("`save_strategy` cannot be `no`, as a job must be able to resume.")
+                elif name in MODELS | DATA | REWARDS and names_function(item):
+                    raise InputError(f"`{name}` names a Python file, and the server imports none.")
                 elif values.get(f"{name}_url") or (name in REWARDS and item in BUILT_IN and "unsandboxed" not in item):
                     continue
                 elif name in MODELS | DATA | REWARDS:
@@ -69,8 +78,6 @@ class Policy:
         return added
 
     def place(self, name: str, text: str) -> None:
-        if names_function(text):
-            raise InputError(f"`{name}` names a Python file, and the server imports none.")
         if IN_THE_WORKSPACE.fullmatch(text):
             if not text.startswith("jobs/") and not Path(text).exists():
                 raise InputError(f"`{name}`: there is no {text}.")
@@ -97,8 +104,11 @@ def _check_stage(stage: Any) -> None:
 
 
 def _check_grid(grid: Any, options: dict[str, Option]) -> None:
+    points = 1
     for key, values in grid.items() if isinstance(grid, dict) else ():
         name, words = key.rpartition(".")[2], values if isinstance(values, list) else [values]
+        if (points := points * max(1, len(words))) > MOST_GRID_POINTS:
+            raise InputError(f"Through the server, `grid` may have {MOST_GRID_POINTS} combinations at most.")
         is_simple = (
             name in options and is_offered(name, options[name]) and (name in PLAIN or not options[name].allows(str))
         )

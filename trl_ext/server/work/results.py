@@ -45,4 +45,8 @@ def push(kind: str, output: str, repo_id: str, private: bool, token: str | None,
         try:
             return export.push(folder, repo_id, private, token, **options)
         except OSError as error:
-            raise Refusal(500, "upload_failed", f"Pushing failed: {error.__cause__}") from None
+            cause: Any = error.__cause__
+            is_theirs = isinstance(cause, ValueError) or (
+                hasattr(cause, "response") and cause.response.status_code < 500
+            )
+            raise Refusal(400 if is_theirs else 500, "upload_failed", f"Pushing failed: {cause}") from None

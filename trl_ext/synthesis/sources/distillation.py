@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from trl_ext.synthesis.config import SynthConfig
@@ -69,7 +70,8 @@ class Distillation:
             change = "Write a new question in the same field, as hard as that one but on a rarer topic"
         else:
             change = f"Rewrite that question to be harder, by {DEEPER[number // 2 % len(DEEPER)]}"
-        sample = draft(job, f"{shown(parent)}\n\n{change}, and answer it.", BLANK, [], number)
+        origin = BLANK if number % 2 else replace(BLANK, extra={"first_question": parent.question} | parent.extra)
+        sample = draft(job, f"{shown(parent)}\n\n{change}, and answer it.", origin, [], number)
         if sample.question == parent.question:
             raise Drop("the question did not evolve")
         return sample

@@ -32,7 +32,7 @@ class Documents:
     def __init__(self, config: SynthConfig, notes: Notes) -> None:
         self._examples, self._notes, self.other_calls = read_examples(config), notes, int(not config.keywords)
         self._passages: dict[str, Sample] = {}
-        for page in read_all(config.documents, READERS, notes):
+        for page in read_all(config.documents, READERS, notes, config):
             for text in chunks(page.passage or "", config.chunk_size, config.chunk_overlap):
                 self._passages.setdefault(text, replace(page, passage=text))
         if short := [text for text in self._passages if len(terms_of(text)) < LEAST_TERMS]:

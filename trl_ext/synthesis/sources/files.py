@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from trl_ext.data.folders import in_natural_order
 from trl_ext.errors import InputError, did_you_mean
+from trl_ext.synthesis.config import SynthConfig
 from trl_ext.synthesis.progress import Notes
 
 T = TypeVar("T")
@@ -15,10 +16,13 @@ class Unreadable(Exception):
     pass
 
 
-def read_all(names: list[str], readers: Mapping[str, Callable[[Path, Notes], Iterator[T]]], notes: Notes) -> list[T]:
+def read_all(
+    names: list[str], readers: Mapping[str, Callable[[Path, Notes], Iterator[T]]], notes: Notes, config: SynthConfig
+) -> list[T]:
     """`readers` are by file extension."""
     found: list[T] = []
-    for path in dict.fromkeys(file for name in names for file in _files(Path(name).expanduser())):
+    no_sources = [Path(it).expanduser().resolve() for it in (config.output_dir, config.eval_file) if it]
+    for path in dict.fromkeys(file for name in names for file in _files(Path(name).expanduser(), no_sources)):
         try:
             if path.suffix.lower() not in readers:
                 raise Unreadable(f"only {', '.join(readers)} files are read")
@@ -31,11 +35,16 @@ def read_all(names: list[str], readers: Mapping[str, Callable[[Path, Notes], Ite
     return found
 
 
-def _files(path: Path) -> list[Path]:
+def _files(path: Path, no_sources: list[Path]) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
         hint = did_you_mean(path.name, (near.name for near in path.parent.glob("*")))
         raise InputError(f"There is no file or folder {path}.{hint}")
     visible = (it for it in path.rglob("*") if not any(part[0] in ".~" for part in it.relative_to(path).parts))
-    return in_natural_order(list(filter(Path.is_file, visible)))
+    if path.resolve() in no_sources:
+        raise InputError(f"{path} is a source, so it cannot also be `output_dir` or `eval_file`.")
+    inside = [it for it in no_sources if it.is_relative_to(path.resolve())]
+    return in_natural_order(
+        [it for it in visible if it.is_file() and not any(map(it.resolve().is_relative_to, inside))]
+    )

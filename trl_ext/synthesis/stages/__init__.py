@@ -23,7 +23,11 @@ CHECKS = ["deduplicate", "decontaminate", "vote", "ground", "difficulty"]
 
 def usual_stages(config: SynthConfig) -> list[str]:
     """A rewritten row goes through the checks again. For the others, that costs no call."""
-    names = [*CHECKS, *["rewrite", *CHECKS] * bool(config.student), "translate"]
+    names = [
+        *CHECKS,
+        *["rewrite", *CHECKS] * bool(config.student),
+        *["translate", "decontaminate"] * bool(config.language),
+    ]
     return [name for name in names if not STAGES[name].needs or getattr(config, STAGES[name].needs or "")]
 
 

@@ -60,7 +60,7 @@ class Rewrite(Stage):
             return sample
         way, request = CHANGES[sample.difficulty]
         unchecked = replace(sample, agreement=None, solve_rate=None, difficulty=None, right=None, wrong=None)
-        origin = replace(unchecked, rewritten=way, extra=sample.extra | {"first_question": sample.question})
+        origin = replace(unchecked, rewritten=way, extra={"first_question": sample.question} | sample.extra)
         temperature = self.harder_temperature if way == "harder" else self.easier_temperature
         try:
             return draft(job, f"{shown(sample)}\n\n{request}", origin, [], temperature=temperature)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trl_ext.data.convert import checked_rows
 from trl_ext.data.examples import guess_task
 from trl_ext.data.problems import BadRows
-from trl_ext.data.sources import load_dataset
+from trl_ext.data.sources import has_splits, load_dataset
 from trl_ext.options import POSITIVE, Check, option
 from trl_ext.rewards.texts import content_of
 from trl_ext.synthesis.config import SynthConfig
@@ -42,11 +42,13 @@ class Decontaminate(Stage):
 
     def prepare(self, config: SynthConfig) -> None:
         self._questions, self._runs = NearIndex(), set[int]()
-        source, bad_rows, count = load_dataset(config.eval_file), BadRows(), 0
+        split = "test" if has_splits(str(config.eval_file)) else None
+        source, bad_rows, count = load_dataset(config.eval_file, split=split), BadRows(), 0
         for row in checked_rows(guess_task(source), source, bad_rows):
             asked = row.values.get("prompt") or row.values.get("messages") or row.values.get("text", "")
             for text in [asked] if isinstance(asked, str) else [content_of(it) for it in asked if it["role"] == "user"]:
-                self._questions.add(text)
+                for part in {text, *text.split("\n\n")}:  # an instruction may stand beside the question
+                    self._questions.add(part)
                 self._runs |= self._runs_of(text)
             count += 1
         bad_rows.stop_if_any(source.name, count, "Mend or remove them.")

@@ -1,3 +1,5 @@
+import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,13 +20,14 @@ class Translate(Stage):
 
     def __call__(self, sample: Sample, job: Job) -> Sample:
         config = job.config
-        names = ["question", "answer", *["right", "wrong"] * bool(sample.right and sample.wrong)]
-        names += ["passage"] * config.with_passage
+        names = ["question", "answer", *["passage"] * config.with_passage]
         texts: dict[str, Any] = {name: self._translated(getattr(sample, name), job) for name in names}
-        if config.answer_tag:
-            before, after = (final_answer(text, config) for text in (sample.answer, texts["answer"]))
-            if after is None or as_number(before or "") != as_number(after):
-                raise Drop("its translation changed the final answer")
+        if config.answer_tag and not _is_kept(*(final_answer(it, config) for it in (sample.answer, texts["answer"]))):
+            raise Drop("its translation changed the final answer")
+        texts |= {"right": None, "wrong": None}
+        if sample.right and sample.wrong:
+            with suppress(Drop):  # the row is sound without its pair, and the replies were counted
+                texts |= {"right": self._translated(sample.right, job), "wrong": self._translated(sample.wrong, job)}
         return replace(sample, **texts, extra=sample.extra | {"untranslated": sample.question})
 
     def _translated(self, text: str, job: Job) -> str:
@@ -33,3 +36,13 @@ class Translate(Stage):
         prompt = f'Translate this text into {config.language}. Leave {kept} as they are.\n\n"""\n{text}\n"""'
         role = "translator" if config.translator else "teacher"
         return job.write(prompt, {"translation": str}, role=role)["translation"]
+
+
+def _is_kept(before: str | None, after: str | None) -> bool:
+    """Words may change. A number, an option's letter or a formula may not."""
+    if before is None or after is None:
+        return False
+    if as_number(before) is not None:
+        return as_number(before) == as_number(after)
+    has_words = re.search(r"(?<![\\\w])[^\W\d_]{2}", before)
+    return bool(has_words) or before.replace(" ", "") == after.replace(" ", "")

@@ -1,0 +1,36 @@
+"""A data set's card tells `datasets` which files to read, and could name this machine's own, or any URL."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import hf_hub_download, metadata_load
+from huggingface_hub.errors import EntryNotFoundError
+
+from trl_ext.errors import InputError
+
+OUTSIDE = re.compile(r"^[/\\~]|:|(^|[/\\])\.\.([/\\]|$)")
+READERS = {"README.md": metadata_load, ".huggingface.yaml": lambda path: yaml.safe_load(Path(path).read_bytes())}
+
+
+def check_card(repository: str) -> None:
+    for name, read in READERS.items():
+        with suppress(EntryNotFoundError):
+            for config in (read(hf_hub_download(repository, name, repo_type="dataset")) or {}).get("configs") or ():
+                if outside := next(
+                    filter(OUTSIDE.search, _texts([config.get("data_files"), config.get("data_dir")])), ""
+                ):
+                    raise InputError(
+                        f"its card names {outside!r:.80}, outside the repository. Download the files yourself."
+                    )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
