@@ -20,7 +20,7 @@ def main() -> None:
         ]
     parts.append(f'<path d="M{LEFT + UNIT} {TOP - 2}V{bottom}" stroke="#1c2128" stroke-dasharray="3"/>')
     parts.append(f'<text x="{LEFT + UNIT}" y="{bottom + 15}" text-anchor="middle">TRL</text>')
-    frame = f'<svg xmlns="http://www.w3.org/2000/svg" width="650" height="{bottom + 24}" font-family="sans-serif" font-size="13">'
+    frame = f'<svg xmlns="http://www.w3.org/2000/svg" width="650" height="{bottom + 24}" style="font:13px sans-serif">'
     lines = [frame, '<rect width="100%" height="100%" rx="6" fill="#fff"/>', *parts, "</svg>\n"]
     (DOCS / "images").mkdir(exist_ok=True)
     (DOCS / "images" / "speed.svg").write_text("\n".join(lines), encoding="utf-8")

@@ -49,9 +49,8 @@ async def measure(rows: int, workers: int, latency: float, stages: tuple[str, ..
     ideal, calling = calls * latency / workers, teacher.answered[-1] - teacher.answered[0] + latency
     print(f"{calls:,} calls: {ideal / calling:.0%} of the ideal rate, and {ideal / seconds:.0%} with start and export")
     for share in (0.1, 0.5, 1):
-        print(
-            f"Peak by {share:.0%} of the calls: {max(rss for done, rss in memory if done <= share * calls) / 1e6:.0f} MB"
-        )
+        peak = max(rss for done, rss in memory if done <= share * calls)
+        print(f"Peak by {share:.0%} of the calls: {peak / 1e6:.0f} MB")
 
 
 def main(
