@@ -19,13 +19,13 @@ SETTINGS = {
     "sft": (MODEL, PlanConfig("sft", 512, "full")),
     "dpo-lora": (MODEL, PlanConfig("dpo", 512, "lora")),
     "grpo": (MODEL, PlanConfig("grpo", 160, "full")),
-    "larger-lora": (LARGER, PlanConfig("sft", 512, "lora")),
+    "larger-lora": (LARGER, PlanConfig("sft", 256, "lora", cpu_memory=12)),
 }
 STEPS = 2
 
 
 def main(data: Path, settings: tuple[str, ...] = tuple(SETTINGS)) -> None:
-    """Train two steps under each plan, with rows that fill its packs.
+    """Train two steps under each plan, with rows that fill two packs a step.
 
     Args:
         data: The folder with the data files.
@@ -39,7 +39,7 @@ def main(data: Path, settings: tuple[str, ...] = tuple(SETTINGS)) -> None:
             options = {"reward_funcs": ["soft_math"], "max_completion_length": 16, "columns": {"answer": "gold"}}
             rows = (row | {"gold": "2"} for row in rows)
         else:
-            read, count = (long_pairs if config.method == "dpo" else web_text), 2
+            read, count = (long_pairs, 2) if config.method == "dpo" else (web_text, 2048 // config.max_length)
             rows = read(data / "c4_demo.jsonl", tokenizer, config.max_length - 8)
             options = {"per_device_train_batch_size": count}
         with tempfile.TemporaryDirectory() as scratch:

@@ -17,7 +17,7 @@ class EventWriter:
         self._file = path.open("a+b", buffering=0)
         with path.open("rb") as file:
             self._file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))  # a kill may have cut the last
-        self._metrics = {hash(to_json(it["data"])) for it in read_lines(path) if it["event"] == "metrics"}
+        self._metrics = {_key(it["data"]) for it in read_lines(path) if it["event"] == "metrics"}
 
     def write(self, event: str, data: Any) -> None:
         line = f"{to_json({'event': event, 'data': data})}\n".encode()
@@ -27,9 +27,13 @@ class EventWriter:
 
     def write_metrics(self, line: dict[str, Any]) -> None:
         """Once, though a resumed run writes its history again."""
-        if (key := hash(to_json(line))) not in self._metrics:
+        if (key := _key(line)) not in self._metrics:
             self._metrics.add(key)
             self.write("metrics", line)
+
+
+def _key(line: dict[str, Any]) -> int:
+    return hash(json.dumps(line, sort_keys=True))
 
 
 def lines_after(path: Path, start: int) -> list[tuple[int, Any]]:

@@ -24,7 +24,7 @@ class EventStream(StreamingResponse):
 
 EVENT = {"type": "object", "properties": {name: {"type": "string"} for name in ("id", "event", "data")}}
 SENDS_EVENTS: dict[str, Any] = {
-    "response_class": EventStream,
+    "response_class": StreamingResponse,
     "responses": {200: {"content": {EventStream.media_type: {"itemSchema": EVENT}}}},
 }
 
