@@ -57,7 +57,12 @@ export function every(milliseconds, signal, action) {
   if (signal.aborted) clearInterval(timer);
 }
 
-export const number = (value) => (Number.isInteger(value) ? value.toLocaleString() : String(Number(value.toPrecision(4))));
+export function number(value) {
+  if (Number.isInteger(value)) return value.toLocaleString();
+  const rounded = Number(value.toPrecision(4));
+  return Math.abs(rounded) < 1e-3 ? rounded.toExponential() : String(rounded);
+}
+
 export const size = (bytes) => (bytes < 1e6 ? `${Math.ceil(bytes / 1e3)} kB` : `${(bytes / 1e6).toFixed(1)} MB`);
 export const when = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 export const transcript = (text) =>

@@ -46,7 +46,7 @@ export async function jobView({ subject: id, signal, reload }) {
     drawn.node,
     isDone && job.kind === "synth" && (await synthesisedRows(job)),
     isDone && hasModel && job.method !== "reward" && chat(job),
-    section("Command", h("pre", { tabindex: 0 }, job.command)),
+    section("Command", h("pre", { tabindex: 0 }, job.command.split(/(?<= )(?=--)/).map((flag) => h("span", { class: "flag" }, flag)))),
     section("Log", log),
     Object.keys(files).length > 0 && fileList(job, files),
     isDone && (hasModel || job.kind === "synth") && pushForm(job),

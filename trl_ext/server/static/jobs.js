@@ -5,7 +5,7 @@ import { alertLine, attempt, badge, every, fill, h, number, section, table, when
 const PAGE = 50;
 
 export async function jobsView({ query, signal }) {
-  const [offset, chosen, alert, list] = [Number(query.get("offset")), new Set(), alertLine(), h("section")];
+  const [offset, chosen, alert, list] = [Number(query.get("offset")), new Set(), alertLine(), h("section", { class: "jobs" })];
   const compare = h("button", { disabled: true, onclick: () => (location.hash = `/compare/${[...chosen]}`) }, "Compare chosen runs");
   let shown;
 
