@@ -13,6 +13,8 @@ from tests.commands import write_jsonl
 from tests.synthesis.documents import PAGES, picture, write_docx, write_pdf
 from tests.synthesis.teaching import fields_of, make, teacher
 from trl_ext import InputError
+from trl_ext.synthesis.progress import Notes
+from trl_ext.synthesis.sources.formats import READERS
 from trl_ext.synthesis.sources.passages import best_first, chunks
 
 
@@ -149,3 +151,10 @@ def test_the_teacher_sees_pictures_and_figures(endpoint, tmp_path, api):
     assert [(row.get("page"), row.get("passage")) for row in rows] == [(None, None), (1, PAGES[0])]
     assert Image.open(tmp_path / "out" / rows[1]["image"]).getpixel((5, 5)) == (255, 0, 0)
     assert "b.png" in record["notes"][0]
+
+
+def test_a_file_of_passages_loses_its_control_codes_and_names_its_faults(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "\\u001b[32mOil\\u0000 it."}\n{"text": \n', encoding="utf-8")
+    notes = Notes()
+    assert [it.passage for it in READERS[".jsonl"](path, notes)] == ["Oil it."]
+    assert "row 2" in notes[0] and "JSON" in notes[0]

@@ -94,7 +94,7 @@ def _listed(manifest: str | None) -> list[str]:
             models = [name for line in text.splitlines() if (name := line.partition("#")[0].strip())]
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {manifest}: {error}") from None
-    if not (isinstance(models, list) and all(isinstance(model, str) for model in models)):
+    if not (models and isinstance(models, list) and all(isinstance(model, str) for model in models)):
         raise InputError(f"{manifest} must be a list of model names.")
     return models
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from trl_ext.data.files import Hints, limits, read_file
 from trl_ext.data.files.text import open_text
+from trl_ext.data.problems import RowError
 from trl_ext.errors import import_extra
 from trl_ext.synthesis.drafting import BLANK
 from trl_ext.synthesis.progress import Notes
@@ -18,6 +19,7 @@ from trl_ext.synthesis.replies import whole_characters
 from trl_ext.synthesis.sample import Sample
 from trl_ext.synthesis.sources.files import Unreadable
 
+UNPRINTED = r"\x1b\[[\d;]*m|[\x00\x02\ufffe\ufeff\xad]"  # with PDFium's marks for a hyphen that only breaks a line
 UNSEEN_TAGS = ["script", "style", "template", "noscript", "nav", "head", "svg"]
 BLOCK_TAGS = re.compile("^(p|div|section|article|pre|blockquote|table|ul|ol|h[1-6])$")
 
@@ -33,8 +35,7 @@ def open_pdf(path: Path) -> Any:
 
 
 def tidy(text: str) -> str:
-    # PDFium marks a hyphen that only breaks a line.
-    text = re.sub("[\x02\ufffe\ufeff\xad]", "", re.sub("\r\n?", "\n", text)).replace("\xa0", " ")
+    text = re.sub(UNPRINTED, "", re.sub("\r\n?", "\n", text)).replace("\xa0", " ")
     text = re.sub("[\ufb00-\ufb06]", lambda ligature: unicodedata.normalize("NFKC", ligature[0]), text)
     lines = (line.rstrip() for line in whole_characters(unicodedata.normalize("NFC", text)).split("\n"))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
@@ -93,11 +94,14 @@ def _read_text(path: Path, _: Notes) -> Iterator[Sample]:
 
 
 def _read_passages(path: Path, notes: Notes) -> Iterator[Sample]:
+    number = 0
     for number, row in enumerate(read_file(path, Hints(frozenset({"text"}))), 1):
         if isinstance(row, dict) and isinstance(row.get("text"), str) and tidy(row["text"]):
             yield _page(path, row["text"], number)
         else:
-            notes.add(f"Left out {path}, row {number}: it has no `text`.")
+            notes.add(f"Left out {path}, row {number}: {row if isinstance(row, RowError) else 'it has no `text`'}.")
+    if not number:
+        raise Unreadable("it has no text")
 
 
 READERS = {
