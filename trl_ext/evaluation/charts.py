@@ -47,8 +47,8 @@ def curves(runs: list[Lines]) -> list[dict[str, Any]]:
     charts = []
     for key in CURVES:
         lines = {number: _thinned(points) for number, lines in enumerate(runs) if (points := series(lines, key))}
-        if drawn := [point for line in lines.values() for point in line]:
-            x, y = Axis.over([it[0] for it in drawn], LEFT, RIGHT), Axis.over([it[1] for it in drawn], BOTTOM, TOP)
+        if every := [point for line in lines.values() for point in line]:
+            x, y = Axis.over([it[0] for it in every], LEFT, RIGHT), Axis.over([it[1] for it in every], BOTTOM, TOP)
             drawn = {n: " ".join(f"{x.place(a)},{y.place(b)}" for a, b in line[:1] + line) for n, line in lines.items()}
             charts.append({"title": key, "x": x.ticks(least_step=1), "y": y.ticks(), "lines": drawn})
     return charts
