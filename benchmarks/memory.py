@@ -17,6 +17,7 @@ from trl_ext.data.convert import new_file, write_rows
 LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SETTINGS = {
     "sft": (MODEL, PlanConfig("sft", 512, "full")),
+    "dpo": (MODEL, PlanConfig("dpo", 512, "full")),
     "dpo-lora": (MODEL, PlanConfig("dpo", 512, "lora")),
     "grpo": (MODEL, PlanConfig("grpo", 160, "full")),
     "larger-lora": (LARGER, PlanConfig("sft", 256, "lora", cpu_memory=12)),
