@@ -1,15 +1,35 @@
 """What the data layer hands to the engine."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+from trl_ext.media.medium import Medium
 
 T = TypeVar("T")
 
 END = -1  # stands after a text, so that the output at its last token can be asked for
+
+
+class Attachment(NamedTuple):
+    """An image or a clip, from its first placeholder token to just after its last."""
+
+    start: int
+    end: int
+    medium: Medium
+
+
+Attachments = tuple[Attachment, ...]
+
+
+def attachments_from(text: str | None) -> Attachments:
+    """From their `json.dumps`."""
+    found = json.loads(text) if text else ()
+    return tuple(Attachment(start, end, Medium(*it[:3], tuple(it[3]))) for start, end, it in found)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,25 +38,39 @@ class TokenSequence:
 
     tokens: np.ndarray  # [length] int32
     scored: np.ndarray  # [length] bool
+    media: Attachments = ()
 
     @classmethod
-    def of(cls, tokens: Iterable[int], scored: Iterable[int]) -> "TokenSequence":
+    def of(cls, tokens: Iterable[int], scored: Iterable[int], media: Attachments = ()) -> "TokenSequence":
         mask = np.array(scored, dtype=bool)
         mask[:1] = False
-        return cls(np.array(tokens, dtype=np.int32), mask)
+        return cls(np.array(tokens, dtype=np.int32), mask, media)
 
     @classmethod
-    def whole(cls, tokens: Iterable[int], pad: int | None) -> "TokenSequence":
+    def whole(cls, tokens: Iterable[int], pad: int | None, media: Attachments = ()) -> "TokenSequence":
         """Asks a classifier for a text's score, which transformers reads at the last token that is not `pad`."""
         ended = np.array([*tokens, END], dtype=np.int32)
         last = max(np.flatnonzero(ended[:-1] != pad), default=0)
-        return cls(ended, np.arange(len(ended)) == last + 1)
+        return cls(ended, np.arange(len(ended)) == last + 1, media)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, part: slice) -> "TokenSequence":
-        return TokenSequence.of(self.tokens[part], self.scored[part])
+        first, last, _ = part.indices(len(self))
+        media = tuple(Attachment(it.start - first, it.end - first, it.medium) for it in self.media_in(first, last))
+        return TokenSequence.of(self.tokens[part], self.scored[part], media)
+
+    def media_in(self, first: int, last: int) -> Attachments:
+        """Those that lie wholly between these positions."""
+        return tuple(it for it in self.media if first <= it.start and it.end <= last)
+
+    def identities(self, length: int | None = None) -> np.ndarray:
+        """The first tokens, as numbers that differ wherever the pixels or the sound behind them do."""
+        identities = self.tokens[:length].astype(np.int64)
+        for start, end, medium in self.media:
+            identities[start:end] ^= ~int(medium.digest[:15], 16)  # negative, and so no token
+        return identities
 
     @property
     def num_scored(self) -> int:

@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.cli.flags import leading, options_of, parse
-from trl_ext.data.messages import say
+from trl_ext.data.media_rows import for_a_file
+from trl_ext.data.messages import SLOTS, Slot, say
 from trl_ext.errors import InputError, printable
 from trl_ext.evaluation.conversation import ChatSettings, stream_reply, with_system
 from trl_ext.generation.local_model import LocalModel
+from trl_ext.media.medium import KINDS, MediaError, Medium, from_file
 from trl_ext.options import check_options, one_of, option, take
 
-HELP = "/reset forgets the turns, /save FILE keeps them, /system TEXT and /set NAME VALUE change settings, /exit ends."
+HELP = (
+    "/image FILE and /audio FILE go with the next question. /reset forgets the turns, /save FILE keeps them, "
+    "/system TEXT and /set NAME VALUE change settings, /exit ends."
+)
 
 
 @dataclass
@@ -31,22 +36,25 @@ class Session:
     def __init__(self, models: list[LocalModel], settings: ChatSettings) -> None:
         self.models, self.settings = models, settings
         self.histories: list[list[dict[str, Any]]] = [[] for _ in models]
+        self.attached: list[Slot] = []
 
     def ask(self, question: str) -> None:
-        turns = []
+        turns, message = [], say("user", question) | ({SLOTS: tuple(self.attached)} if self.attached else {})
         for model, history in zip(self.models, self.histories, strict=True):
             if len(self.models) > 1:
                 print(f"[{model.name}]")
-            asked = [*history, say("user", question)]
+            asked = [*history, message]
             answer = stream_reply(model, asked, self.settings, lambda text: print(printable(text), end="", flush=True))
             print(" [cut short]" * (answer.stop_reason == "length") + "\n")
             turns.append([*asked, say("assistant", answer.text)])
-        self.histories = turns
+        self.histories, self.attached = turns, []
 
     def obey(self, line: str) -> None:
         command, _, rest = line.partition(" ")
         if command == "/reset":
-            self.histories = [[] for _ in self.models]
+            self.histories, self.attached = [[] for _ in self.models], []
+        elif (kind := command[1:]) in KINDS and rest.strip():
+            self.attached.append(Slot(0, kind, self._open(kind, rest.strip())))
         elif command == "/system":
             self.settings = replace(self.settings, system=rest.strip() or None)
         elif command == "/set" and len(words := rest.replace("=", " ").split()) == 2:
@@ -55,11 +63,21 @@ class Session:
             with (path := Path(rest.strip() or "chats.jsonl").expanduser()).open("a", encoding="utf-8") as file:
                 for model, history in zip(self.models, self.histories, strict=True):
                     file.write(
-                        json.dumps({"messages": with_system(history, self.settings), "model": model.name}) + "\n"
+                        json.dumps(for_a_file({"messages": with_system(history, self.settings), "model": model.name}))
+                        + "\n"
                     )
             print(f"Added to {path}.", file=sys.stderr)
         else:
             print(HELP, file=sys.stderr)
+
+    def _open(self, kind: str, name: str) -> Medium:
+        for model in self.models:
+            if model.encoder.media is None or kind not in model.encoder.media.kinds:
+                raise InputError(f"`{model.name}` takes no {kind}.")
+        try:
+            return from_file(kind, Path(name).expanduser())
+        except MediaError as error:
+            raise error.naming(name) from None
 
 
 def _setting(name: str, word: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from trl_ext.data.problems import BadRows, count_rows
 from trl_ext.data.recipes import RECIPES, prepare_recipe
 from trl_ext.data.sources import load_dataset
 from trl_ext.errors import InputError, did_you_mean
+from trl_ext.media.processing import tokenizer_of
 from trl_ext.options import option, required
 
 
@@ -37,13 +38,13 @@ class Tokenising(Reading):
         if self.max_length is not None and self.max_length < 2:
             raise InputError("`--max_length` must be at least 2.")
         from trl_ext.data.encoding import Encoder, EncodingOptions
-        from trl_ext.models.loading import load_tokenizer, read_chat_template
+        from trl_ext.models.loading import load_processing_class, read_chat_template
 
-        tokenizer = load_tokenizer(self.model, {"trust_remote_code": self.trust_remote_code})
+        processing_class = load_processing_class(self.model, {"trust_remote_code": self.trust_remote_code})
         if self.chat_template_path:
-            tokenizer.chat_template = read_chat_template(self.chat_template_path)
+            tokenizer_of(processing_class).chat_template = read_chat_template(self.chat_template_path)
         options = {name: getattr(self, name) for name in ("max_length", "completion_only_loss", "assistant_only_loss")}
-        return Encoder(tokenizer, EncodingOptions(**options))
+        return Encoder(processing_class, EncodingOptions(**options))
 
 
 @dataclass

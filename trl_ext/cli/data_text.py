@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import IO, Any
 
 from trl_ext.data.examples import CheckedRow
@@ -69,12 +70,23 @@ def titles_of(row: CheckedRow, encoded: Any) -> list[str]:
 def token_runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
     """Text, and whether it carries loss. Decodes growing prefixes, since a piece alone may lose its leading space."""
     end = done = 0
-    for is_scored, run in groupby(sequence.scored):
+    for (is_scored, summary), run in groupby(zip(sequence.scored, _summaries(sequence), strict=True)):
         end += len(list(run))
         text = tokenizer.decode(sequence.tokens[:end], clean_up_tokenization_spaces=False)
         text = text if end == len(sequence) else text.rstrip("\ufffd")  # a character that the next run completes
-        yield text[done:], bool(is_scored)
+        yield summary or text[done:], bool(is_scored)
         done = len(text)
+
+
+def _summaries(sequence: TokenSequence) -> list[str]:
+    """For each token of an image or a clip, the few words that stand for them all."""
+    summaries = [""] * len(sequence)
+    for number, (start, end, medium) in enumerate(sequence.media, 1):
+        first, second = medium.shape
+        size = f"{first}x{second}" if medium.kind == "image" else f"{first / second:.1f} s"
+        name = number if medium.is_a_copy else f"{number}, {Path(medium.path).name}"
+        summaries[start:end] = [f"[{medium.kind} {name}: {size}, {end - start:,} tokens]"] * (end - start)
+    return summaries
 
 
 def _show_tokens(sequence: TokenSequence, tokenizer: Any, colour: bool) -> str:

@@ -19,6 +19,7 @@ class Reading:
     dataset_config: str | None = option(None, "The configuration of a Hub data set.")
     streaming: bool = option(False, "Read a Hub data set without downloading it first.")
     sample_by: str | None = option(None, "What makes a row in a text file: line, paragraph or document.")
+    allow_media_urls: bool = option(False, "Fetch the images and clips that rows give as URLs.")
 
     def open(self, name: str) -> tuple[Source, str]:
         if self.task not in (None, *TASKS):
@@ -31,6 +32,7 @@ class Reading:
             columns=self.columns,
             as_chat=self.as_chat,
             sample_by=self.sample_by,
+            allow_media_urls=self.allow_media_urls,
         )
         if (task := self.task) is None:
             logger.info(f"Reading {name} as `--task {(task := guess_task(source))}`.")

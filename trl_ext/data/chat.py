@@ -8,7 +8,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from trl_ext.data.messages import Message, is_trained, say
+from trl_ext.data.messages import SLOTS, Message, as_parts, is_trained, say
 from trl_ext.data.problems import RowError
 from trl_ext.errors import InputError, logger
 
@@ -28,11 +28,30 @@ class MarkedText:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    """`tags` has, for each kind of medium that the model takes, the text that marks its place."""
+
+    def __init__(self, tokenizer: Any, tags: dict[str, str] | None = None) -> None:
+        self.tokenizer, self._tags = tokenizer, tags or {}
         ensure_chat_template(tokenizer)
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self._control_token = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A template for text alone would print a list of parts as Python does."""
+        probe = [as_parts(say("user", MARKER))]
+        try:
+            return bool(self._tags) and MARKER in self.tokenizer.apply_chat_template(probe, tokenize=False)
+        except Exception:  # a template is a program, and may raise anything
+            return False
+
+    def _for_template(self, message: Message) -> Message:
+        if self._takes_parts:
+            return as_parts(message)
+        if SLOTS not in message:
+            return message
+        parts = (message := as_parts(message))["content"]
+        return message | {"content": "".join(part.get("text") or self._tags[part["type"]] for part in parts)}
 
     @cached_property
     def _tails(self) -> tuple[str, str]:
@@ -87,7 +106,7 @@ class Chat:
                 return contexts[0][1]
             try:
                 text = self.tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=add_generation_prompt, **options
+                    list(map(self._for_template, messages)), add_generation_prompt=add_generation_prompt, **options
                 )
             except Exception as error:  # a template is a program, and may raise anything
                 raise RowError(f"the chat template refuses it: {error}") from None

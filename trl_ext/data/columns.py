@@ -22,6 +22,7 @@ FIELDS = (
         "score",
         "scores",
     ),
+    *("image", "images", "image_base64", "audio", "audios", "audio_base64"),
 )
 ALIASES = {
     "messages": ("conversations", "conversation"),

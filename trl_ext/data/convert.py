@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from trl_ext.data.examples import CheckedRow, Reader, fields_of
 from trl_ext.data.layouts import Row, number_of
+from trl_ext.data.media_rows import for_a_file
 from trl_ext.data.problems import BadRows, RowError, UnusableRow
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
@@ -62,7 +63,7 @@ def new_file(path: Path) -> Iterator[IO[str]]:
 def write_rows(file: IO[str], rows: Iterable[Row]) -> int:
     encode, written = json.JSONEncoder(ensure_ascii=False, default=str).encode, 0
     for row in rows:
-        file.write(encode(row) + "\n")
+        file.write(encode(for_a_file(row)) + "\n")
         written += 1
     return written
 

@@ -10,11 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trl_ext.data import placeholders
 from trl_ext.data.chat import Chat, MarkedText
 from trl_ext.data.examples import CheckedRow, is_conversational
 from trl_ext.data.layouts import Row
+from trl_ext.data.media_rows import row_media
 from trl_ext.data.problems import BadRows, RowError, UnusableRow
+from trl_ext.media.processing import MediaProcessor, tokenizer_of
 from trl_ext.sequences import TokenSequence, batched, common_prefix_length
+
+PROMPT_FIELDS = ("prompt", "tools", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,9 @@ class _Draft(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, options: EncodingOptions) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, processing_class: Any, options: EncodingOptions) -> None:
+        self.tokenizer = tokenizer = tokenizer_of(processing_class)
+        self.media = MediaProcessor.of(processing_class)
         self.options = options
         with_special, without = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self._opening = with_special[: with_special.index(without[0])] if without else []
@@ -59,7 +65,7 @@ class Encoder:
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.tokenizer)
+        return Chat(self.tokenizer, self.media.tags if self.media else None)
 
     def encode(self, rows: list[Row]) -> list[EncodedRow | RowError]:
         """Encode many rows with one call of the tokenizer."""
@@ -85,12 +91,13 @@ class Encoder:
                     else:
                         yield row, result
 
-    def prompt_tokens(self, row: Row) -> list[int]:
-        """A row's `prompt` as it is given to the model for generation."""
-        if is_conversational(row):
-            text = self.chat.renderer(row)(row["prompt"], add_generation_prompt=True)
-            return self.tokenizer.encode(text, add_special_tokens=False)
-        return self.tokenizer.encode(row["prompt"])
+    def prompt(self, row: Row) -> TokenSequence:
+        """A row's `prompt` as it is given to the model for generation, however long it is."""
+        if not is_conversational(row):
+            return _unscored(self.tokenizer.encode(row["prompt"]))
+        row = {name: row[name] for name in PROMPT_FIELDS if name in row}
+        (text,) = self._marked(row, set())
+        return self._located(_unscored(self.tokenizer.encode(text.text, add_special_tokens=False)), row)
 
     def mark(self, row: Row, notes: set[str]) -> list[MarkedText]:
         if "input_ids" in row:
@@ -147,10 +154,18 @@ class Encoder:
                 if any(token in message["content"] for message in messages):
                     raise UnusableRow(f"a message quotes the control token `{token}`; remove it")
 
+    def _marked(self, row: Row, notes: set[str]) -> list[MarkedText]:
+        placeholders.check_taken(media := row_media(row), self.media)
+        texts = self.mark(row, notes)
+        return placeholders.expand(texts, media, self.media) if self.media else texts
+
+    def _located(self, sequence: TokenSequence, row: Row) -> TokenSequence:
+        return placeholders.locate(sequence, row_media(row), self.media) if self.media else sequence
+
     def _draft(self, row: Row) -> _Draft:
         result = EncodedRow()
         try:
-            texts = self.mark(row, result.notes)
+            texts = self._marked(row, result.notes)
             for text in texts:
                 text.text.encode()
             return _Draft(row, texts, result)
@@ -171,7 +186,7 @@ class Encoder:
             sequences = [self._sequence(text, tokenised, next(numbers)) for text in texts]
             try:
                 if isinstance(result, EncodedRow):
-                    self.finish(row, sequences, result)
+                    self.finish(row, [self._located(sequence, row) for sequence in sequences], result)
             except RowError as error:
                 result = error
             results.append(result)
@@ -196,10 +211,10 @@ class Encoder:
 
     def finish(self, row: Row, sequences: list[TokenSequence], result: EncodedRow) -> None:
         if _is_prompt_alone(row):
-            tokens = sequences[0].tokens.tolist() if is_conversational(row) else self.prompt_tokens(row)
-            if (limit := self.options.max_length) and len(tokens) >= limit:
-                raise _no_room(len(tokens), limit)
-            result.sequences, result.uncut_lengths = [TokenSequence.of(tokens, [False] * len(tokens))], [len(tokens)]
+            prompt = sequences[0] if is_conversational(row) else self.prompt(row)
+            if (limit := self.options.max_length) and len(prompt) >= limit:
+                raise _no_room(len(prompt), limit)
+            result.sequences, result.uncut_lengths = [prompt], [len(prompt)]
             return
         if "input_ids" in row:
             sequences = [self._from_ids(row)]
@@ -251,6 +266,10 @@ class Encoder:
                 cut = [sequence[max(0, (longest if is_pair else len(sequence)) - limit) :] for sequence in sequences]
                 if is_pair and longest - limit >= sequences[0].scored_positions[0]:
                     raise UnusableRow(f"an answer fills `max_length` ({limit:,}) and leaves no prompt; raise it")
+            if any(len(part.media) < len(whole.media) for part, whole in zip(cut, sequences, strict=True)):
+                raise UnusableRow(
+                    f"it has {longest:,} tokens, and `max_length` ({limit:,}) would cut an image or a clip; raise it"
+                )
             if not any(sequence.num_scored for sequence in cut):
                 start = min(sequence.scored_positions[0] for sequence in sequences if sequence.num_scored)
                 raise _no_room(start, limit)
@@ -268,6 +287,10 @@ class Encoder:
 
 def _is_prompt_alone(row: Row) -> bool:
     return "prompt" in row and "completion" not in row and "chosen" not in row
+
+
+def _unscored(tokens: list[int]) -> TokenSequence:
+    return TokenSequence.of(tokens, [False] * len(tokens))
 
 
 def _no_room(prompt_length: int, limit: int) -> UnusableRow:

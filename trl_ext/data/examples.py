@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from trl_ext.data import media_rows
 from trl_ext.data.columns import ALIASES, Columns, list_columns, normalise, renamed
 from trl_ext.data.layouts import LAYOUTS, Purpose, Row
+from trl_ext.data.media_cells import CellReader
 from trl_ext.data.messages import from_json, read_tools, without_nulls
 from trl_ext.data.problems import BadRows, RowError, describe
 from trl_ext.data.sources import Source
 from trl_ext.data.tasks import TASKS, MissingField
 from trl_ext.errors import InputError
 
-MEDIA_COLUMNS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
 ALWAYS_CONSUMED = frozenset(("messages", "prompt", "system", "tools", "chat_template_kwargs"))
 
 
@@ -44,7 +45,7 @@ class Reader:
         purpose = Purpose(self.task, frozenset(field for field, _ in source.columns))
         for number, (file, number_in_file, raw) in enumerate(source.rows(), 1):
             try:
-                values, others = self._check(raw, source.columns, source.as_chat, purpose)
+                values, others = self._check(raw, source, file, purpose)
                 kind = kinds[is_conversational(values)]
                 if kind != (first_kind := first_kind or kind):
                     raise RowError(f"it holds {kind}, but earlier rows hold {first_kind}; use one layout throughout")
@@ -55,18 +56,17 @@ class Reader:
                 if source.keeps is None or source.keeps(values):
                     yield CheckedRow(number, file, number_in_file, values, others)
 
-    def _check(self, raw: Any, columns: Columns, as_chat: bool, purpose: Purpose) -> tuple[Row, Row]:
+    def _check(self, raw: Any, source: Source, file: str, purpose: Purpose) -> tuple[Row, Row]:
         if isinstance(raw, RowError):
             raise raw
         if not isinstance(raw, dict | Mapping):
             raise RowError(f"it is {describe(raw)}; a row must be an object with named fields")
-        row = self._fields(raw, columns)
-        for column in MEDIA_COLUMNS.intersection(row):
-            if row[column]:
-                raise RowError(f"it has `{column}`, but only text is supported; remove the column to train on the text")
+        row, as_chat = self._fields(raw, source.columns), source.as_chat
+        has_media_column = not media_rows.ALL_COLUMNS.isdisjoint(row)
+        cells = media_rows.take_cells(row) if has_media_column else {}
         for rewrite in LAYOUTS:
             rewrite(row, purpose)
-        if as_chat:
+        if as_chat or has_media_column:
             row.setdefault("system", None)  # as for any file with a system column
         try:
             values = TASKS[self.task](row)
@@ -74,6 +74,7 @@ class Reader:
             raise RowError(f"{error}; {list_columns(raw)}; name yours with `--columns FIELD=COLUMN`") from None
         if as_chat and not is_conversational(values):
             raise RowError("it has no prompt and answer for `as_chat` to make turns of")
+        media_rows.attach(values, cells, CellReader(file, source.allow_media_urls))
         if self.numbers:
             values["numbers"] = self.numbers(row)
         if row.get("tools") is not None and (tools := read_tools(row["tools"])):
@@ -88,11 +89,16 @@ class Reader:
 
     def _fields(self, raw: Any, columns: Columns) -> Row:
         if self.formatting_func:
-            return {"text": self.formatting_func(raw)}
+            return {"text": self.formatting_func(raw)} | _media_columns(raw)
         if self.text_field != "text":
             columns += (("text", self.text_field),)
         row = renamed(raw, columns)
-        return {"text": row["text"]} if columns and columns[-1][0] == "text" else row
+        return {"text": row["text"]} | _media_columns(row) if columns and columns[-1][0] == "text" else row
+
+
+def _media_columns(row: Row) -> Row:
+    """Kept even where nothing else is, so that they are refused and not dropped."""
+    return {name: row[name] for name in media_rows.ALL_COLUMNS.intersection(row)}
 
 
 def locate(file: str, number: int) -> str:

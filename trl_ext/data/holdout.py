@@ -8,6 +8,7 @@ import xxhash
 
 from trl_ext.data.examples import Reader
 from trl_ext.data.layouts import Row
+from trl_ext.data.messages import media_of
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
@@ -21,7 +22,8 @@ def prompt_key(values: Row, seed: int = 0) -> int:
     asked = values.get("prompt") or values.get("messages") or values.get("text") or str(values["input_ids"])
     if isinstance(asked, list):
         questions = [message["content"] for message in asked if message["role"] == "user"] or [asked[0]["content"]]
-        asked = questions[0] if "messages" in values else " ".join(questions)
+        shown = [medium.digest for medium in media_of(asked)]
+        asked = " ".join([*(questions[:1] if "messages" in values else questions), *shown])
     return xxhash.xxh3_64_intdigest(" ".join(asked.casefold().split()).encode(errors="replace"), seed % 2**64)
 
 

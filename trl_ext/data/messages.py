@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from trl_ext.data.problems import RowError, describe
 from trl_ext.errors import did_you_mean
@@ -23,6 +24,16 @@ OTHER_ROLE_NAMES = {
     "ipython": "tool",
 }
 TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+# A message's `content` is always text. Its images and clips stand under this key, as a tuple of `Slot`.
+SLOTS = "_media"
+KIND_OF_PART = dict.fromkeys(("image", "image_url", "input_image"), "image")
+KIND_OF_PART |= dict.fromkeys(("audio", "audio_url", "input_audio"), "audio")
+
+
+class Slot(NamedTuple):
+    place: int  # in the message's text
+    kind: str
+    value: Any  # what the data gives, if anything, and once the row is checked a `Medium`
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
@@ -53,11 +64,31 @@ def say(role: str, content: str) -> Message:
 
 
 def is_empty(message: Message) -> bool:
-    return not message["content"].strip() and not message.get("tool_calls")
+    return not message["content"].strip() and not message.get("tool_calls") and SLOTS not in message
 
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def media_of(turns: Any) -> list[Any]:
+    """In order. Plain text has none."""
+    return [slot.value for message in turns for slot in message.get(SLOTS, ())] if isinstance(turns, list) else []
+
+
+def without_media(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != SLOTS}
+
+
+def as_parts(message: Message, describe_medium: Callable[[Any], Message] = lambda _: {}) -> Message:
+    """With a list of typed parts for its content."""
+    text, parts, done = message["content"], [], 0
+    for place, kind, medium in message.get(SLOTS, ()):
+        parts += [{"type": "text", "text": text[done:place]}] * (place > done)
+        parts.append({"type": kind, **describe_medium(medium)})
+        done = place
+    parts += [{"type": "text", "text": text[done:]}] * (done < len(text) or not parts)
+    return without_media(message) | {"content": parts}
 
 
 def from_json(value: Any, field: str) -> Any:
@@ -105,19 +136,29 @@ def _read_message(raw: Any, where: str) -> Message:
         message["tool_calls"] = _read_tool_calls(calls, where)
     elif content is None:
         raise RowError(f"{where} has no `content`")
-    return say(role, "" if content is None else _read_content(content, where)) | message
+    if not all(isinstance(slot, Slot) for slot in message.get(SLOTS) or [None] * (SLOTS in message)):
+        raise RowError(f"{where} has the reserved key `{SLOTS}`; give images and audio as parts of its `content`")
+    text, slots = _read_content("" if content is None else content, where)
+    return say(role, text) | message | ({SLOTS: tuple(slots)} if slots else {})
 
 
-def _read_content(content: Any, where: str) -> str:
+def _read_content(content: Any, where: str) -> tuple[str, list[Slot]]:
     if isinstance(content, str):
-        return content
+        return content, []
     if not isinstance(content, list):
         raise RowError(f"the `content` of {where} is {describe(content)}; it must be text")
+    text, slots = "", []
     for part in content:
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            kind = part.get("type") if isinstance(part, dict) else describe(part)
-            raise RowError(f"{where} holds a part of type `{kind}`; only text is supported")
-    return "".join(part["text"] for part in content)
+        name = str(part.get("type")) if isinstance(part, dict) else describe(part)
+        if kind := KIND_OF_PART.get(name):
+            keys = (name, kind, f"{kind}_url", "path", "url", "base64", "bytes")
+            key = next((key for key in keys if part.get(key) is not None), None)
+            slots.append(Slot(len(text), kind, {key: part[key]} if key == "base64" else part.get(key)))
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):
+            text += part["text"]
+        else:
+            raise RowError(f"{where} holds a part of type `{name}`; only text, image and audio are supported")
+    return text, slots
 
 
 def _read_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from trl_ext.data.prepared import PreparedData
 from trl_ext.data.streams import StreamedData
+from trl_ext.errors import InputError
 from trl_ext.sequences import Example, TokenSequence, batched
 
 ROWS_AT_ONCE = 1000
@@ -64,6 +65,8 @@ def _cut(example: Example, piece: _Piece) -> list[TokenSequence]:
 def _pieces(number: int, example: Example, capacity: int) -> list[_Piece]:
     """Windows overlap by a token, since the first of each is never predicted."""
     length = max(map(len, example.sequences))
+    if length > capacity and any(sequence.media for sequence in example.sequences):
+        raise InputError(f"Row {example.row} would be split from its image or clip. Raise `max_length`, or use bfd.")
     pieces = [_Piece(number, start, min(capacity, length - start)) for start in range(0, length - 1, capacity - 1)]
     return pieces if len(pieces) == 1 else [piece for piece in pieces if _cut(example, piece)]
 

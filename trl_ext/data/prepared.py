@@ -20,11 +20,12 @@ from trl_ext.cache import cache_folder
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import CheckedRow, Reader, is_conversational
+from trl_ext.data.media_rows import row_media
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.data.summary import DataSummary
 from trl_ext.errors import is_main_process, logger
-from trl_ext.sequences import Example, TokenSequence, batched
+from trl_ext.sequences import Example, TokenSequence, attachments_from, batched
 
 BATCH = 512
 SCHEMA = pa.schema(
@@ -34,6 +35,7 @@ SCHEMA = pa.schema(
         "lengths": pa.list_(pa.int32()),
         "tokens": pa.list_(pa.int32()),
         "scored": pa.list_(pa.uint8()),
+        "media": pa.list_(pa.string()),
     }
 )
 
@@ -58,11 +60,12 @@ class PreparedData:
 
     def __getitem__(self, index: int) -> Example:
         batch, place = divmod(int(self._order[index]), BATCH)
-        row, numbers, *arrays = (column[place] for column in self._batches[batch].columns)
+        row, numbers, *arrays, media = (column[place] for column in self._batches[batch].columns)
         lengths, tokens, scored = (array.values.to_numpy() for array in arrays)
         cuts = np.cumsum(lengths)[:-1]
+        attachments = map(attachments_from, media.as_py())
         return Example(
-            tuple(map(TokenSequence, np.split(tokens, cuts), np.split(scored.view(bool), cuts))),
+            tuple(map(TokenSequence, np.split(tokens, cuts), np.split(scored.view(bool), cuts), attachments)),
             row.as_py(),
             tuple(numbers.as_py()),
         )
@@ -75,6 +78,8 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
     for row in _with_progress(reader.read(source, bad_rows), "Checking"):
         content.update(ascii(row.values).encode())
         places.update(b"%d " % row.number)
+        for medium in row_media(row.values):
+            places.update(ascii(medium.path).encode())
         good, conversational = good + 1, is_conversational(row.values)
     rows = good + bad_rows.count
     if good == 0:
@@ -93,6 +98,7 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
         type(encoder).__name__,
         encoder.options,
         _describe_tokenizer(encoder.tokenizer),
+        encoder.media and encoder.media.identity(),
     )
     path = (
         cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii((__version__, SCHEMA.names, key)).encode())}.arrow"
@@ -160,10 +166,9 @@ def _record_batch(examples: list[Example]) -> pa.RecordBatch:
     scored = pa.ListArray.from_arrays(
         offsets, np.concatenate([sequence.scored for sequence in sequences]).view(np.uint8)
     )
-    return pa.record_batch(
-        [[example.row for example in examples], [example.numbers for example in examples], lengths, tokens, scored],
-        schema=SCHEMA,
-    )
+    media = [[json.dumps(it.media) if it.media else None for it in example.sequences] for example in examples]
+    rows, numbers = [example.row for example in examples], [example.numbers for example in examples]
+    return pa.record_batch([rows, numbers, lengths, tokens, scored, media], schema=SCHEMA)
 
 
 def _read_record(path: Path) -> dict[str, Any] | None:

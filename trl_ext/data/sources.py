@@ -26,6 +26,7 @@ class Source:
     set_epoch: Callable[[int], None] = lambda epoch: None
     columns: Columns = ()
     as_chat: bool = False
+    allow_media_urls: bool = False
     keeps: Callable[[dict[str, Any]], bool] | None = None  # a filter on checked rows
     reports_bad_rows: bool = True  # false where another view of the same rows does
 
@@ -39,6 +40,7 @@ def load_dataset(
     columns: str | Mapping[str, str] | None = None,
     as_chat: bool = False,
     sample_by: str | None = None,
+    allow_media_urls: bool = False,
 ) -> Source:
     """Open data for a trainer or for `mix`. Rows are read and checked when they are used.
 
@@ -50,6 +52,7 @@ def load_dataset(
         columns: Which of your columns is which field, as `{"prompt": "Frage"}` or `"prompt=Frage"`.
         as_chat: Read plain prompts and answers as user and assistant turns, so that the chat template applies.
         sample_by: What makes a row in a text file: `line`, `paragraph` or `document`.
+        allow_media_urls: Fetch the images and clips that rows give as URLs, from whichever hosts those name.
     """
     mapping = parse_columns(columns)
     if sample_by not in (None, *TEXT_UNITS):
@@ -72,6 +75,7 @@ def load_dataset(
         is_stream=streaming or source.is_stream,
         columns=mapping or source.columns,
         as_chat=as_chat or source.as_chat,
+        allow_media_urls=allow_media_urls or source.allow_media_urls,
     )
 
 
@@ -96,6 +100,7 @@ def as_source(dataset: Any, name: str) -> Source:
     set_epoch = getattr(dataset, "set_epoch", lambda epoch: None)
     if hasattr(dataset, "format") and dataset.format["type"] not in (None, "custom"):
         dataset = dataset.with_format(None)
+    dataset = _undecoded(dataset)
 
     def rows() -> Iterator[RawRow]:
         return ((name, number, row) for number, row in enumerate(_iterate(dataset), 1))
@@ -103,9 +108,30 @@ def as_source(dataset: Any, name: str) -> Source:
     return Source(name, rows, not hasattr(dataset, "__len__"), set_epoch)
 
 
+def _undecoded(dataset: Any) -> Any:
+    """With the files or bytes of its `Image` and `Audio` columns, which `datasets` would decode at each pass."""
+    if not _media_features(getattr(dataset, "features", None)):
+        return dataset
+    if not hasattr(dataset, "num_rows"):
+        return dataset.decode(False)
+    if dataset.format["type"] is None:  # a transform expects them decoded
+        dataset = dataset.with_format(None)  # a copy, features too
+        for feature in _media_features(dataset.info.features):
+            feature.decode = False
+    return dataset
+
+
+def _media_features(feature: Any) -> list[Any]:
+    if isinstance(feature, dict):
+        return [found for inner in feature.values() for found in _media_features(inner)]
+    if hasattr(feature, "feature"):
+        return _media_features(feature.feature)
+    return [feature] if type(feature).__name__ in ("Image", "Audio") else []
+
+
 def _iterate(dataset: Any) -> Iterator[Any]:
     if hasattr(dataset, "num_rows") and hasattr(dataset, "iter"):  # a `Dataset` is several times as fast in batches
-        for batch in dataset.iter(512):
+        for batch in dataset.iter(16 if _media_features(dataset.features) else 512):
             yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
     elif hasattr(dataset, "__iter__"):
         yield from dataset

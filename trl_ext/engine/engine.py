@@ -18,11 +18,13 @@ from trl_ext.engine.attention import tree_attention_in
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.head import Project, head_replaced, measure_transform, sparse_embedding_gradient
 from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
+from trl_ext.engine.media import MediaInputs, sharing_media
 from trl_ext.engine.packs import Packer, Plan
 from trl_ext.engine.request import LOGPS_ALONE, Request
 from trl_ext.engine.scores import VALUES, Scores
-from trl_ext.engine.self_check import disagreement, first_root_poisoned, plain_logps, probe_sequences
-from trl_ext.errors import logger
+from trl_ext.engine.self_check import disagreement, first_root_poisoned, media_probe, plain_logps, probe_sequences
+from trl_ext.errors import InputError, logger
+from trl_ext.media.processing import MediaProcessor
 from trl_ext.sequences import TokenSequence
 
 # On a CPU, larger packs fall out of the cache and smaller ones repeat the work that is done per weight.
@@ -39,9 +41,16 @@ class Engine:
         wrapped: What to call, if DDP, DeepSpeed or FSDP wraps the model. All processes must then build their engine
             together, and call `score` equally often.
         autocast: The half-precision dtype to compute in, if any.
+        processor: For the images and clips of sequences.
     """
 
-    def __init__(self, model: Any, wrapped: nn.Module | None = None, autocast: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        wrapped: nn.Module | None = None,
+        autocast: torch.dtype | None = None,
+        processor: MediaProcessor | None = None,
+    ) -> None:
         self.model = model
         self.wrapped = model if wrapped is None else wrapped
         self.autocast = autocast
@@ -51,8 +60,9 @@ class Engine:
         self._longest_shared_row = limits.longest_shared_row(self.config)
         self.uses_trees = self._keeps_no_attention_weights = False
         self.may_fuse = self.device.type == "cuda"
+        self.media = MediaInputs(model, processor, self.device) if processor else None
         with torch.no_grad(), in_eval_mode(model), self.keeping_casts():
-            fault = self._self_check()
+            fault = self._self_check() or self._check_media()
         if fault:
             logger.warning(f"{type(model).__name__} runs on padded rows, with equal results but slower: {fault}.")
 
@@ -70,8 +80,14 @@ class Engine:
         processes: int = 1,
     ) -> Plan:
         """Pack `sequences`. Each of `groups` lists some that should stay together."""
+        if self.media is None and any(sequence.media for sequence in sequences):
+            raise InputError(
+                f"The rows have images or clips, which a {type(self.model).__name__} cannot be given here."
+            )
         largest = limits.largest_pack(self.config) if self.uses_trees else None
-        rows = [self._row(sequence) for sequence in sequences]
+        rows = [sequence.identities(len(self._row(sequence))) for sequence in sequences]
+        if self.media and self.uses_trees and budget is None:
+            groups = sharing_media(groups, sequences, ceil(len(groups) / min_packs))
         costs = [self._cost(len(row), sequence.num_scored) for row, sequence in zip(rows, sequences, strict=True)]
         packer = Packer(rows, costs, not self.uses_trees, self._runs_alone)
         return packer.plan(
@@ -201,7 +217,9 @@ class Engine:
             return nullcontext()
         tree = layout.inputs["tree_attention"].tree
         size = recompute.bytes_per_layer(self.config, len(tree.tokens), sum(map(len, tree.paths)), bool(self.autocast))
-        return recompute.keeping_last(self.model, request.spare_bytes // size)
+        return recompute.keeping_last(
+            self.model.get_decoder() if self.media else self.model, request.spare_bytes // size
+        )
 
     def _forward(self, **inputs: Any) -> Any:
         with self.casting():
@@ -228,8 +246,8 @@ class Engine:
             limits.forget_longest_row(self.model, self.device)
         rows = [self._row(sequence) for sequence in sequences]
         if self.uses_trees:
-            return layouts.as_tree(rows, sequences, self.device, self.may_fuse)
-        return layouts.as_padded_rows(rows, sequences, self.device)
+            return layouts.as_tree(rows, sequences, self.device, self.may_fuse, self.media)
+        return layouts.as_padded_rows(rows, sequences, self.device, media=self.media)
 
     def _find_head(self, plain: dict[str, Any]) -> None:
         """`_head` is `None` where the model does more to its head's output than scale and cap it."""
@@ -268,7 +286,7 @@ class Engine:
             return "it is an encoder-decoder"
         if others := limits.other_layer_types(self.config):
             return f"it has {' and '.join(sorted(others))} layers"
-        if not self.model.is_backend_compatible():
+        if not (self.model.get_decoder() if self.media else self.model).is_backend_compatible():
             return "its layers do not go through transformers' attention interface"
         return None
 
@@ -284,10 +302,47 @@ class Engine:
         except Exception as error:  # whatever a model's code makes of a tree, padded rows remain
             fault: str | None = f"a tree fails in it ({type(error).__name__}: {error})"
         else:
-            in_half = self.autocast is not None or any(p.dtype.itemsize < 4 for p in self.model.parameters())
-            fault = disagreement(outputs, wanted, spread, in_half)
+            fault = disagreement(outputs, wanted, spread, self._is_in_half)
             if calls < self.config.num_hidden_layers or poisoned[healthy].isnan().any():
                 fault = "it mixes tokens by other means than attention"
+        return self._agreed(fault)
+
+    def _check_media(self) -> str | None:
+        """Find whether a medium's tokens are causal or see each other. It costs encoder passes, so once a class."""
+        if (media := self.media) is None:
+            return None
+        if (found := media.processor.checked.get(kind := type(self.model))) is None:
+            probes = [media_probe(media.probe(it), self.config.vocab_size) for it in media.processor.kinds]
+            plain = [layouts.as_padded_rows([it[-1].tokens], it[-1:], self.device, media=media).inputs for it in probes]
+            wanted = [self._plain_outputs(inputs, it[-1:]) for inputs, it in zip(plain, probes, strict=True)]
+            for media.looks_ahead in (False, True):
+                faults = (self._media_fault(probe, *it) for probe, it in zip(probes, wanted, strict=True))
+                if not (fault := next(filter(None, faults), None)):
+                    break
+            found = media.processor.checked[kind] = media.looks_ahead, fault
+        media.looks_ahead, fault = found
+        self.uses_trees = not fault
+        self._keeps_no_attention_weights &= self.uses_trees
+        return fault
+
+    def _media_fault(self, sequences: list[TokenSequence], wanted: Tensor, spread: float) -> str | None:
+        """Its own tokens show how they attend, and those after it show their positions."""
+        try:
+            with self.active():
+                outputs = self._probe(self._lay_out(sequences), sequences)[-len(wanted) :]
+        except Exception as error:  # as for any tree
+            return self._agreed(f"a tree with media fails in it ({type(error).__name__}: {error})")
+        ((start, end, _),) = sequences[-1].media
+        parts = slice(start, end), slice(end, None)
+        faults = (disagreement(outputs[part], wanted[part], spread, self._is_in_half) for part in parts)
+        return self._agreed(next(filter(None, faults), None))
+
+    @property
+    def _is_in_half(self) -> bool:
+        return self.autocast is not None or any(weight.dtype.itemsize < 4 for weight in self.model.parameters())
+
+    def _agreed(self, fault: str | None) -> str | None:
+        """Any process's fault is that of all."""
         if self.is_wrapped and dist.is_initialized():
             faults: list[str | None] = [None] * dist.get_world_size()
             dist.all_gather_object(faults, fault)

@@ -8,6 +8,7 @@ import torch
 
 from trl_ext.engine.attention import TreeAttention
 from trl_ext.engine.attention.spans import to_device
+from trl_ext.engine.media import MediaInputs
 from trl_ext.engine.tree import fold
 from trl_ext.sequences import TokenSequence
 
@@ -18,10 +19,20 @@ class Layout:
     nodes: np.ndarray  # for each scored token, the flat index of the output that predicts it
 
 
-def as_tree(rows: list[np.ndarray], sequences: list[TokenSequence], device: torch.device, may_fuse: bool) -> Layout:
-    tree = fold(rows)
-    input_ids, position_ids = to_device(tree.tokens, device)[None], to_device(tree.positions, device)[None]
-    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, may_fuse))
+def as_tree(
+    rows: list[np.ndarray],
+    sequences: list[TokenSequence],
+    device: torch.device,
+    may_fuse: bool,
+    media: MediaInputs | None = None,
+) -> Layout:
+    tree = fold([sequence.identities(len(row)) for row, sequence in zip(rows, sequences, strict=True)])
+    tokens = tree.tokens.copy()
+    for path, row in zip(tree.paths, rows, strict=True):
+        tokens[path] = row
+    input_ids, position_ids = to_device(tokens, device)[None], to_device(tree.positions, device)[None]
+    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, may_fuse, media and media.open_nodes(tokens)))
+    inputs |= media.for_tree(tree, tokens, sequences) if media else {}
     nodes = [path[sequence.scored_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
     return Layout(inputs, np.concatenate(nodes))
 
@@ -33,11 +44,17 @@ def tree_inputs(input_ids: torch.Tensor, position_ids: torch.Tensor, attention: 
 
 
 def as_padded_rows(
-    rows: list[np.ndarray], sequences: list[TokenSequence], device: torch.device, pad: int = 0
+    rows: list[np.ndarray],
+    sequences: list[TokenSequence],
+    device: torch.device,
+    pad: int = 0,
+    media: MediaInputs | None = None,
 ) -> Layout:
     input_ids, mask = _pad(rows, device, pad)
     nodes = [number * mask.shape[1] + sequence.scored_positions - 1 for number, sequence in enumerate(sequences)]
-    return Layout({"input_ids": input_ids, "attention_mask": mask}, np.concatenate(nodes))
+    attached = [sequence.media_in(0, len(row)) for row, sequence in zip(rows, sequences, strict=True)]
+    features = media.for_rows(attached, input_ids) if media and any(attached) else {}
+    return Layout({"input_ids": input_ids, "attention_mask": mask, **features}, np.concatenate(nodes))
 
 
 def as_encoder_and_decoder_rows(sequences: list[TokenSequence], device: torch.device, start_token: int) -> Layout:

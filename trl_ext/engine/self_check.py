@@ -29,9 +29,18 @@ def probe_sequences(vocabulary: int) -> list[TokenSequence]:
     return [TokenSequence.of(row, np.arange(len(row)) > MIN_SHARED_PREFIX) for row in tokens]
 
 
+def media_probe(sequence: TokenSequence, vocabulary: int) -> list[TokenSequence]:
+    """Three rows, of which the last shares a medium with one and follows both in the tree. It is scored throughout."""
+    start, end = np.split(probe_sequences(vocabulary)[0].tokens | 1, [MIN_SHARED_PREFIX])
+    media = tuple(it._replace(start=it.start + len(start), end=it.end + len(start)) for it in sequence.media)
+    rows = [([*start, 0, 0, 0], ()), ([*start, 1, *sequence.tokens[1:], 0, 0], media)]
+    rows.append(([*rows[1][0][:-2], *end, *end], media))
+    return [TokenSequence.of(tokens, [True] * len(tokens), attached) for tokens, attached in rows]
+
+
 def plain_logps(logits: Tensor, sequences: list[TokenSequence]) -> tuple[Tensor, float]:
     """The probe's log-probabilities, and their spread over the vocabulary."""
-    logps = logits[:, MIN_SHARED_PREFIX:].float().log_softmax(-1)
+    logps = logits[:, sequences[0].scored_positions - 1].float().log_softmax(-1)
     targets = torch.tensor(np.stack([sequence.tokens[sequence.scored] for sequence in sequences]), device=logps.device)
     return logps.gather(2, targets.long()[..., None]).flatten(), logps.std(-1).mean().item()
 

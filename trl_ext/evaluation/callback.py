@@ -82,7 +82,9 @@ class WinRateCallback(TrainerCallback):
     def _speaker(self) -> LocalModel:
         trainer = self._trainer
         speaker = LocalModel(trainer.model, trainer.encoder.tokenizer)
-        speaker.generator = LocalGenerator(speaker.tokenizer, trainer.args, trainer.autocast_dtype, speaker.batch_size)
+        speaker.generator = LocalGenerator(
+            speaker.tokenizer, trainer.args, trainer.autocast_dtype, speaker.batch_size, trainer.encoder.media
+        )
         return speaker
 
     def _answer(self) -> list[Answer]:

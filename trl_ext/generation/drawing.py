@@ -50,6 +50,8 @@ class Drawer:
         return [Completion(self._tokens[row], self._logps[row], self._reasons[row]) for row in range(len(self.prompts))]
 
     def _penalised(self, logits: Tensor) -> Tensor:
+        if banned := self.sampling.banned_tokens:
+            logits = logits.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf)
         if (penalty := self.sampling.repetition_penalty) == 1:
             return logits
         seen = torch.zeros(logits.shape, dtype=torch.bool)

@@ -18,7 +18,7 @@ from trl_ext.generation import tools
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling, StopReason
 from trl_ext.generation.reply_text import ReplyText
 from trl_ext.generation.tools import Call, CallParser, Tool
-from trl_ext.sequences import TokenSequence
+from trl_ext.sequences import Attachments, TokenSequence
 
 NOT_TOOLS = ("reset", "step", "get_reward")
 
@@ -32,6 +32,7 @@ class Episode:
     fields: Row  # the data's row, with its `prompt`
     prompt_tokens: list[int]
     seed: int = 0
+    media: Attachments = ()  # in the prompt
     tokens: list[int] = field(default_factory=list)  # all after the prompt
     sampled: list[bool] = field(default_factory=list)  # which of those the model wrote
     logps: list[float] = field(default_factory=list)  # the generator's, for the sampled ones
@@ -48,7 +49,9 @@ class Episode:
 
     @property
     def sequence(self) -> TokenSequence:
-        return TokenSequence.of(self.prompt_tokens + self.tokens, [False] * len(self.prompt_tokens) + self.sampled)
+        return TokenSequence.of(
+            self.prompt_tokens + self.tokens, [False] * len(self.prompt_tokens) + self.sampled, self.media
+        )
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,10 @@ class Player:
             self._reset(episodes, self.environment_factory)
         going, turn = episodes, 0
         while going:
-            prompts = [Prompt((*it.prompt_tokens, *it.tokens), seed_from(it.seed, turn), self.room(it)) for it in going]
+            prompts = [
+                Prompt((*it.prompt_tokens, *it.tokens), seed_from(it.seed, turn), self.room(it), it.media)
+                for it in going
+            ]
             for episode, completion in zip(going, generator.generate(prompts, sampling), strict=True):
                 self.add_turn(episode, completion, sampling)
             may_reply = self.limits.replies is None or turn < self.limits.replies
@@ -132,7 +138,8 @@ class Player:
             prompt = [*earlier, last | {"content": f"{last['content']}{_result_of(call, 'reset') or ''}"}]
             schemas = [tools.schema_of(tool) for tool in self._tools_of(episode).values()]
             episode.fields = episode.fields | {"prompt": prompt} | ({"tools": schemas} if schemas else {})
-            episode.prompt_tokens = self.encoder.prompt_tokens(episode.fields)
+            sequence = self.encoder.prompt(episode.fields)
+            episode.prompt_tokens, episode.media = sequence.tokens.tolist(), sequence.media
             check_tools_are_shown(self.encoder.tokenizer.decode(episode.prompt_tokens), schemas)
             if self.room(episode) < 1:
                 raise InputError("What the environment's `reset` returned fills the model's context. Shorten it.")

@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from trl_ext.sequences import Attachments
+
 StopReason = Literal["stop", "length"]
 
 
@@ -22,6 +24,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop_tokens: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
+    banned_tokens: tuple[int, ...] = ()  # placeholders, for which there would be no image or clip
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,13 @@ class Prompt:
     tokens: tuple[int, ...]
     seed: int  # below 2**63
     max_new_tokens: int
+    media: Attachments = ()
 
 
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]  # with the one that stopped it
-    logps: list[float]  # at the temperature (greedy: at 1), before any penalty, top-k, top-p or min-p
+    logps: list[float]  # at the temperature (greedy: at 1), before any ban, penalty, top-k, top-p or min-p
     stop_reason: StopReason
 
 

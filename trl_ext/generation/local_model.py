@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from trl_ext.data.encoding import Encoder, EncodingOptions
+from trl_ext.data.encoding import PROMPT_FIELDS, Encoder, EncodingOptions
 from trl_ext.data.examples import is_conversational
 from trl_ext.data.layouts import Row
+from trl_ext.data.media_rows import read_prompt
 from trl_ext.data.problems import RowError
 from trl_ext.engine import Engine
 from trl_ext.errors import InputError
@@ -51,7 +52,7 @@ class LocalModel(ChatModel):
         trust_remote_code: bool = False,
         batch_size: int = 32,
     ) -> None:
-        self._given, self._tokenizer, self.batch_size = model, tokenizer, batch_size
+        self._given, self._processing_class, self.batch_size = model, tokenizer, batch_size
         self._is_loaded = not isinstance(model, str | Path)
         self.name = model.name_or_path if self._is_loaded else str(model)
         self.device = model.device if self._is_loaded else best_device()
@@ -81,24 +82,26 @@ class LocalModel(ChatModel):
             raise InputError(f"`{self.name}` is a reward model, and this needs a language model.")
         return (model if getattr(model, "is_quantized", False) else model.to(self.device)).eval()
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
-        return self._tokenizer or loading.load_tokenizer(
-            loading.tokenizer_home(self.home, self.model), self.load_options
-        )
+        return self.encoder.tokenizer
 
     @cached_property
     def encoder(self) -> Encoder:
         config, is_two_part = self.model.config.get_text_config(decoder=True), self.model.config.is_encoder_decoder
         context = getattr(config, "max_position_embeddings", None)
+        processing_class = self._processing_class or loading.load_processing_class(
+            loading.tokenizer_home(self.home, self.model), self.load_options, self.model.config
+        )
         return Encoder(
-            self.tokenizer, EncodingOptions(context, vocabulary=config.vocab_size, encoder_decoder=is_two_part)
+            loading.with_one_template(processing_class),
+            EncodingOptions(context, vocabulary=config.vocab_size, encoder_decoder=is_two_part),
         )
 
     @cached_property
     def generator(self) -> LocalGenerator:
         autocast = None if self.precision == "float32" else torch.bfloat16
-        return LocalGenerator(self.tokenizer, None, autocast, self.batch_size)
+        return LocalGenerator(self.tokenizer, None, autocast, self.batch_size, self.encoder.media)
 
     @property
     def engine(self) -> Engine:
@@ -114,14 +117,12 @@ class LocalModel(ChatModel):
 
     def prompt(self, row: Row, seed: int, max_new_tokens: int, opening: str = "") -> Prompt:
         """Raises `RowError` for a prompt that it cannot take. `opening` is put into the model's mouth."""
-        (encoded,) = self.encoder.encode(
-            [{key: row[key] for key in ("prompt", "tools", "chat_template_kwargs") if key in row}]
-        )
+        (encoded,) = self.encoder.encode([{key: row[key] for key in PROMPT_FIELDS if key in row}])
         if isinstance(encoded, RowError):
             raise encoded
         tokens = (*encoded.sequences[0].tokens.tolist(), *self.tokenizer.encode(opening, add_special_tokens=False))
         room = (self.encoder.options.max_length or len(tokens) + max_new_tokens) - len(tokens)
-        return Prompt(tokens, seed, max(1, min(max_new_tokens, room)))
+        return Prompt(tokens, seed, max(1, min(max_new_tokens, room)), encoded.sequences[0].media)
 
     def stop_tokens(self, is_chat: bool) -> tuple[int, ...]:
         ends = [self.tokenizer.eos_token, self.encoder.chat.end_of_turn if is_chat else None]
@@ -146,7 +147,7 @@ class LocalModel(ChatModel):
     ) -> list[list[Answer]]:
         """`count` answers to each row's `prompt`. They depend on `seed` and the prompt, not on the other rows."""
         prompts = [
-            replace(prompt, seed=hash((seed, prompt.tokens, number)) % 2**63)
+            replace(prompt, seed=hash((seed, prompt.tokens, number, *_numbers_of(prompt))) % 2**63)
             for prompt in (self.prompt(row, 0, max_new_tokens) for row in rows)
             for number in range(count)
         ]
@@ -159,7 +160,7 @@ class LocalModel(ChatModel):
         for place, ask in enumerate(asks):
             try:
                 limit = ask.max_tokens or DEFAULT_MAX_TOKENS
-                prompt = self.prompt({"prompt": ask.messages}, ask.seed or 0, limit, opening_of(ask))
+                prompt = self.prompt(read_prompt(ask.messages), ask.seed or 0, limit, opening_of(ask))
                 groups.setdefault(ask.temperature, {})[place] = prompt
             except RowError as error:
                 replies[place] = Reply("", refusal=str(error))
@@ -169,6 +170,10 @@ class LocalModel(ChatModel):
                 text = opening_of(asks[place]) + it.text
                 replies[place] = Reply(text, it.stop_reason == "length", len(prompt.tokens), len(it.tokens))
         return [replies[place] for place in range(len(asks))]
+
+
+def _numbers_of(prompt: Prompt) -> list[int]:
+    return [int(medium.digest, 16) for *_, medium in prompt.media]
 
 
 def opening_of(ask: Ask) -> str:

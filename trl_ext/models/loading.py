@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    AutoProcessor,
     AutoTokenizer,
 )
 from transformers.integrations.deepspeed import (
@@ -24,7 +26,8 @@ from transformers.integrations.deepspeed import (
     unset_hf_deepspeed_config,
 )
 
-from trl_ext.errors import InputError, import_extra
+from trl_ext.errors import InputError, import_extra, logger
+from trl_ext.media.medium import KINDS
 
 BASE_FILE, BASE_FORMAT_VERSION = "trl_ext_base.json", 1
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
@@ -87,7 +90,20 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
 
 
 def language_model_loader(config: Any) -> Any:
+    if is_multimodal(config):
+        return AutoModelForMultimodalLM
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def is_multimodal(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not config.is_encoder_decoder
+
+
+def encoders_of(model: Any) -> list[Any]:
+    """Those of images and audio, without the projections that follow them."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    found = [base.get_encoder(kind) for kind in KINDS] if is_multimodal(base.config) else []
+    return [encoder for encoder in found if encoder is not base]
 
 
 def is_classifier(config: Any) -> bool:
@@ -158,9 +174,54 @@ def tokenizer_home(name: str, model: Any) -> str:
 def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     if not name:
         raise InputError("The model was not loaded from anywhere, so pass its tokenizer as `processing_class`.")
-    hub_options = {"trust_remote_code": False} | {key: options[key] for key in HUB_OPTIONS if options.get(key)}
     with explaining("a tokenizer", name):
-        return AutoTokenizer.from_pretrained(name, **hub_options)
+        return AutoTokenizer.from_pretrained(name, **_hub_options(options))
+
+
+def load_processing_class(
+    name: str, options: dict[str, Any], config: Any = None, settings: dict[str, Any] | None = None
+) -> Any:
+    """The processor of a model that takes images or audio, and otherwise the tokenizer.
+
+    Args:
+        config: The model's, if it is at hand.
+        settings: Those to change in the processor.
+    """
+    with suppress(OSError, ValueError):  # a folder may hold a tokenizer alone, or an adapter
+        config = config or AutoConfig.from_pretrained(name, **_hub_options(options))
+    if name and (is_multimodal(config) if config else (Path(name) / "processor_config.json").exists()):
+        try:
+            with explaining("a processor", name):
+                processor = AutoProcessor.from_pretrained(name, **_hub_options(options), **settings or {})
+        except InputError as error:
+            if settings:
+                raise
+            logger.warning(f"{' '.join(str(error).split())} The model will take text only.")
+        else:
+            _check_taken(processor, settings or {})
+            return with_one_template(processor)
+    if settings:
+        raise InputError("`processor_init_kwargs` is for a model that takes images or audio. Leave it out.")
+    return load_tokenizer(name, options)
+
+
+def with_one_template(processing_class: Any) -> Any:
+    """Rows are rendered by the tokenizer, and a processor's own template is the one that its model is served with."""
+    if hasattr(processing_class, "tokenizer") and processing_class.chat_template:
+        processing_class.tokenizer.chat_template = processing_class.chat_template
+    return processing_class
+
+
+def _check_taken(processor: Any, settings: dict[str, Any]) -> None:
+    """`from_pretrained` passes over names that it does not know."""
+    parts = [processor, *(getattr(processor, name) for name in processor.get_attributes())] if settings else []
+    for name in settings:
+        if not any(hasattr(part, name) for part in parts):
+            raise InputError(f"`processor_init_kwargs` has `{name}`, and the {type(processor).__name__} does not.")
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {"trust_remote_code": False} | {key: options[key] for key in HUB_OPTIONS if options.get(key)}
 
 
 def shares_vocabulary(other: Any, model: Any, tokenizer: Any, options: dict[str, Any]) -> bool:

@@ -18,4 +18,7 @@ class ScoreCache:
 
 
 def _keys(sequences: list[TokenSequence]) -> list[bytes]:
-    return [sequence.tokens.tobytes() + sequence.scored.tobytes() for sequence in sequences]
+    return [
+        it.tokens.tobytes() + it.scored.tobytes() + "".join(medium.digest for *_, medium in it.media).encode()
+        for it in sequences
+    ]

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from trl_ext.data.messages import media_of, without_media
 from trl_ext.errors import InputError
+from trl_ext.media.medium import KINDS
 from trl_ext.rewards.lookup import find_reward
 from trl_ext.rewards.model import RewardModel
 
@@ -42,10 +44,23 @@ class RewardSet:
         **context: Any,
     ) -> np.ndarray:
         """[rows, rewards], with NaN where a reward does not apply. Takes whole groups, and runs no collective."""
-        inputs = columns | context | {"prompts": prompts, "completions": completions, "completion_ids": completion_ids}
+        inputs = columns | context | shown_to_rewards(prompts)
+        inputs |= {"completions": completions, "completion_ids": completion_ids}
         scores = np.full((len(completions), len(self._rewards)), np.nan)
         # All are started before any is waited for, so that async rewards overlap.
         started = [reward.start(inputs, self._timeout) for reward in self._rewards if completions]
         for column, finish in enumerate(started):
             scores[:, column] = np.array(finish(), dtype=np.float64)
         return scores
+
+
+def shown_to_rewards(prompts: list[Any]) -> dict[str, list[Any]]:
+    """The `prompts` as text. If any has media, also each one's `images` and first `image`, and likewise for audio."""
+    media = [media_of(prompt) for prompt in prompts]
+    loaded = {it: it.load() for it in set().union(*media)}
+    loaded |= {it: {"array": loaded[it], "sampling_rate": it.shape[1]} for it in loaded if it.kind == "audio"}
+    inputs = {"prompts": [list(map(without_media, it)) if own else it for it, own in zip(prompts, media, strict=True)]}
+    for kind in KINDS:
+        if any(rows := [[loaded[it] for it in own if it.kind == kind] for own in media]):
+            inputs |= {f"{kind}s": rows, kind: [row[0] if row else None for row in rows]}
+    return inputs

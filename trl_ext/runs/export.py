@@ -9,7 +9,9 @@ import torch
 from huggingface_hub import HfApi, ModelCardData
 from torch import Tensor
 
+from trl_ext.engine.media import MediaInputs
 from trl_ext.errors import InputError, logger
+from trl_ext.media.processing import MediaProcessor, tokenizer_of
 from trl_ext.models import loading
 from trl_ext.runs import checkpoints, merging
 from trl_ext.runs.folder import check_writable, explaining_write_errors, has_weights
@@ -35,17 +37,16 @@ def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: b
         raise InputError(f"{output} exists, and is not an empty folder. Choose another `--output`.")
     check_writable(output.absolute().parent, "--output")
     model = merging.load_trained(source, options)
-    tokenizer = loading.load_tokenizer(loading.tokenizer_home(str(source), model), options)
-    tokens = torch.tensor([tokenizer.encode(PROBE)])
-    wanted = _logits(model, tokens)
+    processing_class = loading.load_processing_class(loading.tokenizer_home(str(source), model), options, model.config)
+    wanted = _logits(model, processing_class)
     allowed = max(TOLERANCES[dtype], QUANTISED_TOLERANCE * getattr(model, "is_quantized", False))
     model = merging.merged(model).to(getattr(torch, dtype))
     with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=f".{output.name}-") as temporary:
         with explaining_write_errors(output):
             model.save_pretrained(draft := Path(temporary) / "model")
-            tokenizer.save_pretrained(draft)
+            processing_class.save_pretrained(draft)
         del model
-        difference = _logits(merging.load_trained(draft, options), tokens) - wanted
+        difference = _logits(merging.load_trained(draft, options), processing_class) - wanted
         error = (difference.abs().mean() / (wanted.std() + 1e-9)).item()
         if not error <= allowed:
             fix = "Use `--dtype float32`." if dtype != "float32" else "Load the run folder itself instead."
@@ -82,13 +83,19 @@ def find_model(run: Path) -> Path:
 
 
 @torch.no_grad()
-def _logits(model: Any, tokens: Tensor) -> Tensor:
+def _logits(model: Any, processing_class: Any) -> Tensor:
     """A classifier has one output for a text, so it is given each of its prefixes."""
-    tokens = tokens.to(model.device)
+    words = tokenizer_of(processing_class).encode(PROBE)
+    tokens = torch.tensor([words], device=model.device)
     if not model.can_generate():
         return torch.cat([model(tokens[:, :end]).logits for end in range(2, tokens.shape[1])]).float().cpu()
-    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
-    return model(input_ids=tokens, **decoder).logits.float().cpu()
+    inputs: dict[str, Any] = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    if processor := MediaProcessor.of(processing_class):  # so that the encoders are checked too
+        media = MediaInputs(model, processor, model.device)
+        probes = [media.probe(kind) for kind in processor.kinds]
+        tokens = tokens.new_tensor([[*(token for probe in probes for token in probe.tokens.tolist()), *words]])
+        inputs = media.for_rows([tuple(probe.media[0] for probe in probes)], tokens)
+    return model(input_ids=tokens, **inputs).logits[:, -len(words) :].float().cpu()
 
 
 def _model_card(source: Path, name: str, error: float) -> str:

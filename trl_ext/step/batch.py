@@ -1,5 +1,6 @@
 """What a trainer's loss is given."""
 
+import json
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.engine import Scores
-from trl_ext.sequences import Example, TokenSequence, sequences_of
+from trl_ext.sequences import Example, TokenSequence, attachments_from, sequences_of
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Step:
             {
                 "row": it.row,
                 "source": it.source,
-                "sequences": [[s.tokens.tolist(), s.scored.tolist()] for s in it.sequences],
+                "sequences": [[s.tokens.tolist(), s.scored.tolist(), json.dumps(s.media)] for s in it.sequences],
             }
             for it in self.examples
         ]
@@ -86,10 +87,14 @@ class Step:
     @classmethod
     def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "Step":
         examples = [
-            Example(tuple(TokenSequence.of(*pair) for pair in it["sequences"]), it["row"], source=it["source"])
+            Example(tuple(_sequence(*parts) for parts in it["sequences"]), it["row"], source=it["source"])
             for it in plain["examples"]
         ]
         return cls(examples, {name: values.to(device) for name, values in plain["per_token"].items()})
 
     def _per_token_of(self, numbers: list[int]) -> dict[str, Tensor]:
         return {name: self.pick(values, numbers) for name, values in self.per_token.items()}
+
+
+def _sequence(tokens: list[int], scored: list[bool], media: str | None = None) -> TokenSequence:
+    return TokenSequence.of(tokens, scored, attachments_from(media))

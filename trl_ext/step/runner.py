@@ -127,12 +127,25 @@ class StepRunner:
 
     def _forward(self, step: Step, hands: list[Pack], stats: bool) -> tuple[Pack, Scores]:
         pack = sorted(hands[self.accelerator.process_index])
+        sequences = [step.sequences[number] for number in pack] or [FILLER]
+        fillers, most_fillers = self._media_fillers(step, hands, sequences)
         scores = self.engine.score(
-            [step.sequences[number] for number in pack] or [FILLER],
+            sequences + fillers,
             replace(self.request, stats=stats, router_loss=self.router_weight != 0),
-            most_scored=max(sum(step.lengths[number] for number in hand) for hand in hands),
+            most_scored=max(sum(step.lengths[number] for number in hand) for hand in hands) + most_fillers,
         )
+        if fillers:
+            scores = Scores(scores.table[: -len(fillers)], scores.lengths[: -len(fillers)], scores.router_loss)
         return pack, scores
+
+    def _media_fillers(
+        self, step: Step, hands: list[Pack], own: list[TokenSequence]
+    ) -> tuple[list[TokenSequence], int]:
+        """An encoder that one process runs in a round, all must. Also returns how many encoders that is."""
+        if (media := self.engine.media) is None:
+            return [], 0
+        in_round = _kinds_in([step.sequences[number] for hand in hands for number in hand])
+        return [media.probe(kind) for kind in sorted(in_round - _kinds_in(own))], len(in_round)
 
     def _gather(self, step: Step, plan: Plan, parts: list[tuple[Pack, Scores]]) -> Scores:
         table = torch.zeros(step.num_scored + 1, COLUMNS, device=self.engine.device)  # the last row: the router loss
@@ -144,6 +157,10 @@ class StepRunner:
                 table[-1] += scores.router_loss / _count_packs(plan)
         table = self.accelerator.reduce(table, "sum")
         return Scores(table[:-1], step.lengths, table[-1, 0] if self.router_weight else None)
+
+
+def _kinds_in(sequences: list[TokenSequence]) -> set[str]:
+    return {it.medium.kind for one in sequences if one.media for it in one.media_in(0, one.scored_positions[-1])}
 
 
 def _count_packs(plan: Plan) -> int:

@@ -12,18 +12,17 @@ def models_of(config: SynthConfig) -> dict[str, ChatModel]:
         kind = AnthropicEndpoint if config.teacher_api == "anthropic" else OpenAIEndpoint
         models["teacher"] = kind(config.teacher, url, config.teacher_key_env, *patience, config.request_options)
     else:
-        models["teacher"] = _local(config.teacher, config, bool(config.images))
+        models["teacher"] = _local(config.teacher, config)
     if config.student and config.student_url:
         models["student"] = OpenAIEndpoint(config.student, config.student_url, config.student_key_env, *patience)
     elif config.student:
-        models["student"] = _local(config.student, config, bool(config.images))
+        models["student"] = _local(config.student, config)
     if config.translator:
-        models["translator"] = _local(config.translator, config, sees=False)
+        models["translator"] = _local(config.translator, config)
     return models
 
 
-def _local(name: str, config: SynthConfig, sees: bool) -> ChatModel:
+def _local(name: str, config: SynthConfig) -> ChatModel:
     from trl_ext.generation.local_model import LocalModel
-    from trl_ext.generation.vision_model import VisionModel
 
-    return VisionModel(name) if sees else LocalModel(name, precision="bfloat16", batch_size=config.workers)
+    return LocalModel(name, precision="bfloat16", batch_size=1 if config.images else config.workers)

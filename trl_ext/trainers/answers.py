@@ -17,6 +17,7 @@ from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import Generator, Prompt, Sampling
 from trl_ext.models.loading import stop_tokens
+from trl_ext.rewards.reward_set import shown_to_rewards
 from trl_ext.sequences import share
 
 ScoreFunction = Callable[..., Any]
@@ -33,24 +34,24 @@ class AnswerScorer:
         rows = list(islice(reader.read(source, BadRows()), count))
         split = [_prompt_and_reference(row) for row in rows]
         self.prompts, self.references = [prompt for prompt, _ in split], [reference for _, reference in split]
-        self.tokens = [
-            encoder.prompt_tokens(row.values | {"prompt": prompt})
-            for row, prompt in zip(rows, self.prompts, strict=True)
+        self.sequences = [
+            encoder.prompt(row.values | {"prompt": prompt}) for row, prompt in zip(rows, self.prompts, strict=True)
         ]
         names = sorted({name for row in rows for name in row.columns} - {"prompts", "completions", "references"})
         self.columns = {name: [row.columns.get(name) for row in rows] for name in names}
 
     def score(self, model: Any, generator: Generator, max_new_tokens: int) -> dict[str, float]:
         state, greedy = PartialState(), Sampling(temperature=0, stop_tokens=stop_tokens(model))
-        first, end = share(len(self.tokens), state.process_index, state.num_processes)
+        first, end = share(len(self.sequences), state.process_index, state.num_processes)
         with generator.serving(model, 0):
             answers = generator.generate(
-                [Prompt(tuple(it), 0, max_new_tokens) for it in self.tokens[first:end]], greedy
+                [Prompt(tuple(it.tokens.tolist()), 0, max_new_tokens, it.media) for it in self.sequences[first:end]],
+                greedy,
             )
         texts = gather_object([self.tokenizer.decode(answer.tokens, skip_special_tokens=True) for answer in answers])
         completions = [text if isinstance(self.prompts[0], str) else [say("assistant", text)] for text in texts]
         result = self.function(
-            prompts=self.prompts, completions=completions, references=self.references, **self.columns
+            **shown_to_rewards(self.prompts), completions=completions, references=self.references, **self.columns
         )
         metrics = {}
         for name, values in (result if isinstance(result, dict) else {"score": result}).items():

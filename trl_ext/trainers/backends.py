@@ -10,6 +10,8 @@ import torch
 from trl_ext.engine import Engine
 from trl_ext.engine.sharding import is_fully_sharded
 from trl_ext.errors import InputError, logger
+from trl_ext.media.processing import MediaProcessor
+from trl_ext.models.loading import is_multimodal
 
 
 def wants_fsdp(args: Any) -> bool:
@@ -54,17 +56,17 @@ def describe(accelerator: Any) -> dict[str, Any]:
     return {"name": plain if plugin is None else f"zero{plugin.zero_stage}", "processes": processes}
 
 
-def frozen_engine(model: Any, accelerator: Any, autocast: torch.dtype | None) -> Engine:
+def frozen_engine(model: Any, accelerator: Any, autocast: torch.dtype | None, media: MediaProcessor | None) -> Engine:
     """For a second model, which all processes run together. It is sharded as the first one is."""
     if accelerator.state.deepspeed_plugin is not None:
         from trl.models import prepare_deepspeed
 
-        return Engine(model, prepare_deepspeed(model, accelerator), autocast)
+        return Engine(model, prepare_deepspeed(model, accelerator), autocast, media)
     if accelerator.is_fsdp2:
         _shard_layers(model.requires_grad_(False), accelerator)
     elif not hasattr(model, "hf_device_map"):
         model.to(accelerator.device)
-    return Engine(model, None, autocast)
+    return Engine(model, None, autocast, media)
 
 
 @contextmanager
@@ -97,7 +99,8 @@ def _shard_layers(model: Any, accelerator: Any) -> None:
         "mp_policy": plugin.mixed_precision_policy or MixedPrecisionPolicy(),
         "offload_policy": plugin.cpu_offload,
     }
-    for stack in [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)][:1]:
+    decoder = model.get_decoder() if is_multimodal(model.config) else model
+    for stack in [module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)][:1]:
         for layer in stack:
             fully_shard(layer, **options)
     fully_shard(model, reshard_after_forward=False, **options)

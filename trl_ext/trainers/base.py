@@ -26,7 +26,7 @@ from trl_ext.step.runner import Coupling, StepRunner
 from trl_ext.trainers import backends
 from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.feeding import DataTrainer
-from trl_ext.trainers.setup import load_policy, tokenizer_of
+from trl_ext.trainers.setup import load_policy
 from trl_ext.trainers.summary import STEPS_PLANNED, describe_data
 
 UNSUPPORTED_ARGUMENTS = {
@@ -67,7 +67,7 @@ class BaseTrainer(DataTrainer):
             model, self.args, processing_class, quantization_config, peft_config, self.engine_class is ScalarEngine
         )
         self.model = model
-        train_dataset, eval_dataset = self._prepare_all(train_dataset, eval_dataset, tokenizer_of(processing_class))
+        train_dataset, eval_dataset = self._prepare_all(train_dataset, eval_dataset, processing_class)
         use_cache = vars(model.config).get("use_cache", True)
         super().__init__(
             model=model,
@@ -124,7 +124,7 @@ class BaseTrainer(DataTrainer):
     def runner(self) -> StepRunner:
         """Built on first use and after each wrapping, since a sharded model cannot run any earlier."""
         if self._runner is None or not self._runner.engine.runs(self.model_wrapped):
-            engine = self.engine_class(self.model, self.model_wrapped, self.autocast_dtype)
+            engine = self.engine_class(self.model, self.model_wrapped, self.autocast_dtype, self.encoder.media)
             is_automatic = not (self.args.max_tokens_per_pack or engine.is_wrapped)
             spare = spare_bytes(self.model, engine.device) if is_automatic and self.args.checkpoints_as_needed else 0
             self._runner = StepRunner(
@@ -139,7 +139,9 @@ class BaseTrainer(DataTrainer):
         return self._runner
 
     def frozen_engine(self, model: Any) -> Engine:
-        return backends.frozen_engine(model, self.accelerator, self.autocast_dtype)
+        """Only a model of the same kind takes this processor's output."""
+        media = self.encoder.media if model.config.model_type == self.model.config.model_type else None
+        return backends.frozen_engine(model, self.accelerator, self.autocast_dtype, media)
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
@@ -264,6 +266,9 @@ class BaseTrainer(DataTrainer):
         self._counts, self.train_means = Counter(state.get("counts", {})), Means(state.get("unlogged", {}))
 
     def begin_training(self) -> None:
+        is_reentrant = (vars(self.args)["activation_checkpointing_kwargs"] or {}).get("use_reentrant")
+        if self.args.freeze_encoders and not is_reentrant:
+            self.model.disable_input_require_grads()  # or the backward pass would go through them for nothing
         logger.info(self.describe_data())
 
     def describe_data(self) -> str:

@@ -29,7 +29,7 @@ OF_THE_OPTIMISER = ("optim", "learning_rate", "weight_decay", "adam_beta1", "ada
 class BaseConfig(TrainingArguments):
     """transformers' `TrainingArguments` with TRL's defaults, except that precision follows the device."""
 
-    _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+    _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs", "processor_init_kwargs"]
 
     max_length: int | None = option(1024, "Rows are cut to this many tokens. None keeps them whole.")
     truncation_mode: str = option("keep_start", "Which end of a long row to keep: keep_start or keep_end.")
@@ -50,6 +50,10 @@ class BaseConfig(TrainingArguments):
         None, "The weight of a mixture of experts' load-balancing loss. None takes the model's."
     )
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to `from_pretrained`.")
+    processor_init_kwargs: dict[str, Any] | str | None = option(
+        None, "Settings to change in the processor of images or audio, such as its `size`. They are saved with it."
+    )
+    freeze_encoders: bool = option(False, "Leave the encoders of images and audio as they are.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     bf16: bool | None = option(None, "Compute in bf16. None does so on accelerators that support it.")
     activation_checkpointing: bool | None = option(
@@ -112,7 +116,8 @@ class BaseConfig(TrainingArguments):
         self.require("learning_rate", self.learning_rate >= 0, "zero or more")
         self.require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "positive")
         self.require("max_steps", self.max_steps != 0, "positive, or -1 to go by epochs")
-        self.require("model_init_kwargs", not isinstance(self.model_init_kwargs, str), "a JSON object")
+        for name in ("model_init_kwargs", "processor_init_kwargs"):
+            self.require(name, not isinstance(getattr(self, name), str), "a JSON object")
         self.require("output_dir", not Path(self.output_dir).is_file(), "a folder")
         for name in self.report_to:
             self.require_one_of("report_to", tuple(INTEGRATION_TO_CALLBACK), name)
@@ -138,7 +143,7 @@ class BaseConfig(TrainingArguments):
 
     def objective(self) -> dict[str, Any]:
         """The optimiser's and the method's own options, less those that only say how to run it."""
-        shared = {item.name for item in fields(BaseConfig)} - set(OF_THE_OPTIMISER)
+        shared = {item.name for item in fields(BaseConfig)} - {*OF_THE_OPTIMISER, "freeze_encoders"}
         own = [item.name for item in fields(self) if not {"needless", "refused"} & item.metadata.keys()]
         values = {name: getattr(self, name) for name in own if name not in shared and not OPERATIONAL.search(name)}
         return {"method": type(self).__name__.removesuffix("Config"), **values}

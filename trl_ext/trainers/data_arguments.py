@@ -32,6 +32,7 @@ class DataArguments:
     )
     as_chat: bool = option(False, "Read plain prompts and answers as user and assistant turns.")
     sample_by: str | None = option(None, "What makes a row in a text file: line, paragraph or document.")
+    allow_media_urls: bool = option(False, "Fetch the images and clips that rows give as URLs.")
     dataset_weights: list[float] | None = option(None, "Each data set's share of a step. None takes each row once.")
     mixing_strategy: str = option("exact", "exact shares in each step, or random draws.")
     datasets: list[dict[str, Any]] | None = option(None, "In place of `dataset_name`: a `path` and options for each.")
@@ -87,5 +88,6 @@ class DataArguments:
             "columns": self.columns,
             "as_chat": self.as_chat,
             "sample_by": self.sample_by,
+            "allow_media_urls": self.allow_media_urls,
         }
         return load_dataset(**shared | entry)

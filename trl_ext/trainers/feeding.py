@@ -64,7 +64,7 @@ class DataTrainer(RunTrainer):
     def check_same_rows(self, data: Any, examples: list[Example]) -> None:
         """A stream has no fingerprint, so its rows are compared step by step."""
         if self.args.world_size > 1 and not hasattr(data, "__len__"):
-            tokens = b"".join(sequence.tokens.tobytes() for sequence in sequences_of(examples))
+            tokens = b"".join(sequence.identities().tobytes() for sequence in sequences_of(examples))
             self._check_processes_agree(xxhash.xxh3_64_hexdigest(tokens))
 
     def first_steps(self, count: int) -> list[list[Example]]:
@@ -161,8 +161,8 @@ class DataTrainer(RunTrainer):
     def _data_seed(self) -> int:
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
-    def _prepare_all(self, train_dataset: Any, eval_dataset: Any, tokenizer: Any) -> tuple[Any, Any]:
-        self.encoder = self.encoder_class(tokenizer, self.encoding_options())
+    def _prepare_all(self, train_dataset: Any, eval_dataset: Any, processing_class: Any) -> tuple[Any, Any]:
+        self.encoder = self.encoder_class(processing_class, self.encoding_options())
         self._prepared: list[Any] = []
         if train_dataset is None:
             return None, self._prepare_eval(eval_dataset)

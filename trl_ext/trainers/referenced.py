@@ -167,7 +167,8 @@ class ReferenceTrainer(BaseTrainer):
         )
         dtypes = sorted({str(parameter.dtype) for parameter in (self.ref_model or self.model).parameters()})
         precision = (args.device.type, self.accelerator.mixed_precision, args.tf32, self.is_deepspeed_enabled or dtypes)
-        key = str(precision) if is_fixed and not args.sync_ref_model else None
+        settings = self.encoder.media.identity() if self.encoder.media else ""
+        key = f"{precision}{settings}" if is_fixed and not args.sync_ref_model else None
         self._scores = ReferenceScores(self.reference, self._runner_for, self.accelerator, key)
         return self._scores
 

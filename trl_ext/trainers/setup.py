@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoModelForSequenceClassification, set_seed
 
 from trl_ext.errors import InputError
+from trl_ext.media.processing import tokenizer_of
 from trl_ext.models import loading
 from trl_ext.trainers.config import BaseConfig
 
@@ -34,11 +35,12 @@ def load_policy(
         raise InputError(f"`{given}` cannot apply to a model that is already loaded. Pass its name instead.")
     else:
         name = model.name_or_path
-    if processing_class is None:
-        processing_class = loading.load_tokenizer(name, options)
-    new_tokens = _set_up_tokens(model, tokenizer_of(processing_class), args)
+    processing_class = _processing_class(processing_class, name, model, args, options, is_scalar)
+    new_tokens = _set_up_tokens(model, tokenizer := tokenizer_of(processing_class), args)
+    if args.chat_template_path:
+        processing_class.chat_template = tokenizer.chat_template
     if is_scalar:
-        loading.set_up_scalar_model(model, tokenizer_of(processing_class))
+        loading.set_up_scalar_model(model, tokenizer)
         peft_config = peft_config and replace(
             peft_config, task_type="SEQ_CLS"
         )  # or the head is neither trained nor saved
@@ -48,6 +50,7 @@ def load_policy(
             model.active_peft_config.revision = options["revision"]
     if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
         raise InputError("Quantised weights cannot be trained. Add an adapter, with `--use_peft` or `peft_config`.")
+    _set_up_encoders(model, args)
     loading.check_adapters(model)
     loading.keep_quantised_layers_differentiable(model)
     if args.float32_weights and args.deepspeed_plugin is None:  # DeepSpeed keeps its own float32 copy
@@ -55,8 +58,23 @@ def load_policy(
     return model, processing_class
 
 
-def tokenizer_of(processing_class: Any) -> Any:
-    return processing_class if hasattr(processing_class, "get_vocab") else processing_class.tokenizer
+def _processing_class(given: Any, name: str, model: Any, args: Any, options: dict[str, Any], is_scalar: bool) -> Any:
+    if args.processor_init_kwargs and (given is not None or is_scalar):
+        raise InputError("`processor_init_kwargs` applies to a processor that is loaded by name. Leave it out.")
+    if is_scalar:
+        return loading.load_tokenizer(name, options) if given is None else tokenizer_of(given)
+    if given is None:
+        return loading.load_processing_class(name, options, model.config, args.processor_init_kwargs)
+    return loading.with_one_template(given)
+
+
+def _set_up_encoders(model: Any, args: BaseConfig) -> None:
+    encoders = loading.encoders_of(model)
+    args.require("freeze_encoders", bool(encoders) or not args.freeze_encoders, "off for a model without any")
+    for encoder in encoders if args.freeze_encoders else ():
+        encoder.requires_grad_(False)
+    if loading.is_multimodal(model.config) and args.ddp_find_unused_parameters is None:
+        args.ddp_find_unused_parameters = True  # a pack of text uses no encoder, and LLaVA never uses its last layer
 
 
 def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:

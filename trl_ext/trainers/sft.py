@@ -170,7 +170,9 @@ class SFTTrainer(TokenTrainer):
         if id(data) not in self._scorers:
             return {}
         args = self.args
-        generator = LocalGenerator(self.encoder.tokenizer, args, self.autocast_dtype, args.per_device_eval_batch_size)
+        generator = LocalGenerator(
+            self.encoder.tokenizer, args, self.autocast_dtype, args.per_device_eval_batch_size, self.encoder.media
+        )
         return self._scorers[id(data)].score(self.model, generator, args.eval_max_new_tokens)
 
 

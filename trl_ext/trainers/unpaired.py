@@ -140,11 +140,14 @@ class KTOTrainer(UnpairedTrainer):
 def _mismatched(sequences: list[TokenSequence], max_length: int | None) -> list[TokenSequence]:
     """Each prompt with the answer of the nearest earlier row that has another prompt, going round the step."""
     starts = [sequence.scored_positions[0] for sequence in sequences]
-    prompts = [sequence.tokens[:start] for sequence, start in zip(sequences, starts, strict=True)]
-    twins = []
+    prompts = [sequence[:start] for sequence, start in zip(sequences, starts, strict=True)]
+    identities, twins = [prompt.identities() for prompt in prompts], []
     for index, prompt in enumerate(prompts):
         earlier = range(index - 1, index - len(prompts), -1)
-        other = next((other for other in earlier if not np.array_equal(prompts[other], prompt)), index - 1)
+        other = next(
+            (other for other in earlier if not np.array_equal(identities[other], identities[index])), index - 1
+        )
         tokens, scored = sequences[other].tokens[starts[other] :], sequences[other].scored[starts[other] :]
-        twins.append(TokenSequence.of(np.append(prompt, tokens), np.append(np.zeros(len(prompt)), scored))[:max_length])
+        twin = TokenSequence.of(np.append(prompt.tokens, tokens), np.append(prompt.scored, scored), prompt.media)
+        twins.append(twin[:max_length])
     return twins

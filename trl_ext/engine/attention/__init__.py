@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -20,9 +21,10 @@ NAME = "trl_ext_tree"
 class TreeAttention:
     """One pack's tree. It reaches the layers as a forward keyword, which survives gradient checkpointing."""
 
-    def __init__(self, tree: Tree, may_fuse: bool) -> None:
+    def __init__(self, tree: Tree, may_fuse: bool, open_nodes: np.ndarray | None = None) -> None:
         self.tree = tree
-        self.may_fuse = may_fuse
+        self.open_nodes = open_nodes if open_nodes is not None and open_nodes.any() else None
+        self.may_fuse = may_fuse and self.open_nodes is None
         self.calls = 0
         self.was_eager = False
         self.recorded: list[tuple[Tensor, Tensor]] | None = None  # given a list, each layer adds its keys and values
@@ -37,7 +39,7 @@ class TreeAttention:
         if self.recorded is not None:
             self.recorded.append((key[0], value[0]))
         place = layer.reach, query.device
-        spans = self._spans.get(place) or self._spans.setdefault(place, Spans(self.tree, *place))
+        spans = self._spans.get(place) or self._spans.setdefault(place, Spans(self.tree, *place, self.open_nodes))
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
         key, value = spans.gather(key), spans.gather(value)
         if self.may_fuse and not (layer.dropout or layer.needs_eager) and fused.supports(query, value):
@@ -87,7 +89,8 @@ def tree_attention_in(model: Any) -> Iterator[None]:
     # transformers has a public setter and no public getter.
     earlier = {name: sub._attn_implementation for name in config.sub_configs if (sub := getattr(config, name, None))}
     earlier[""] = config._attn_implementation
-    model.set_attn_implementation(NAME)
+    text = [name for name in earlier if getattr(config, name, None) is config.get_text_config(decoder=True)]
+    model.set_attn_implementation(dict.fromkeys(["", *text], NAME) if text else NAME)  # an encoder keeps its own
     try:
         yield
     finally:

@@ -46,7 +46,11 @@ def _blocks(
     reach = Reach(window=spans.window)
     # `split` has one backward node. A slice of the pack would allocate a pack-sized gradient for each span.
     parts = query.split(spans.query_sizes), key.split(spans.key_sizes), value.split(spans.key_sizes)
-    for q, k, v in zip(*parts, strict=True):
+    for q, k, v, is_open in zip(*parts, spans.are_open, strict=True):
+        if is_open:
+            behind = q.new_ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q) - (spans.window or len(k)))
+            yield q, k, v, q.new_zeros(behind.shape).masked_fill_(behind, -torch.inf)
+            continue
         if not always_mask and len(q) == len(k) and reach.first_visible(len(k) - 1) == 0:
             yield q, k, v, None
             continue

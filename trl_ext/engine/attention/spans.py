@@ -50,17 +50,23 @@ class Spans:
 
     Each span has consecutive nodes as its queries. Its keys are the ancestors in reach and then those same nodes, so
     the causal mask is aligned at the last query and the last key. The queries of all spans are the nodes in order.
+    A run of `open_nodes` is a span whose queries also see the later keys.
     """
 
-    def __init__(self, tree: Tree, reach: Reach, device: torch.device) -> None:
+    def __init__(self, tree: Tree, reach: Reach, device: torch.device, open_nodes: np.ndarray | None = None) -> None:
         self.window = reach.window
         self.query_sizes: list[int] = []
+        self.are_open: list[bool] = []
         keys = []
         for branch in tree.branches:
             end = len(branch.path)
             step = reach.chunk or end
             cuts = [branch.start, *range(branch.start - branch.start % step + step, end, step), end]
+            if open_nodes is not None:
+                changes = np.flatnonzero(np.diff(open_nodes[branch.path[branch.start :]])) + branch.start + 1
+                cuts = sorted({*cuts, *changes.tolist()})
             for first, last in pairwise(cuts):
+                self.are_open.append(open_nodes is not None and open_nodes[branch.path[first]])
                 self.query_sizes.append(last - first)
                 keys.append(branch.path[reach.first_visible(first) : last])
         self.key_sizes = [len(nodes) for nodes in keys]

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from trl_ext.errors import InputError, import_extra, logger
+from trl_ext.errors import InputError, import_extra
 from trl_ext.synthesis.config import SynthConfig
 from trl_ext.synthesis.drafting import BLANK, draft, read_examples, some_of
 from trl_ext.synthesis.job import Job
@@ -37,8 +37,6 @@ class Images:
             raise InputError("\n".join(["The `images` have no picture to draw on.", *notes[:10]]))
 
     def samples(self, job: Job) -> Iterator[Sample]:
-        logger.warning("These rows will have images, and trl-ext's trainers take text only.")
-
         def ask_about(number: int) -> Sample:
             turn, place = divmod(number, len(self._pictures))
             return draft(job, REQUEST, self._pictures[place], some_of(self._examples, turn), turn)

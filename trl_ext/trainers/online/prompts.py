@@ -8,7 +8,7 @@ from trl_ext.data.examples import CheckedRow, Reader, is_conversational
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
-from trl_ext.sequences import Example
+from trl_ext.sequences import Example, TokenSequence
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class PromptReader(Reader):
             yield row
 
 
-def prompt_tokens(example: Example) -> list[int]:
+def prompt_of(example: Example) -> TokenSequence:
     """All before the data's own answer, if the example has one."""
     sequence = example.sequences[0]
-    return sequence.tokens[: min(sequence.scored_positions, default=len(sequence))].tolist()
+    return sequence[: min(sequence.scored_positions, default=len(sequence))]

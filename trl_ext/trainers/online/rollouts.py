@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 
+from trl_ext.data.media_rows import for_a_file
 from trl_ext.errors import InputError
 from trl_ext.generation.episodes import Episode, Player, seed_from
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.sequences import Example, share
-from trl_ext.trainers.online.prompts import prompt_tokens
+from trl_ext.trainers.online.prompts import prompt_of
 
 RolloutFunction = Callable[[list[Any]], dict[str, Any]]
 
@@ -125,12 +126,14 @@ class Rollouts:
         episodes, members = [], defaultdict[int, Iterator[int]](count)  # a row that comes twice draws afresh
         for example in job.examples:
             seeds = (seed_from(job.seed, example.row, member) for member in islice(members[example.row], job.size))
-            episodes += [Episode(example.fields or {}, prompt_tokens(example), seed) for seed in seeds]
+            prompt = prompt_of(example)
+            episodes += [Episode(example.fields or {}, prompt.tokens.tolist(), seed, prompt.media) for seed in seeds]
         unit = job.size if self._keeps_groups_whole else 1
         first, end = self._share(len(episodes) // unit)
         episodes = episodes[first * unit : end * unit]
         if self.rollout_func and episodes:
-            return self._from_users(self.rollout_func([it.fields["prompt"] for it in episodes]), episodes, job.sampling)
+            prompts = [for_a_file({"prompt": it.fields["prompt"]})["prompt"] for it in episodes]
+            return self._from_users(self.rollout_func(prompts), episodes, job.sampling)
         return self.player.play(episodes, self.generator, job.sampling)
 
     def _from_users(self, output: dict[str, Any], episodes: list[Episode], sampling: Sampling) -> list[Episode]:
@@ -141,7 +144,10 @@ class Rollouts:
                 )
         for number, episode in enumerate(episodes):
             own = {name: values[number] if isinstance(values, list) else values for name, values in output.items()}
-            episode.prompt_tokens, tokens = list(own.pop("prompt_ids")), list(own.pop("completion_ids"))
+            prompt, tokens = list(own.pop("prompt_ids")), list(own.pop("completion_ids"))
+            if episode.media and prompt[: (end := episode.media[-1].end)] != episode.prompt_tokens[:end]:
+                raise InputError("The `prompt_ids` of `rollout_func` must keep the processor's image and audio tokens.")
+            episode.prompt_tokens = prompt
             sampled = [bool(flag) for flag in own.pop("env_mask", None) or [True] * len(tokens)]
             if len(sampled) != len(tokens) or not any(sampled):
                 raise InputError("Each `env_mask` of `rollout_func` must be as long as its completion, and hold a 1.")

@@ -109,7 +109,8 @@ class SamplingTrainer(BaseTrainer):
     def sampling(self) -> Sampling:
         args = self.args
         filters = args.top_p, args.top_k or 0, args.min_p or 0.0, args.repetition_penalty
-        return Sampling(args.temperature, *filters, stop_tokens(self.model), tuple(args.stop_strings or ()))
+        banned = self.encoder.media.placeholders if self.encoder.media else ()
+        return Sampling(args.temperature, *filters, stop_tokens(self.model), tuple(args.stop_strings or ()), banned)
 
     @property
     def needs_generators_logps(self) -> bool:
@@ -141,7 +142,7 @@ class SamplingTrainer(BaseTrainer):
     def _open_generator(self) -> Generator:
         args, tokenizer = self.args, self.encoder.tokenizer
         if not args.use_vllm:
-            return LocalGenerator(tokenizer, args, self.autocast_dtype, args.max_generation_rows)
+            return LocalGenerator(tokenizer, args, self.autocast_dtype, args.max_generation_rows, self.encoder.media)
         from trl_ext.generation.vllm import open_vllm
 
         return open_vllm(args, self.model, tokenizer, self.sampling, self.needs_generators_logps)

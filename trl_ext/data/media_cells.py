@@ -1,0 +1,93 @@
+"""The many ways in which a cell can give an image or a clip."""
+
+import base64
+import os
+import time
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib import request
+
+import xxhash
+
+from trl_ext.cache import cache_folder
+from trl_ext.data.problems import RowError, describe
+from trl_ext.media import medium
+from trl_ext.media.medium import MediaError, Medium
+
+ROOT_VARIABLE = "TRL_EXT_MEDIA_ROOT"  # if set, rows may name no file outside this folder
+FETCH_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class CellReader:
+    file: str = ""  # that the row is in. Relative paths start beside it.
+    allow_urls: bool = False
+
+    def read(self, kind: str, cell: Any, number: int) -> Medium:
+        try:
+            return self._read(kind, cell)
+        except MediaError as error:
+            name = f" ({cell!s:.100})" if isinstance(cell, str | Path) and not str(cell).startswith("data:") else ""
+            raise RowError(str(error.naming(f"{kind} {number}{name}"))) from None
+
+    def _read(self, kind: str, cell: Any) -> Medium:
+        if isinstance(cell, Medium):
+            return cell
+        if isinstance(cell, bytes | bytearray):
+            return medium.from_bytes(kind, bytes(cell))
+        if isinstance(cell, str | Path):
+            return self._named(kind, str(cell))
+        if kind == "image" and hasattr(cell, "getexif"):
+            return medium.from_image(cell)
+        if isinstance(cell, dict):
+            if kind == "audio" and cell.get("array") is not None:
+                return medium.from_samples(cell["array"], cell.get("sampling_rate"))
+            if text := cell.get("base64") or cell.get("data"):
+                return medium.from_bytes(kind, _from_base64(text))
+            if inner := cell.get("bytes") or cell.get("path") or cell.get("url") or cell.get(kind):
+                return self._read(kind, inner)
+        samples = ", or an `array` with its `sampling_rate`" * (kind == "audio")
+        raise MediaError(f"is {describe(cell)}; give a path, a URL or bytes{samples}")
+
+    def _named(self, kind: str, name: str) -> Medium:
+        if name.startswith("data:"):
+            return medium.from_bytes(kind, _from_base64(name))
+        if name.lower().startswith(("http://", "https://")):
+            if not self.allow_urls:
+                raise MediaError("is a URL; download it, or set `allow_media_urls` to have it fetched")
+            return _fetched(kind, name)
+        if "\0" in name or len(name) > 1000:
+            raise MediaError(f"is not a path; base64 belongs in the column `{kind}_base64`")
+        home = Path(self.file)
+        path = (home.parent if home.is_file() else home if home.is_dir() else Path()) / name.removeprefix("file://")
+        if (root := os.environ.get(ROOT_VARIABLE)) and not Path(os.path.realpath(path)).is_relative_to(root):
+            raise MediaError("lies outside the workspace; put its bytes into the data")
+        return medium.from_file(kind, path)
+
+
+def _from_base64(text: Any) -> bytes:
+    try:
+        return base64.b64decode("".join(text.rpartition("base64,")[2].split()), validate=True)
+    except (ValueError, AttributeError):
+        raise MediaError("is not valid base64") from None
+
+
+def _fetched(kind: str, url: str) -> Medium:
+    """Once, so that every pass over the data and every restart sees the same."""
+    note = cache_folder("media") / f"{xxhash.xxh3_128_hexdigest(url.encode(errors='replace'))}.url"
+    if note.exists() and (copy := note.with_name(note.read_text(encoding="utf-8") or "none")).exists():
+        return medium.from_file(kind, copy)
+    data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
+    try:
+        with request.urlopen(url, timeout=FETCH_SECONDS) as response:
+            while len(data) <= medium.MOST_BYTES and (block := response.read1(2**20)):
+                data += block
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it takes over {FETCH_SECONDS} s")
+    except (OSError, ValueError, HTTPException) as error:
+        raise MediaError(f"cannot be fetched: {error}") from None
+    fetched = medium.from_bytes(kind, bytes(data))
+    note.write_text(fetched.digest, encoding="utf-8")
+    return fetched

@@ -1,0 +1,104 @@
+"""Put a row's images and clips into its messages, and take them out again for a file."""
+
+from typing import Any
+
+from trl_ext.data.layouts import Row
+from trl_ext.data.media_cells import CellReader
+from trl_ext.data.messages import SLOTS, Message, Slot, as_parts, from_json, media_of, read_messages
+from trl_ext.data.problems import RowError
+from trl_ext.media.medium import KINDS, Medium
+
+COLUMNS = {f"{kind}{ending}": kind for kind in KINDS for ending in ("", "s", "_base64")}
+ALL_COLUMNS = frozenset((*COLUMNS, "video", "videos"))
+ANSWERS = ("completion", "chosen", "rejected")
+
+
+def take_cells(row: Row) -> dict[str, list[Any]]:
+    """Remove the media columns, and return their cells by kind."""
+    cells: dict[str, list[Any]] = {}
+    for column in sorted(ALL_COLUMNS.intersection(row)):
+        value = row.pop(column)
+        value = from_json(value, column) if isinstance(value, str) and value.startswith(('["', "[]")) else value
+        if value is None or (isinstance(value, str | list | bytes) and not value):
+            continue
+        if column not in COLUMNS:
+            raise RowError(f"it has `{column}`, which is not supported; remove the column, or give frames as `images`")
+        if (kind := COLUMNS[column]) in cells:
+            raise RowError(f"it has `{column}` and another {kind} column; keep one")
+        items = list(value) if isinstance(value, list | tuple) and not isinstance(value, Medium) else [value]
+        cells[kind] = [{"base64": item} for item in items] if column.endswith("base64") else items
+    return cells
+
+
+def attach(values: Row, cells: dict[str, list[Any]], reader: CellReader) -> None:
+    """Give each slot of the conversation its `Medium`."""
+    field = "messages" if "messages" in values else "prompt"
+    if any(media_of(values.get(name)) for name in ANSWERS):
+        raise RowError("an answer holds an image or a clip; move it to `prompt`")
+    if not (cells or media_of(values.get(field))):
+        return
+    if not isinstance(turns := values.get(field), list):
+        raise RowError(f"it has {min(cells)}, and no prompt to put that in; use `messages`, or `prompt` and an answer")
+    if any(SLOTS in message for message in turns if message["role"] == "assistant"):
+        raise RowError("an assistant turn holds an image or a clip; move it to a user turn")
+    turns = [dict(message) for message in turns]
+    for kind in KINDS:
+        given = cells.get(kind, [])
+        if given and not _slots_of(turns, kind):
+            _make_slots(turns, kind, len(given))
+        _fill_slots(turns, kind, given, reader)
+    values[field] = turns
+
+
+def read_prompt(messages: list[Message]) -> Row:
+    """From messages that come from no data set, and whose parts give their own media."""
+    attach(values := {"prompt": read_messages(messages, "messages")}, {}, CellReader())
+    return values
+
+
+def row_media(values: Row) -> list[Medium]:
+    return media_of(values.get("messages") or values.get("prompt"))
+
+
+def for_a_file(values: Row) -> Row:
+    """With typed parts, which name the user's files and hold the bytes of all others."""
+    if not row_media(values):
+        return values
+    field = "messages" if "messages" in values else "prompt"
+    return values | {field: [as_parts(it, _address) if SLOTS in it else it for it in values[field]]}
+
+
+def _address(medium: Medium) -> Message:
+    return {"url": medium.as_url()} if medium.is_a_copy else {"path": medium.path}
+
+
+def _slots_of(turns: list[Message], kind: str) -> list[Slot]:
+    return [slot for message in turns for slot in message.get(SLOTS, ()) if slot.kind == kind]
+
+
+def _make_slots(turns: list[Message], kind: str, count: int) -> None:
+    """Where the text has LLaVA's `<image>`, or else before the first question."""
+    questions, tag = [message for message in turns if message["role"] != "assistant"], f"<{kind}>"
+    if not any(tag in message["content"] for message in questions):
+        first = next((message for message in questions if message["role"] == "user"), turns[0])
+        first[SLOTS] = (*[Slot(0, kind, None)] * count, *first.get(SLOTS, ()))
+    for message in questions:
+        while (place := message["content"].find(tag)) >= 0:
+            message["content"] = message["content"].replace(tag, "", 1)
+            slots = message.get(SLOTS, ())
+            later = [it._replace(place=max(place, it.place - len(tag))) for it in slots if it.place > place]
+            message[SLOTS] = (*(it for it in slots if it.place <= place), Slot(place, kind, None), *later)
+
+
+def _fill_slots(turns: list[Message], kind: str, given: list[Any], reader: CellReader) -> None:
+    """A column fills all slots if it has as many cells, and otherwise the empty ones."""
+    slots = _slots_of(turns, kind)
+    if len(given) != len(slots):
+        if (empty := sum(slot.value is None for slot in slots)) != len(given):
+            raise RowError(f"its messages have a place for {empty} {kind}(s), and its columns give {len(given)}")
+        remaining = iter(given)
+        given = [next(remaining) if slot.value is None else slot.value for slot in slots]
+    media = (reader.read(kind, cell, number) for number, cell in enumerate(given, 1))
+    for message in turns:
+        if SLOTS in message:
+            message[SLOTS] = tuple([it._replace(value=next(media)) if it.kind == kind else it for it in message[SLOTS]])

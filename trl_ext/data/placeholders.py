@@ -1,0 +1,61 @@
+"""Give a row's images and clips their tokens, as the model's processor would."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from trl_ext.data.chat import MarkedText
+from trl_ext.data.problems import RowError
+from trl_ext.media.medium import MediaError, Medium
+from trl_ext.media.processing import MediaProcessor
+from trl_ext.sequences import Attachment, TokenSequence
+
+QUOTED = "its text holds the token that stands for an image or a clip; remove that, or give the image or clip"
+
+
+def check_taken(media: list[Medium], processor: MediaProcessor | None) -> None:
+    for medium in media:
+        if processor is None or medium.kind not in processor.kinds:
+            raise RowError(
+                f"it has {medium.kind}, which this model or method does not take; use a model with a processor for "
+                "that, or remove it"
+            )
+
+
+def expand(texts: list[MarkedText], media: list[Medium], processor: MediaProcessor) -> list[MarkedText]:
+    """Each text renders the conversation or a start of it. What replaces its tags carries no loss."""
+    pattern = re.compile("|".join(map(re.escape, processor.tags.values())))
+    tags = [list(pattern.finditer(text.text)) for text in texts]
+    if (found := max(map(len, tags), default=0)) > len(media):
+        raise RowError(QUOTED)
+    if found < len(media):
+        raise RowError(f"the chat template shows {found} of its {len(media)} images or clips; put them in user turns")
+    expansions = []
+    for number, medium in enumerate(media, 1):
+        try:
+            expansions.append(processor.expand(medium)[0])
+        except MediaError as error:
+            raise RowError(str(error.naming(f"{medium.kind} {number}"))) from None
+    return [_replaced(text, own, expansions) for text, own in zip(texts, tags, strict=True)]
+
+
+def locate(sequence: TokenSequence, media: list[Medium], processor: MediaProcessor) -> TokenSequence:
+    places, attachments = np.flatnonzero(np.isin(sequence.tokens, processor.placeholders)), []
+    for medium in media:
+        if len(places):
+            own, places = np.split(places, [processor.expand(medium)[1]])
+            attachments.append(Attachment(int(own[0]), int(own[-1]) + 1, medium))
+    if len(places):
+        raise RowError(QUOTED)
+    return replace(sequence, media=tuple(attachments))
+
+
+def _replaced(marked: MarkedText, tags: list[re.Match[str]], expansions: list[str]) -> MarkedText:
+    text, spans = marked.text, marked.spans
+    for tag, expansion in reversed(list(zip(tags, expansions, strict=False))):
+        first, last = tag.span()
+        text, growth = text[:first] + expansion + text[last:], len(expansion) - len(tag[0])
+        before = [(start, min(end, first)) for start, end in spans if start < first]
+        spans = before + [(max(start, last) + growth, end + growth) for start, end in spans if end > last]
+    return MarkedText(text, spans)
