@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trl_ext.methods import METHODS
+from trl_ext.methods import DIFFUSION_METHODS, METHODS
 
 __version__ = "0.1.0"
 
@@ -30,8 +30,9 @@ _HOMES = {
     "PairedTrainer": "trl_ext.trainers.paired",
     **dict.fromkeys(_FROM_TRL, "trl"),
     **{
-        method.stem + kind: f"trl_ext.trainers.{method.module}"
-        for method in METHODS.values()
+        method.stem + kind: f"trl_ext.{package}.{method.module}"
+        for package, methods in (("trainers", METHODS), ("diffusion", DIFFUSION_METHODS))
+        for method in methods.values()
         for kind in ("Trainer", "Config")
     },
 }
@@ -40,6 +41,8 @@ __all__ = sorted(_HOMES)
 if TYPE_CHECKING:
     from trl_ext.automation.training import train as train
     from trl_ext.cli.script import command_line as command_line
+    from trl_ext.diffusion.alignprop import *  # noqa: F403
+    from trl_ext.diffusion.ddpo import *  # noqa: F403
     from trl_ext.errors import InputError as InputError
     from trl_ext.evaluation.best_of_n import BestOfN as BestOfN
     from trl_ext.evaluation.callback import WinRateCallback as WinRateCallback

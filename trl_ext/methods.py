@@ -8,7 +8,7 @@ from trl_ext.errors import InputError, did_you_mean
 @dataclass(frozen=True)
 class Method:
     stem: str  # its classes are `{stem}Trainer` and `{stem}Config`
-    module: str  # in `trl_ext.trainers`
+    module: str  # in `trl_ext.trainers`, or in `trl_ext.diffusion`
     paper: str = ""  # with its arXiv number
     data: str = "preference"
     reference: bool = True
@@ -79,11 +79,19 @@ METHODS = {
     "online_rft": Method("OnlineRFT", "online.supervised", "Dong 2023, 2304.06767", "prompt", False),
     "online_kd": Method("OnlineKD", "online.supervised", "Agarwal 2023, 2306.13649", "prompt", False),
 }
+# These train no language model, so no command that measures or compares such models takes them.
+DIFFUSION_METHODS = {
+    "ddpo": Method("DDPO", "ddpo", "Black 2023, 2305.13301", "prompt", False),
+    "alignprop": Method("AlignProp", "alignprop", "Prabhudesai 2023, 2310.03739", "prompt", False),
+}
+ALL_METHODS = METHODS | DIFFUSION_METHODS
 ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}
 
 
 def method_named(word: str) -> str:
     """A key of `METHODS`, from any of its spellings."""
+    if word in DIFFUSION_METHODS:
+        raise InputError(f"`{word}` is for diffusion models. Run it as `trl-ext {word}`.")
     if (name := ALIASES.get(word, word.replace("-", "_"))) not in METHODS:
         raise InputError(f"There is no method `{word}`.{did_you_mean(word, METHODS)} `trl-ext methods` lists them.")
     return name

@@ -14,7 +14,9 @@ from trl_ext.data.messages import SLOTS, Slot, say
 from trl_ext.errors import InputError, printable
 from trl_ext.evaluation.conversation import ChatSettings, stream_reply, with_system
 from trl_ext.generation.local_model import LocalModel
-from trl_ext.media.medium import KINDS, MediaError, Medium, from_file
+from trl_ext.media.decoding import MediaError
+from trl_ext.media.intake import from_file
+from trl_ext.media.medium import KINDS, Medium
 from trl_ext.options import check_options, one_of, option, take
 
 HELP = (

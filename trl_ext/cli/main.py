@@ -7,7 +7,7 @@ from importlib import import_module
 from trl_ext import __version__
 from trl_ext.cli.exits import clean_exit, stopping_on_sigterm
 from trl_ext.errors import InputError, did_you_mean
-from trl_ext.methods import ALIASES, METHODS
+from trl_ext.methods import ALIASES, ALL_METHODS
 
 # Each has a module of its name here, with a function `main`.
 TOOLS = {
@@ -46,12 +46,12 @@ def main(argv: list[str] | None = None) -> None:
         elif command in TOOLS:
             with stopping_on_sigterm():
                 import_module(ELSEWHERE.get(command, f"trl_ext.cli.{command}")).main(flags)
-        elif (method := ALIASES.get(command, command.replace("-", "_"))) in METHODS:
+        elif (method := ALIASES.get(command, command.replace("-", "_"))) in ALL_METHODS:
             from trl_ext.cli.training import train
 
             train(method, flags)
         else:
-            hint = did_you_mean(command, COMMANDS | METHODS)
+            hint = did_you_mean(command, COMMANDS | ALL_METHODS)
             raise InputError(f"There is no command `{command}`.{hint} See `trl-ext --help`.")
 
 

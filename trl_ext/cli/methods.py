@@ -3,7 +3,7 @@
 import json
 
 from trl_ext.errors import InputError
-from trl_ext.methods import METHODS
+from trl_ext.methods import ALL_METHODS
 
 
 def main(flags: list[str]) -> None:
@@ -13,12 +13,12 @@ def main(flags: list[str]) -> None:
         keys = ("data", "reference", "paper", "aliases")
         print(
             json.dumps(
-                [{"name": name} | {key: getattr(method, key) for key in keys} for name, method in METHODS.items()]
+                [{"name": name} | {key: getattr(method, key) for key in keys} for name, method in ALL_METHODS.items()]
             )
         )
     elif flags:
         raise InputError("`trl-ext methods` takes only `--json`.")
     else:
         print(f"{'name':<14}{'data':<12}{'reference':<11}paper")
-        for name, method in METHODS.items():
+        for name, method in ALL_METHODS.items():
             print(f"{name:<14}{method.data:<12}{'yes' if method.reference else 'no':<11}{method.paper}".rstrip())

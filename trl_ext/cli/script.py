@@ -14,6 +14,7 @@ from trl_ext.cli.exits import clean_exit
 from trl_ext.cli.flags import Option, options_of, parse
 from trl_ext.methods import METHODS
 from trl_ext.trainers.config import BaseConfig
+from trl_ext.trainers.run_config import RunConfig
 from trl_ext.trainers.data_arguments import DataArguments
 from trl_ext.trainers.settings import Config, configure, trainer_class
 
@@ -32,7 +33,7 @@ def command_line(
         yield configure(config_class, training_flags(config_class, argv, prog or Path(sys.argv[0]).name))
 
 
-def training_flags(config_class: type[BaseConfig], argv: list[str], prog: str) -> dict[str, Any]:
+def training_flags(config_class: type[RunConfig], argv: list[str], prog: str) -> dict[str, Any]:
     summary = (inspect.getdoc(config_class) or "").partition("\n")[0]
     method = next((name for name, it in METHODS.items() if f"{it.stem}Config" == config_class.__name__), None)
     return parse(training_groups(config_class), argv, prog, summary, method)
@@ -60,6 +61,6 @@ def training_groups(config_class: type) -> dict[str, dict[str, Option]]:
         "method": declared_in(own),
         "data": data,
         "model": model,
-        "training": declared_in([BaseConfig, TrainingArguments]),
+        "training": declared_in([BaseConfig, RunConfig, TrainingArguments]),
         "compatibility": idle,
     }

@@ -13,8 +13,9 @@ import xxhash
 
 from trl_ext.cache import cache_folder
 from trl_ext.data.problems import RowError, describe
-from trl_ext.media import medium
-from trl_ext.media.medium import MediaError, Medium
+from trl_ext.media import intake
+from trl_ext.media.decoding import MediaError
+from trl_ext.media.medium import Medium
 
 ROOT_VARIABLE = "TRL_EXT_MEDIA_ROOT"  # if set, rows may name no file outside this folder
 FETCH_SECONDS = 30
@@ -36,16 +37,16 @@ class CellReader:
         if isinstance(cell, Medium):
             return cell
         if isinstance(cell, bytes | bytearray):
-            return medium.from_bytes(kind, bytes(cell))
+            return intake.from_bytes(kind, bytes(cell))
         if isinstance(cell, str | Path):
             return self._named(kind, str(cell))
         if kind == "image" and hasattr(cell, "getexif"):
-            return medium.from_image(cell)
+            return intake.from_image(cell)
         if isinstance(cell, dict):
             if kind == "audio" and cell.get("array") is not None:
-                return medium.from_samples(cell["array"], cell.get("sampling_rate"))
+                return intake.from_samples(cell["array"], cell.get("sampling_rate"))
             if text := cell.get("base64") or cell.get("data"):
-                return medium.from_bytes(kind, _from_base64(text))
+                return intake.from_bytes(kind, _from_base64(text))
             if inner := cell.get("bytes") or cell.get("path") or cell.get("url") or cell.get(kind):
                 return self._read(kind, inner)
         samples = ", or an `array` with its `sampling_rate`" * (kind == "audio")
@@ -53,7 +54,7 @@ class CellReader:
 
     def _named(self, kind: str, name: str) -> Medium:
         if name.startswith("data:"):
-            return medium.from_bytes(kind, _from_base64(name))
+            return intake.from_bytes(kind, _from_base64(name))
         if name.lower().startswith(("http://", "https://")):
             if not self.allow_urls:
                 raise MediaError("is a URL; download it, or set `allow_media_urls` to have it fetched")
@@ -64,7 +65,7 @@ class CellReader:
         path = (home.parent if home.is_file() else home if home.is_dir() else Path()) / name.removeprefix("file://")
         if (root := os.environ.get(ROOT_VARIABLE)) and not Path(os.path.realpath(path)).is_relative_to(root):
             raise MediaError("lies outside the workspace; put its bytes into the data")
-        return medium.from_file(kind, path)
+        return intake.from_file(kind, path)
 
 
 def _from_base64(text: Any) -> bytes:
@@ -78,16 +79,16 @@ def _fetched(kind: str, url: str) -> Medium:
     """Once, so that every pass over the data and every restart sees the same."""
     note = cache_folder("media") / f"{xxhash.xxh3_128_hexdigest(url.encode(errors='replace'))}.url"
     if note.exists() and (copy := note.with_name(note.read_text(encoding="utf-8") or "none")).exists():
-        return medium.from_file(kind, copy)
+        return intake.from_file(kind, copy)
     data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
     try:
         with request.urlopen(url, timeout=FETCH_SECONDS) as response:
-            while len(data) <= medium.MOST_BYTES and (block := response.read1(2**20)):
+            while len(data) <= intake.MOST_BYTES and (block := response.read1(2**20)):
                 data += block
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it takes over {FETCH_SECONDS} s")
     except (OSError, ValueError, HTTPException) as error:
         raise MediaError(f"cannot be fetched: {error}") from None
-    fetched = medium.from_bytes(kind, bytes(data))
+    fetched = intake.from_bytes(kind, bytes(data))
     note.write_text(fetched.digest, encoding="utf-8")
     return fetched

@@ -7,7 +7,8 @@ import numpy as np
 
 from trl_ext.data.chat import MarkedText
 from trl_ext.data.problems import RowError
-from trl_ext.media.medium import MediaError, Medium
+from trl_ext.media.decoding import MediaError
+from trl_ext.media.medium import Medium
 from trl_ext.media.processing import MediaProcessor
 from trl_ext.sequences import Attachment, TokenSequence
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,8 +24,10 @@ from trl_ext.engine.request import LOGPS_ALONE, Request
 from trl_ext.engine.scores import VALUES, Scores
 from trl_ext.engine.self_check import disagreement, first_root_poisoned, media_probe, plain_logps, probe_sequences
 from trl_ext.errors import InputError, logger
-from trl_ext.media.processing import MediaProcessor
 from trl_ext.sequences import TokenSequence
+
+if TYPE_CHECKING:
+    from trl_ext.media.processing import MediaProcessor
 
 # On a CPU, larger packs fall out of the cache and smaller ones repeat the work that is done per weight.
 CPU_PACK_TOKENS = 1024
@@ -49,7 +51,7 @@ class Engine:
         model: Any,
         wrapped: nn.Module | None = None,
         autocast: torch.dtype | None = None,
-        processor: MediaProcessor | None = None,
+        processor: "MediaProcessor | None" = None,
     ) -> None:
         self.model = model
         self.wrapped = model if wrapped is None else wrapped

@@ -1,7 +1,7 @@
 """Hand a pack's images and clips to the model, which runs its own encoder and puts the result at the placeholders."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,14 +10,16 @@ from torch import Tensor
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.tree import Tree
 from trl_ext.media.medium import Medium
-from trl_ext.media.processing import MediaProcessor
 from trl_ext.sequences import Attachment, TokenSequence
+
+if TYPE_CHECKING:
+    from trl_ext.media.processing import MediaProcessor
 
 
 @dataclass
 class MediaInputs:
     model: Any
-    processor: MediaProcessor
+    processor: "MediaProcessor"
     device: torch.device
     looks_ahead: bool = False  # an image's tokens see each other, as in Gemma 3
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trl_ext.errors import import_extra
-from trl_ext.media.medium import KINDS, MediaError, Medium, from_image, from_samples
+from trl_ext.media.decoding import MediaError, library
+from trl_ext.media.intake import from_image, from_samples
+from trl_ext.media.medium import KINDS, Medium
 
 SHORTEST_CLIP = 0.1  # seconds. Qwen2-Audio takes a clip of one token for an older format, and moves the others.
 MOST_REMEMBERED = 4096
@@ -65,7 +66,7 @@ class MediaProcessor:
         generator, probes = np.random.default_rng(0), {}
         if "image" in self.kinds:
             pixels = generator.integers(0, 256, (56, 224, 3), dtype=np.uint8)
-            probes["image"] = from_image(import_extra("PIL.Image", "multimodal").fromarray(pixels))
+            probes["image"] = from_image(library("PIL.Image").fromarray(pixels))
         if self.rate and "audio" in self.kinds:
             probes["audio"] = from_samples(generator.uniform(-0.5, 0.5, self.rate // 2), self.rate)
         return probes

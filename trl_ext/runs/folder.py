@@ -26,7 +26,7 @@ def check_writable(folder: Path, option: str = "output_dir") -> None:
 
 
 def has_weights(folder: Path) -> bool:
-    patterns = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")
+    patterns = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "pytorch_lora_*", "model_index.json")
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 

@@ -13,8 +13,9 @@ from trl_ext.runs.files import read_versioned, to_json, write_whole
 
 FORMAT_VERSION = 1
 SAMPLES = "completions.jsonl"
-RECORDS = (SAMPLES, "metrics.jsonl", "run.json")
-PACKAGES = ("torch", "transformers", "accelerate", "datasets", "trl", "peft", "deepspeed")
+IMAGES = "sample-images"
+RECORDS = (IMAGES, SAMPLES, "metrics.jsonl", "run.json")
+PACKAGES = ("torch", "transformers", "accelerate", "datasets", "trl", "peft", "deepspeed", "diffusers")
 
 
 class RunRecord:

@@ -59,7 +59,7 @@ class Helper:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "trl_ext.server.work"),
                 cwd=self._root,
-                env=os.environ | ENVIRONMENT,
+                env=environment_in(self._root),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 limit=LONGEST_LINE,

@@ -99,7 +99,7 @@ class Scheduler:
             self._runners[job.id] = psutil.Popen(
                 [sys.executable, "-m", runner.__name__, str(folder), *command],
                 cwd=self._root,
-                env=os.environ | ENVIRONMENT | {MARK: str(folder), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": patience},
+                env=environment_in(self._root) | {MARK: str(folder), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": patience},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

@@ -9,7 +9,7 @@ from trl_ext.errors import InputError, did_you_mean
 from trl_ext.options import option
 
 if TYPE_CHECKING:
-    from trl_ext.trainers.config import BaseConfig
+    from trl_ext.trainers.run_config import RunConfig
 
 # The keys of an entry in `datasets`, as TRL spells them, and `load_dataset`'s names for them.
 ENTRY_KEYS = {
@@ -51,11 +51,11 @@ class DataArguments:
             return mix(sources, self.dataset_weights or (weights if self.datasets else None), self.mixing_strategy)
         return mix(sources) if len(sources) > 1 else sources[0]
 
-    def load_eval(self, config: "BaseConfig") -> Any:
+    def load_eval(self, config: "RunConfig") -> Any:
         """The evaluation data, or `None` if there is to be none or the trainer will hold some out."""
         if self.eval_dataset_name:
             return self.load_named_eval()
-        if config.eval_split or not (config.do_eval or config.eval_on_start):
+        if getattr(config, "eval_split", None) or not (config.do_eval or config.eval_on_start):
             return None
         if len(self.dataset_name) != 1 or not (has_splits(self.dataset_name[0]) or self.dataset_test_split != "test"):
             raise InputError("There is no split to evaluate on. Give `--eval_dataset_name`, or `--eval_split 0.05`.")

@@ -50,7 +50,7 @@ class DataTrainer(RunTrainer):
                 raise InputError("Evaluation takes each row once, so leave out its mixture's weights.")
             parts = {part: self.prepare_source(source, is_training) for part, source in dataset.sources.items()}
             kind = MixedData if all(hasattr(part, "__len__") for part in parts.values()) else MixedStream
-            data = kind(parts, dataset, self._data_seed, shuffle=self.args.train_sampling_strategy == "random")
+            data = kind(parts, dataset, self.args.seed_of_data, shuffle=self.args.train_sampling_strategy == "random")
         else:
             data = self.prepare_source(as_source(dataset, name), is_training)
         self._check_processes_agree(data.fingerprint)
@@ -87,7 +87,7 @@ class DataTrainer(RunTrainer):
             self.train_dataset,
             batch_size,
             accumulation,
-            self._data_seed if args.train_sampling_strategy == "random" else None,
+            self.args.seed_of_data if args.train_sampling_strategy == "random" else None,
             args.dataloader_drop_last,
         )
         if isinstance(loader, FixedLoader) and not len(loader):
@@ -121,11 +121,6 @@ class DataTrainer(RunTrainer):
             samples[-1]["examples"] += batch
         return samples, None
 
-    def has_ended(self) -> bool:
-        """Resumed from its last step, `Trainer` would take one more."""
-        self.control.should_training_stop |= 0 < self.state.max_steps <= self.state.global_step
-        return self.control.should_training_stop
-
     def describe_run(self) -> dict[str, Any]:
         data = self.train_dataset
         return super().describe_run() | {
@@ -153,13 +148,9 @@ class DataTrainer(RunTrainer):
             "data": data.fingerprint,
             "examples": len(data) if hasattr(data, "__len__") else None,
             "rows_per_step": args.rows_per_step,
-            "seed": self._data_seed,
+            "seed": self.args.seed_of_data,
             "train_sampling_strategy": args.train_sampling_strategy,
         }
-
-    @property
-    def _data_seed(self) -> int:
-        return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def _prepare_all(self, train_dataset: Any, eval_dataset: Any, processing_class: Any) -> tuple[Any, Any]:
         self.encoder = self.encoder_class(processing_class, self.encoding_options())
@@ -182,7 +173,7 @@ class DataTrainer(RunTrainer):
 
     def _hold_out(self, dataset: Any) -> tuple[Any, Any]:
         sources = dataset.sources if isinstance(dataset, Mixture) else {"": as_source(dataset, "train_dataset")}
-        training, held_out = hold_out(list(sources.values()), self.reader(), self.args.eval_split, self._data_seed)
+        training, held_out = hold_out(list(sources.values()), self.reader(), self.args.eval_split, self.args.seed_of_data)
         if not isinstance(dataset, Mixture):
             return training[0], held_out[0]
         evaluation = {name: source for name, source in zip(sources, held_out, strict=True) if source}

@@ -64,6 +64,11 @@ class RunTrainer(SavingTrainer):
         self.control.should_training_stop = True
         self.control.should_save = self.state.global_step != self.saved_step
 
+    def has_ended(self) -> bool:
+        """Resumed from its last step, `Trainer` would take one more."""
+        self.control.should_training_stop |= 0 < self.state.max_steps <= self.state.global_step
+        return self.control.should_training_stop
+
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         status, self._reason_to_stop = "failed", None

@@ -1,7 +1,7 @@
 """A trainer whose checkpoints are whole or absent, and whose saved model is in one piece."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,18 +23,22 @@ class SavingTrainer(Trainer):
         return {}
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
-        target, has_adapter = Path(output_dir or self.args.output_dir), loading.has_adapter(self.model)
+        target = Path(output_dir or self.args.output_dir)
         is_checkpoint = self.is_in_train and target == self._checkpoint()
         with ExitStack() as stack:
             if is_checkpoint:
                 self._begin_checkpoint(stack)
             else:
                 stack.enter_context(folder.explaining_write_errors(target))
-            if has_adapter or not is_checkpoint:
-                stack.enter_context(saving_whole(self.model_wrapped, self.accelerator))
+            self.write_model(target, is_checkpoint, partial(super().save_model, output_dir, *arguments, **options))
+
+    def write_model(self, target: Path, is_checkpoint: bool, write_as_usual: Callable[[], None]) -> None:
+        """Called on all processes."""
+        has_adapter = loading.has_adapter(self.model)
+        with saving_whole(self.model_wrapped, self.accelerator) if has_adapter or not is_checkpoint else nullcontext():
             if self.args.should_save and (has_adapter or is_checkpoint):
                 loading.describe_base(self.model, target)
-            super().save_model(output_dir, *arguments, **options)
+            write_as_usual()
         if self.args.should_save and is_checkpoint and not (target / "tokenizer_config.json").exists():
             self.model.config.save_pretrained(target)  # FSDP writes its shards alone, and an export needs more
             self.processing_class.save_pretrained(target)

@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from trl_ext.errors import InputError, did_you_mean
-from trl_ext.methods import METHODS
+from trl_ext.methods import ALL_METHODS
 from trl_ext.options import take
-from trl_ext.trainers.config import BaseConfig
+from trl_ext.trainers.run_config import RunConfig
 from trl_ext.trainers.data_arguments import DataArguments
 
-Config = TypeVar("Config", bound=BaseConfig)
+Config = TypeVar("Config", bound=RunConfig)
 
 
 def trainer_class(method: str) -> Any:
-    return getattr(import_module(f"trl_ext.trainers.{METHODS[method].module}"), f"{METHODS[method].stem}Trainer")
+    return getattr(import_module("trl_ext"), f"{ALL_METHODS[method].stem}Trainer")
 
 
-def option_names(config_class: type[BaseConfig]) -> set[str]:
+def option_names(config_class: type[RunConfig]) -> set[str]:
     return {item.name for cls in (DataArguments, config_class, ModelConfig) for item in fields(cls) if item.init}
 
 

@@ -1,0 +1,138 @@
+"""The options that every run has, whatever it trains."""
+
+import os
+import re
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from transformers import TrainingArguments
+from transformers.integrations import INTEGRATION_TO_CALLBACK
+
+from trl_ext.errors import InputError, did_you_mean, logger
+from trl_ext.models.devices import cpu_has_bf16
+from trl_ext.options import option, refuse_idle, refused
+from trl_ext.trainers.backends import check_request
+
+OPERATIONAL = re.compile(
+    "^(eval|log|ref_model_name)_|vllm(?!_importance)|_(eval|timeout|to_print|init_kwargs)$|^max_generation"
+)
+# A checkpoint restores these with the optimiser, so a new value would be ignored.
+OF_THE_OPTIMISER = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+
+
+@dataclass
+class RunConfig(TrainingArguments):
+    """transformers' `TrainingArguments`, checked, and with a precision that follows the device."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+
+    skip_bad_rows: bool = option(False, "Drop and name bad rows, however many, instead of stopping.")
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to `from_pretrained`.")
+    trust_remote_code: bool = option(False, "Run code that comes with the model.")
+    bf16: bool | None = option(None, "Compute in bf16. None does so on accelerators that support it.")
+    logging_steps: float = option(10, "Log after this many steps, or after this share of them if below 1.")
+
+    enable_jit_checkpoint: bool = refused(False, "SIGTERM always finishes the step and saves.")
+
+    def __post_init__(self) -> None:
+        if not torch.accelerator.is_available():
+            self.use_cpu = True  # without it, transformers refuses bf16 and runs several processes unconnected
+        if self.bf16 is None:
+            wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+            self.bf16 = (
+                not (wants_fp16 or self.use_cpu) and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
+            )
+        if self.bf16 and self.use_cpu and not cpu_has_bf16():
+            logger.warning("This CPU has no bf16 instructions, so `bf16` will be many times slower than float32.")
+        self.torch_compile |= bool(self.torch_compile_backend or self.torch_compile_mode)
+        self._check_declared_options()
+        try:
+            super().__post_init__()
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        self.validate()
+
+    def validate(self) -> None:
+        """Refuse invalid values. Subclasses extend this."""
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+            self.require(name, getattr(self, name) > 0, "positive")
+        self.require("learning_rate", self.learning_rate >= 0, "zero or more")
+        self.require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "positive")
+        self.require("max_steps", self.max_steps != 0, "positive, or -1 to go by epochs")
+        self.require("model_init_kwargs", not isinstance(self.model_init_kwargs, str), "a JSON object")
+        self.require("output_dir", not Path(self.output_dir).is_file(), "a folder")
+        for name in self.report_to:
+            self.require_one_of("report_to", tuple(INTEGRATION_TO_CALLBACK), name)
+        self.require_one_of("train_sampling_strategy", ("random", "sequential"))
+        steps_in_backward = "lomo" in self.optim.value or "layerwise" in self.optim.value
+        self.require("optim", not steps_in_backward, "one that steps after the backward pass, as a step has several")
+        check_request(self)
+        is_sent_early = self.push_to_hub and "checkpoint" in self.hub_strategy.value
+        self.require("hub_strategy", not is_sent_early, "end or every_save, as checkpoints would go before their seal")
+        if self.accelerator_config.split_batches or self.include_for_metrics:
+            name = "include_for_metrics" if self.include_for_metrics else "accelerator_config.split_batches"
+            raise InputError(f"`{name}` is not supported. Leave it out.")
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    @property
+    def seed_of_data(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    def objective(self) -> dict[str, Any]:
+        """The optimiser's and the method's own options, less those that only say how to run it."""
+        shared = self._shared_options() - set(OF_THE_OPTIMISER)
+        own = [item.name for item in fields(self) if not {"needless", "refused"} & item.metadata.keys()]
+        values = {name: getattr(self, name) for name in own if name not in shared and not OPERATIONAL.search(name)}
+        return {"method": type(self).__name__.removesuffix("Config"), **values}
+
+    def require(self, name: str, holds: bool, what: str) -> None:
+        if not holds:
+            raise InputError(f"`{name}` must be {what}, not {getattr(self, name)!r}.")
+
+    def refuse_idle(self, is_idle: bool, *names: str) -> None:
+        refuse_idle(self, is_idle, "does not apply to this method with these options. Leave it out", *names)
+
+    def require_one_of(self, name: str, choices: tuple[str, ...], item: str | None = None) -> None:
+        """`item` is one member of an option that is a list."""
+        if (value := item or getattr(self, name)) not in choices:
+            raise InputError(
+                f"`{name}` must be one of {', '.join(choices)}, not {value!r}.{did_you_mean(str(value), choices)}"
+            )
+
+    @classmethod
+    def adopt(cls, args: TrainingArguments) -> Self:
+        """Take over a config of TRL or transformers."""
+        if isinstance(args, cls):
+            return args
+        known, values = {item.name for item in fields(cls)}, {}
+        for item in fields(args):
+            value = getattr(args, item.name)
+            default = item.default if item.default_factory is MISSING else item.default_factory()
+            if item.name in known:
+                values[item.name] = value
+            elif value != default:
+                raise InputError(
+                    f"`{item.name}` is set in the {type(args).__name__}, and {cls.__name__} has no such option."
+                )
+        return cls(**values)
+
+    def _shared_options(self) -> set[str]:
+        return {item.name for item in fields(RunConfig)}
+
+    def _check_declared_options(self) -> None:
+        for item in fields(self):
+            if (value := getattr(self, item.name)) in (item.default, None):
+                continue
+            if check := item.metadata.get("check"):
+                self.require(item.name, check[0](value), check[1])
+            if item.metadata.get("refused"):
+                raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
+            if item.metadata.get("needless"):
+                logger.info(f"`{item.name}` h{item.metadata['help'][1:]}")
+
+
