@@ -14,8 +14,8 @@ from trl_ext.cli.exits import clean_exit
 from trl_ext.cli.flags import Option, options_of, parse
 from trl_ext.methods import METHODS
 from trl_ext.trainers.config import BaseConfig
-from trl_ext.trainers.run_config import RunConfig
 from trl_ext.trainers.data_arguments import DataArguments
+from trl_ext.trainers.run_config import RunConfig
 from trl_ext.trainers.settings import Config, configure, trainer_class
 
 

@@ -72,5 +72,3 @@ def _examined(kind: str, path: Path, *version: int) -> Medium:
 def _check_size(size: int) -> None:
     if not 0 < size <= MOST_BYTES:
         raise MediaError(f"has {size:,} bytes, over the limit of {MOST_BYTES:,}; shrink it" if size else "is empty")
-
-

@@ -1,6 +1,7 @@
 """Call one reward in TRL's convention, and check what it gives."""
 
 import inspect
+import itertools
 import math
 import reprlib
 import time
@@ -17,7 +18,7 @@ Scores = list[float | None]
 # All that a reward can ask for besides the data's columns.
 KEYWORDS = (
     *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"),
-    *("groups", "stop_reasons", "prompt_texts"),
+    *("groups", "stop_reasons", "prompt_texts", "images"),
 )
 
 
@@ -51,8 +52,10 @@ def require(reward: str, name: str, inputs: dict[str, Any]) -> None:
 
 
 class Reward:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.name = function, name_of(function)
+    """`subject` names what is scored. The inputs hold a list under its plural."""
+
+    def __init__(self, function: Callable[..., Any], subject: str = "completion") -> None:
+        self.function, self.name, self._subject = function, name_of(function), subject
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
@@ -65,7 +68,7 @@ class Reward:
 
     def start(self, inputs: dict[str, Any], timeout: float | None = None) -> Callable[[], Scores]:
         """Returns a function that waits for the scores. An async reward runs on in the meantime."""
-        keywords, count, began = self._keywords(inputs), len(inputs["completions"]), time.monotonic()
+        keywords, count, began = self._keywords(inputs), len(inputs[f"{self._subject}s"]), time.monotonic()
         with self._blamed(timeout):
             output = call_within(timeout, partial(self.function, **keywords))
         future = in_event_loop(output) if inspect.isawaitable(output) else None
@@ -78,6 +81,18 @@ class Reward:
             return self._checked(values, count)
 
         return finish
+
+    def differentiable(self, inputs: dict[str, Any]) -> Any:
+        """The scores as the tensor that the reward returns."""
+        keywords = self._keywords(inputs)
+        with self._blamed(None):
+            output = self.function(**keywords)
+        if not getattr(output, "requires_grad", False):
+            raise InputError(
+                f"The reward `{self.name}` must return a tensor that has a gradient. DDPO takes any other reward."
+            )
+        self._checked(output, len(inputs[f"{self._subject}s"]))
+        return output
 
     def _keywords(self, inputs: dict[str, Any]) -> dict[str, Any]:
         for name in self._required:
@@ -104,15 +119,25 @@ class Reward:
         if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
             raise InputError(f"The reward `{self.name}` returned {reprlib.repr(values)}, not a list of scores.")
         if len(values) != count:
-            raise InputError(f"The reward `{self.name}` returned {len(values)} scores for {count} completions.")
+            raise InputError(f"The reward `{self.name}` returned {len(values)} scores for {count} {self._subject}s.")
         scores = [plain(value) for value in values]
         for number, score in enumerate(scores, 1):
             if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
                 raise InputError(
-                    f"The reward `{self.name}` returned {reprlib.repr(score)} for completion {number}. "
+                    f"The reward `{self.name}` returned {reprlib.repr(score)} for {self._subject} {number}. "
                     "A score is a finite number, or None where the reward does not apply."
                 )
         return [None if score is None else float(score) for score in scores]
+
+
+def name_apart(rewards: list[Reward]) -> list[str]:
+    """Number the rewards whose name is taken, and return all names."""
+    names: list[str] = []
+    for reward in rewards:
+        candidates = (reward.name if number == 1 else f"{reward.name}_{number}" for number in itertools.count(1))
+        reward.name = next(name for name in candidates if name not in names)
+        names.append(reward.name)
+    return names
 
 
 def plain(value: Any) -> Any:

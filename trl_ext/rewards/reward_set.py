@@ -1,6 +1,5 @@
 """All the rewards of a run."""
 
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from trl_ext.data.messages import media_of, without_media
 from trl_ext.errors import InputError
 from trl_ext.media.medium import KINDS
+from trl_ext.rewards.calling import name_apart
 from trl_ext.rewards.lookup import find_reward
 from trl_ext.rewards.model import RewardModel
 
@@ -24,11 +24,8 @@ class RewardSet:
             )
         self._rewards = list(map(find_reward, rewards, tokenizers))
         self._timeout = args.reward_timeout
-        self.names: list[str] = []
+        self.names = name_apart(self._rewards)
         for reward in self._rewards:
-            names = (reward.name if number == 1 else f"{reward.name}_{number}" for number in count(1))
-            reward.name = next(name for name in names if name not in self.names)
-            self.names.append(reward.name)
             reward.set_up(args)
 
     @property

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.server.refusals import Refusal
-from trl_ext.server.scheduler import ENVIRONMENT
+from trl_ext.server.scheduler import environment_in
 
 LONGEST_LINE = 2**27
 

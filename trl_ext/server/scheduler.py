@@ -21,6 +21,11 @@ ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "TQDM_DISABLE": "1", 
 TICK = 0.1
 
 
+def environment_in(root: Path) -> dict[str, str]:
+    """Uploaded rows may name images, which must not be those of the rest of the machine."""
+    return os.environ | ENVIRONMENT | {"TRL_EXT_MEDIA_ROOT": str(root.resolve())}
+
+
 class Scheduler:
     def __init__(self, config: ServerConfig, root: Path, store: Store) -> None:
         self._config, self._root, self._store = config, root, store

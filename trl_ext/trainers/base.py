@@ -16,7 +16,6 @@ from trl_ext.engine.recompute import spare_bytes
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
 from trl_ext.models.loading import has_adapter
-from trl_ext.runs.folder import check_writable
 from trl_ext.sequences import END, Example, sequences_of
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.finite import name_suspects, withhold_unless_finite
@@ -24,7 +23,6 @@ from trl_ext.step.loader import Loader
 from trl_ext.step.metrics import Means
 from trl_ext.step.runner import Coupling, StepRunner
 from trl_ext.trainers import backends
-from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.feeding import DataTrainer
 from trl_ext.trainers.setup import load_policy
 from trl_ext.trainers.summary import STEPS_PLANNED, describe_data
@@ -40,9 +38,7 @@ UNSUPPORTED_ARGUMENTS = {
 class BaseTrainer(DataTrainer):
     """A method names its config and its kind of data, and gives `batch_loss` and `batch_metrics`."""
 
-    config_class: ClassVar[type[BaseConfig]]
     engine_class: ClassVar[type[Engine]] = Engine
-    needs_train_dataset: ClassVar[bool] = True
     coupling: Coupling = "example"
 
     def __init__(
@@ -59,10 +55,8 @@ class BaseTrainer(DataTrainer):
         peft_config: Any = None,
         **unsupported: Any,
     ) -> None:
-        self.args = self._resolve_config(model, args)
-        self._check_arguments(train_dataset, eval_dataset, unsupported)
-        if self.args.should_save:
-            check_writable(Path(self.args.output_dir))
+        self._check_arguments(unsupported)
+        self._take_config(args, model, train_dataset, eval_dataset)
         model, processing_class = load_policy(
             model, self.args, processing_class, quantization_config, peft_config, self.engine_class is ScalarEngine
         )
@@ -281,13 +275,7 @@ class BaseTrainer(DataTrainer):
 
     # Checks
 
-    def _resolve_config(self, model: Any, args: TrainingArguments | None) -> Any:
-        if args is not None:
-            return self.config_class.adopt(args)
-        name = Path(model if isinstance(model, str | Path) else model.name_or_path).name
-        return self.config_class(f"{name}-{type(self).__name__.removesuffix('Trainer')}".lstrip("-"))
-
-    def _check_arguments(self, train_dataset: Any, eval_dataset: Any, unsupported: dict[str, Any]) -> None:
+    def _check_arguments(self, unsupported: dict[str, Any]) -> None:
         for name, value in unsupported.items():
             if name not in UNSUPPORTED_ARGUMENTS:
                 raise TypeError(f"{type(self).__name__} got an unexpected keyword argument '{name}'")
@@ -295,12 +283,6 @@ class BaseTrainer(DataTrainer):
                 raise InputError(f"`{name}` is not supported. {UNSUPPORTED_ARGUMENTS[name]}")
         if type(self).compute_loss is not Trainer.compute_loss:
             raise InputError("`compute_loss` is never called, as no logits are kept. Override `batch_loss` instead.")
-        if train_dataset is None and self.needs_train_dataset:
-            raise InputError("`train_dataset` is required.")
-        if eval_dataset is not None and self.args.eval_split:
-            raise InputError("Give either `eval_split` or an `eval_dataset`.")
-        if eval_dataset is None and not self.args.eval_split and self.args.eval_strategy != "no":
-            raise InputError("`eval_strategy` is set, but there is no `eval_dataset` or `eval_split`.")
 
     def _router_weight(self) -> float:
         config, weight = self.model.config.get_text_config(decoder=True), self.args.router_aux_loss_coef

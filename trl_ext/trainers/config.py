@@ -22,9 +22,6 @@ class BaseConfig(RunConfig):
 
     max_length: int | None = option(1024, "Rows are cut to this many tokens. None keeps them whole.")
     truncation_mode: str = option("keep_start", "Which end of a long row to keep: keep_start or keep_end.")
-    eval_split: float | None = option(
-        None, "Hold out this share of the rows for evaluation, with no prompt on both sides."
-    )
     max_tokens_per_pack: int | None = option(
         None, "The most tokens in a forward pass; it leaves the update as it is. None lowers it if memory runs out."
     )
@@ -78,7 +75,6 @@ class BaseConfig(RunConfig):
         self.require(
             "max_tokens_per_pack", self.max_tokens_per_pack is None or self.max_tokens_per_pack > 0, "positive"
         )
-        self.require("eval_split", self.eval_split is None or 0 < self.eval_split < 1, "between 0 and 1")
         self.require("processor_init_kwargs", not isinstance(self.processor_init_kwargs, str), "a JSON object")
         self.require_one_of("truncation_mode", ("keep_start", "keep_end"))
         self._settle_offloading()
@@ -105,3 +101,7 @@ def given_once(name: str, argument: Any, args: TrainingArguments | None, field: 
     if named and argument is not None:
         raise InputError(f"`{name}` is given as an argument, and as `{field}` in the config. Give it once.")
     return named or argument
+
+
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -55,7 +55,7 @@ class DataArguments:
         """The evaluation data, or `None` if there is to be none or the trainer will hold some out."""
         if self.eval_dataset_name:
             return self.load_named_eval()
-        if getattr(config, "eval_split", None) or not (config.do_eval or config.eval_on_start):
+        if config.eval_split or not (config.do_eval or config.eval_on_start):
             return None
         if len(self.dataset_name) != 1 or not (has_splits(self.dataset_name[0]) or self.dataset_test_split != "test"):
             raise InputError("There is no split to evaluate on. Give `--eval_dataset_name`, or `--eval_split 0.05`.")

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 import xxhash
 from accelerate.utils import gather_object
+from transformers import TrainingArguments
 
 from trl_ext.data.encoding import Encoder, EncodingOptions
 from trl_ext.data.examples import Reader
@@ -18,13 +19,17 @@ from trl_ext.data.sources import Source, as_source
 from trl_ext.data.streams import StreamedData
 from trl_ext.errors import InputError
 from trl_ext.models.loading import add_stop_token
+from trl_ext.runs.folder import check_writable
 from trl_ext.sequences import Example, sequences_of
 from trl_ext.step.loader import EndlessLoader, FixedLoader, Loader, StreamLoader
 from trl_ext.trainers.run import RunTrainer
+from trl_ext.trainers.run_config import RunConfig
 
 
 class DataTrainer(RunTrainer):
+    config_class: ClassVar[type[RunConfig]]
     task: ClassVar[str]
+    needs_train_dataset: ClassVar[bool] = True
     encoder_class: ClassVar[type[Encoder]] = Encoder
 
     def reader(self) -> Reader:
@@ -152,6 +157,21 @@ class DataTrainer(RunTrainer):
             "train_sampling_strategy": args.train_sampling_strategy,
         }
 
+    def _take_config(self, args: TrainingArguments | None, model: Any, train_dataset: Any, eval_dataset: Any) -> None:
+        """What can be refused before a model is loaded."""
+        if args is None:
+            name = Path(model if isinstance(model, str | Path) else model.name_or_path or "").name
+            args = self.config_class(f"{name}-{type(self).__name__.removesuffix('Trainer')}".lstrip("-"))
+        self.args: Any = self.config_class.adopt(args)
+        if train_dataset is None and self.needs_train_dataset:
+            raise InputError("`train_dataset` is required.")
+        if eval_dataset is not None and self.args.eval_split:
+            raise InputError("Give either `eval_split` or an `eval_dataset`.")
+        if eval_dataset is None and not self.args.eval_split and self.args.eval_strategy != "no":
+            raise InputError("`eval_strategy` is set, but there is no `eval_dataset` or `eval_split`.")
+        if self.args.should_save:
+            check_writable(Path(self.args.output_dir))
+
     def _prepare_all(self, train_dataset: Any, eval_dataset: Any, processing_class: Any) -> tuple[Any, Any]:
         self.encoder = self.encoder_class(processing_class, self.encoding_options())
         self._prepared: list[Any] = []
@@ -173,7 +193,9 @@ class DataTrainer(RunTrainer):
 
     def _hold_out(self, dataset: Any) -> tuple[Any, Any]:
         sources = dataset.sources if isinstance(dataset, Mixture) else {"": as_source(dataset, "train_dataset")}
-        training, held_out = hold_out(list(sources.values()), self.reader(), self.args.eval_split, self.args.seed_of_data)
+        training, held_out = hold_out(
+            list(sources.values()), self.reader(), self.args.eval_split, self.args.seed_of_data
+        )
         if not isinstance(dataset, Mixture):
             return training[0], held_out[0]
         evaluation = {name: source for name, source in zip(sources, held_out, strict=True) if source}

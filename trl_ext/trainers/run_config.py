@@ -28,6 +28,9 @@ class RunConfig(TrainingArguments):
 
     _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
 
+    eval_split: float | None = option(
+        None, "Hold out this share of the rows for evaluation, with no prompt on both sides."
+    )
     skip_bad_rows: bool = option(False, "Drop and name bad rows, however many, instead of stopping.")
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to `from_pretrained`.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
@@ -61,6 +64,7 @@ class RunConfig(TrainingArguments):
         self.require("learning_rate", self.learning_rate >= 0, "zero or more")
         self.require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "positive")
         self.require("max_steps", self.max_steps != 0, "positive, or -1 to go by epochs")
+        self.require("eval_split", self.eval_split is None or 0 < self.eval_split < 1, "between 0 and 1")
         self.require("model_init_kwargs", not isinstance(self.model_init_kwargs, str), "a JSON object")
         self.require("output_dir", not Path(self.output_dir).is_file(), "a folder")
         for name in self.report_to:
@@ -134,5 +138,3 @@ class RunConfig(TrainingArguments):
                 raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
             if item.metadata.get("needless"):
                 logger.info(f"`{item.name}` h{item.metadata['help'][1:]}")
-
-

@@ -9,8 +9,8 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.methods import ALL_METHODS
 from trl_ext.options import take
-from trl_ext.trainers.run_config import RunConfig
 from trl_ext.trainers.data_arguments import DataArguments
+from trl_ext.trainers.run_config import RunConfig
 
 Config = TypeVar("Config", bound=RunConfig)
 

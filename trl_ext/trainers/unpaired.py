@@ -100,7 +100,7 @@ class KTOTrainer(UnpairedTrainer):
     def prepare_source(self, source: Source, is_training: bool) -> Any:
         data = super().prepare_source(source, is_training)
         if is_training and not source.is_stream:
-            data.shuffle(self._data_seed)  # once, so that every epoch has the same mismatched rows to look up
+            data.shuffle(self.args.seed_of_data)  # once, so that every epoch has the same mismatched rows to look up
         return data
 
     @property

@@ -22,7 +22,7 @@ from trl_ext.generation.tools import schema_of
 from trl_ext.models.loading import stop_tokens
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.trainers.base import BaseTrainer
-from trl_ext.trainers.config import given_once
+from trl_ext.trainers.config import given_once, listed
 from trl_ext.trainers.online.prompts import PromptReader
 from trl_ext.trainers.online.rollouts import Rollouts
 
@@ -53,10 +53,10 @@ class SamplingTrainer(BaseTrainer):
     ) -> None:
         if isinstance(reward_funcs, TrainingArguments):
             raise InputError("The second argument is `reward_funcs`. Pass the config by name, as `args=`.")
-        self._reward_funcs = _listed(getattr(args, "reward_model_name_or_path", None))
-        self._reward_funcs += _listed(given_once("reward_funcs", reward_funcs, args, "reward_funcs"))
-        self._reward_tokenizers = _listed(reward_processing_classes) or None
-        self._tools = [_loaded(tool) for tool in _listed(given_once("tools", tools, args, "tools"))]
+        self._reward_funcs = listed(getattr(args, "reward_model_name_or_path", None))
+        self._reward_funcs += listed(given_once("reward_funcs", reward_funcs, args, "reward_funcs"))
+        self._reward_tokenizers = listed(reward_processing_classes) or None
+        self._tools = [_loaded(tool) for tool in listed(given_once("tools", tools, args, "tools"))]
         self._factory = _loaded(given_once("environment_factory", environment_factory, args, "environment_factory"))
         self._rollout_func = (lambda prompts: rollout_func(prompts, self)) if rollout_func else None
         if self.needs_rewards and train_dataset is not None and not (self._reward_funcs or self._factory):
@@ -161,10 +161,6 @@ class SamplingTrainer(BaseTrainer):
                 f"A row has the `environment` {name!r}, which has no factory.{did_you_mean(str(name), self._factory)}"
             )
         return self._factory[name]()
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _loaded(function: Any) -> Any:

@@ -1,0 +1,155 @@
+"""DDPO (Black 2023, 2305.13301): a clipped policy gradient, in which each denoising step is an action."""
+
+from dataclasses import dataclass, field
+from math import ceil
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_ext.diffusion.config import DiffusionConfig
+from trl_ext.diffusion.trainer import DiffusionTrainer
+from trl_ext.errors import InputError
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, option
+
+__all__ = ["DDPOConfig", "DDPOTrainer"]
+
+ROUND_FILES = "round-{}.pt"  # one for each process
+
+
+@dataclass
+class DDPOConfig(DiffusionConfig):
+    """Tune a diffusion model by any reward, with a policy gradient over its denoising steps."""
+
+    epsilon: float = option(1e-4, "A step's probability ratio is clipped at 1 plus or minus this.", POSITIVE)
+    advantage_clip: float = option(5.0, "The largest size of an advantage.", POSITIVE)
+    timestep_fraction: float = option(
+        1.0, "The share of the denoising steps that an update trains.", (lambda it: 0 < it <= 1, "in (0, 1]")
+    )
+    updates_per_round: int = option(4, "A round samples the images of this many optimiser steps at once.", POSITIVE)
+    num_iterations: int = option(1, "Passes over each round.", POSITIVE)
+    prompt_buffer_size: int = option(16, "Recent rewards to keep for each prompt. 0 keeps none.", NOT_NEGATIVE)
+    prompt_min_count: int = option(16, "With fewer, a reward is compared with its round's instead.", POSITIVE)
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("eta", self.eta > 0, "positive, as a step without noise has no probability")
+        self.refuse_idle(not self.prompt_buffer_size, "prompt_min_count")
+        if self.prompt_buffer_size:
+            self.require(
+                "prompt_min_count",
+                1 < self.prompt_min_count <= self.prompt_buffer_size,
+                "from 2 to `prompt_buffer_size`",
+            )
+        if self.rows_per_step * self.updates_per_round < 2:
+            raise InputError("A round has one image, and nothing to compare it with. Raise the batch size.")
+
+
+@dataclass
+class PromptStatistics:
+    """Some prompts earn more than others whatever is painted, so a reward is judged against its own prompt's."""
+
+    size: int
+    min_count: int
+    recent: dict[str, list[float]] = field(default_factory=dict)
+
+    def advantages(self, prompts: list[str], rewards: np.ndarray) -> np.ndarray:
+        for prompt, reward in zip(prompts, rewards.tolist(), strict=True) if self.size else ():
+            self.recent[prompt] = [*self.recent.get(prompt, ()), reward][-self.size :]
+        peers = [own if len(own := self.recent.get(prompt, ())) >= self.min_count else rewards for prompt in prompts]
+        return (rewards - [np.mean(it) for it in peers]) / (np.array([np.std(it) for it in peers]) + 1e-6)
+
+
+class Sample(TypedDict):
+    prompt: str
+    latents: Tensor
+    logps: Tensor
+    advantage: float
+
+
+class DDPOTrainer(DiffusionTrainer):
+    """A reward is any function of the images."""
+
+    config_class = DDPOConfig
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.args.updates_per_round * self.args.num_iterations
+
+    @property
+    def images_per_round(self) -> int:
+        return self.args.updates_per_round * self.args.rows_per_step
+
+    def backward(self) -> Tensor:
+        args, position = self.args, self.state.global_step % self.steps_per_round
+        if position == 0:
+            self._sample_round()
+        steps = self._steps_to_train()
+        count, totals = args.rows_per_step * len(steps), torch.zeros(3, device=args.device)
+        for numbers in self._batches_of(position % args.updates_per_round):
+            batch = [self._round[number] for number in numbers]
+            conditions = self.sampler.conditions([it["prompt"] for it in batch])
+            latents = torch.stack([it["latents"] for it in batch]).to(args.device)
+            old_logps = torch.stack([it["logps"] for it in batch]).to(args.device)
+            advantages = old_logps.new_tensor([it["advantage"] for it in batch])
+            for step in steps:
+                logps = self.sampler.transition(latents[:, step], step, conditions).log_prob(latents[:, step + 1])
+                ratio = (change := logps - old_logps[:, step]).exp()
+                clipped = ratio.clamp(1 - args.epsilon, 1 + args.epsilon)
+                losses = -torch.minimum(advantages * ratio, advantages * clipped)
+                self.accelerator.backward(losses.sum() / count)
+                totals += torch.stack([losses, change.square() / 2, ratio != clipped]).detach().sum(1) / count
+        _, kl, clip_ratio = self.accelerator.reduce(totals, "sum")
+        self.means.add({"approx_kl": kl, "clip_ratio": clip_ratio})
+        return totals[0]
+
+    def _batches_of(self, update: int) -> list[list[int]]:
+        """An update's images are sampled in the batches that train them, so that their first ratios are exactly 1."""
+        size = self.args.rows_per_step
+        return [
+            [update * size + it for it in batch]
+            for batch in self.own_batches(size, self.args.per_device_train_batch_size)
+        ]
+
+    def _steps_to_train(self) -> list[int]:
+        noisy = [step for step, std in enumerate(self.sampler.stds) if std]
+        self.args.require("num_inference_steps", bool(noisy), "at least 2, as the last step adds no noise")
+        chosen = torch.randperm(len(noisy), generator=self.choices())[: ceil(self.args.timestep_fraction * len(noisy))]
+        return [noisy[index] for index in sorted(chosen.tolist())]
+
+    def _sample_round(self) -> None:
+        orders, self._round = self.draw(), {}
+        scores = torch.zeros(len(orders), 1 + len(self.rewards.names), device=self.args.device)
+        for update in range(self.args.updates_per_round):
+            for numbers in self._batches_of(update):
+                paths, scores[numbers] = self.paint(batch := [orders[number] for number in numbers])
+                self.log_images(batch, paths.images, scores[numbers])
+                for number, latents, logps in zip(numbers, paths.latents.cpu(), paths.logps.cpu(), strict=True):
+                    self._round[number] = Sample(
+                        prompt=orders[number].prompt, latents=latents, logps=logps, advantage=0
+                    )
+        self.note_rewards(scores := self.accelerator.reduce(scores, "sum"), self.means)
+        advantages = self._statistics.advantages([it.prompt for it in orders], scores[:, 0].cpu().double().numpy())
+        for number, sample in self._round.items():
+            sample["advantage"] = float(advantages[number].clip(-self.args.advantage_clip, self.args.advantage_clip))
+
+    def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
+        super().before_training(checkpoint, state)
+        args, saved = self.args, state.get("round", {"files": 0, "images": self.images_per_round})
+        if saved["files"] and saved["images"] != self.images_per_round:
+            raise InputError(f"{checkpoint} stands within a round of {saved['images']} images. Restore the batch size.")
+        self._statistics = PromptStatistics(args.prompt_buffer_size, args.prompt_min_count, state.get("rewards", {}))
+        self._round: dict[int, Sample] = {}
+        for number in range(saved["files"]):  # all of them, as the number of processes may have changed
+            assert checkpoint is not None
+            self._round |= torch.load(checkpoint / ROUND_FILES.format(number), weights_only=True)
+        own = {it for update in range(args.updates_per_round) for batch in self._batches_of(update) for it in batch}
+        self._round = {number: sample for number, sample in self._round.items() if number in own}
+
+    def save_state(self, checkpoint: Path) -> dict[str, Any]:
+        if is_in_round := self.state.global_step % self.steps_per_round > 0 and not self.args.save_only_model:
+            torch.save(self._round, checkpoint / ROUND_FILES.format(self.args.process_index))
+        saved = {"files": self.args.world_size * is_in_round, "images": self.images_per_round}
+        return super().save_state(checkpoint) | {"round": saved, "rewards": self._statistics.recent}
