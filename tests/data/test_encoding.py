@@ -206,8 +206,8 @@ def test_rows_that_are_already_tokens():
         ({"text": "sky"}, {"assistant_only_loss": True}, "needs messages"),
         ({"text": "sky"}, {"completion_only_loss": True}, "needs `prompt` and `completion`"),
         ({"text": "sky \ud83d"}, {}, "surrogate"),
-        ({"text": "sky", "images": ["a.png"]}, {}, "only text"),
-        ({"messages": [user([{"type": "image"}]), assistant("blue")]}, {}, "type `image`"),
+        ({"text": "sky", "images": ["a.png"]}, {}, "no prompt to put that in"),
+        ({"messages": [user([{"type": "video"}]), assistant("blue")]}, {}, "type `video`"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(row, options, words):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ import xxhash
 import yaml
 from filelock import FileLock
 
+from trl_ext.automation import drills
 from trl_ext.automation.planning import PlanConfig, plan
 from trl_ext.cache import cache_folder
 from trl_ext.data.convert import checked_rows, convert
@@ -32,7 +34,7 @@ from trl_ext.trainers.settings import build_trainer, finish
 
 @dataclass(frozen=True)
 class Task:
-    recipe: str
+    recipe: str | Callable[..., Any]  # a name, or what makes a drill's row
     method: str = "grpo"
     reward: str | None = None
     answer_tokens: int = 512
@@ -45,6 +47,8 @@ TASKS = {
     "code": Task("mbpp", reward="code"),
     "instruct": Task("ultrafeedback", "dpo"),
     "reasoning": Task("openr1-math", reward="reasoning", answer_tokens=2048),
+    "vision": Task(drills.shapes, reward="multimodal", answer_tokens=64),
+    "audio": Task(drills.beeps, reward="multimodal", answer_tokens=64),
 }
 METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text": "cpt", "prompt": "grpo"}
 PROMPT_TOKENS, ROWS_READ = 512, 50
@@ -60,7 +64,7 @@ def train(
 
     Args:
         model: A name or a folder.
-        task: math, math-hard, code, instruct or reasoning. It gives the method, the reward, and public data.
+        task: math, math-hard, code, instruct, reasoning, vision or audio. It gives the method, the reward and data.
         dataset: Your own file, folder or Hub data set. Without a task, its layout gives the method.
         method: In place of the one that would be chosen.
         options: Any of the method's flags, such as `output_dir` or `max_steps`. They override what was chosen.
@@ -84,7 +88,7 @@ def choose(
     preset, trust = TASKS.get(task or ""), options.get("trust_remote_code", False)
     has_template = load_tokenizer(model, {"trust_remote_code": trust}).chat_template
     if dataset is None and preset:
-        dataset = _public_data(str(task), preset)
+        dataset = _data_of(str(task), preset)
     source = load_dataset(dataset, **{READING[name]: options[name] for name in READING.keys() & options.keys()})
     layout = "prompt" if preset and preset.reward else guess_task(source)
     method = method_named(method) if method else METHOD_FOR_LAYOUT[layout]
@@ -143,9 +147,12 @@ def _tuning(options: dict[str, Any]) -> str | None:
     return {True: "lora", False: "full", None: None}[options.get("use_peft")]
 
 
-def _public_data(name: str, task: Task) -> Path:
+def _data_of(name: str, task: Task) -> Path:
     folder = cache_folder("recipes") / name
     with FileLock(folder.with_suffix(".lock")):
+        if not isinstance(task.recipe, str):
+            logger.info("This task's own rows are a made-up drill. Give `dataset` to train on yours.")
+            return path if (path := folder / "train.jsonl").exists() else drills.write_drill(task.recipe, folder)
         if not (folder / "train.jsonl").exists():
             prepare_recipe(task.recipe, folder, levels=task.levels, skip_bad_rows=True)
     return folder

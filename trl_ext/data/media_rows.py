@@ -60,16 +60,16 @@ def row_media(values: Row) -> list[Medium]:
     return media_of(values.get("messages") or values.get("prompt"))
 
 
-def for_a_file(values: Row) -> Row:
-    """With typed parts, which name the user's files and hold the bytes of all others."""
+def for_a_file(values: Row, with_bytes: bool = True) -> Row:
+    """With typed parts, which name the user's files. Other media are written out, or named by their cached copy."""
+
+    def address(medium: Medium) -> Message:
+        return {"url": medium.as_url()} if with_bytes and medium.is_a_copy else {"path": medium.path}
+
     if not row_media(values):
         return values
     field = "messages" if "messages" in values else "prompt"
-    return values | {field: [as_parts(it, _address) if SLOTS in it else it for it in values[field]]}
-
-
-def _address(medium: Medium) -> Message:
-    return {"url": medium.as_url()} if medium.is_a_copy else {"path": medium.path}
+    return values | {field: [as_parts(it, address) if SLOTS in it else it for it in values[field]]}
 
 
 def _slots_of(turns: list[Message], kind: str) -> list[Slot]:

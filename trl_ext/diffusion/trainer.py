@@ -150,7 +150,7 @@ class DiffusionTrainer(DataTrainer):
     # Training and evaluation
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        """The last micro-batch takes the whole step. DDP expects one forward pass for each backward, so it is not used."""
+        """The last micro-batch takes the whole step. It bypasses DDP, which expects one forward pass per backward."""
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimisers

@@ -81,7 +81,7 @@ class WinRateCallback(TrainerCallback):
 
     def _speaker(self) -> LocalModel:
         trainer = self._trainer
-        speaker = LocalModel(trainer.model, trainer.encoder.tokenizer)
+        speaker = LocalModel(trainer.model, trainer.processing_class)
         speaker.generator = LocalGenerator(
             speaker.tokenizer, trainer.args, trainer.autocast_dtype, speaker.batch_size, trainer.encoder.media
         )

@@ -33,6 +33,8 @@ class Export:
 def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: bool = False) -> Export:
     """`output` appears once it has been loaded again and has given the trained model's logits."""
     source, options = find_model(run), {"trust_remote_code": trust_remote_code}
+    if any(source.glob("pytorch_lora_*")) or (source / "model_index.json").exists():
+        raise InputError(f"{source} holds a diffusion model's weights, which diffusers loads as they are.")
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise InputError(f"{output} exists, and is not an empty folder. Choose another `--output`.")
     check_writable(output.absolute().parent, "--output")

@@ -66,7 +66,7 @@ class OnlineConfig(VLLMOptions, BaseConfig):
     use_transformers_paged: bool = refused(False, OWN_BATCHES)
     ds3_gather_for_generation: bool = refused(True, "For a model that one device cannot hold, use a vLLM server.")
     cast_lm_head_to_fp32: bool = refused(False, "The drawn token's logit is always computed in float32.")
-    log_multimodal: bool = refused(True, "Only text is supported.")
+    log_multimodal: bool = refused(True, "completions.jsonl names each image and clip.")
     log_unique_prompts: bool = refused(False, IN_THE_RUN_FOLDER)
     log_completions_hub_repo: str | None = refused(None, IN_THE_RUN_FOLDER)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_ext.data.media_rows import for_a_file
 from trl_ext.objectives.advantages import spread
 from trl_ext.trainers.online.rollouts import Group
 
@@ -37,7 +38,7 @@ def samples_of(groups: list[Group], names: list[str], step: int) -> list[dict[st
         {
             "step": step,
             "row": group.example.row,
-            "prompt": episode.fields["prompt"],
+            "prompt": for_a_file({"prompt": episode.fields["prompt"]}, with_bytes=False)["prompt"],
             "completion": episode.completion,
             "stop_reason": episode.stop_reason,
             "reward": float(reward),
