@@ -5,13 +5,17 @@ from typing import Any
 from trl_ext.generation.interface import Generator, Sampling
 from trl_ext.generation.vllm.colocate import ColocatedGenerator
 from trl_ext.generation.vllm.export import check_model
+from trl_ext.generation.vllm.media import MediaRequests
 from trl_ext.generation.vllm.server import ServerGenerator
+from trl_ext.media.processing import MediaProcessor
 
 __all__ = ["open_vllm"]
 
 
-def open_vllm(args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool) -> Generator:
+def open_vllm(
+    args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool, media: MediaProcessor | None = None
+) -> Generator:
     """All processes call this together. Completions have empty `logps` where vLLM cannot give the right ones."""
     check_model(model)
     kind = ServerGenerator if args.vllm_mode == "server" else ColocatedGenerator
-    return kind(args, model, tokenizer, sampling, needs_logps)
+    return kind(args, model, tokenizer, sampling, needs_logps, MediaRequests(media) if media else None)

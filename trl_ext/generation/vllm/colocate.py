@@ -15,6 +15,7 @@ import torch
 from trl_ext.errors import InputError, import_extra
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Prompt, Sampling
 from trl_ext.generation.vllm import export
+from trl_ext.generation.vllm.media import MediaRequests, check_expanded
 from trl_ext.generation.vllm.sampling import RAW, check_lengths, check_sampling, fitting_modes, parameters
 from trl_ext.generation.vllm.together import on_each
 from trl_ext.models.loading import has_adapter
@@ -27,10 +28,12 @@ OFFLOAD, DISCARD = 1, 2  # vLLM's sleep levels: what becomes of its weights
 class ColocatedGenerator(Generator):
     """The engine lives as long as this object: shutting it down would take the trainer's process groups along."""
 
-    def __init__(self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool) -> None:
+    def __init__(
+        self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool, media: MediaRequests | None
+    ) -> None:
         self._logprobs_mode = next(iter(fitting_modes(sampling)), RAW)
         check_sampling(sampling, self._logprobs_mode, needs_logps)
-        self._args = args
+        self._args, self._media = args, media
         self._vllm = import_extra("vllm", "vllm")
         can_sleep = import_extra("vllm.platforms", "vllm").current_platform.is_sleep_mode_available()
         if args.vllm_enable_sleep_mode and not can_sleep:
@@ -63,11 +66,16 @@ class ColocatedGenerator(Generator):
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
         check_lengths(prompts, self._llm.model_config.max_model_len, "vllm_max_model_length")
         results = self._llm.generate(
-            [{"prompt_token_ids": list(prompt.tokens)} for prompt in prompts],
+            [
+                self._media.for_engine(it) if self._media and it.media else {"prompt_token_ids": list(it.tokens)}
+                for it in prompts
+            ],
             [self._vllm.SamplingParams(**parameters(prompt, sampling, self._logprobs_mode)) for prompt in prompts],
             lora_request=self._adapter,
             use_tqdm=False,
         )
+        for prompt, result in zip(prompts, results, strict=True):
+            check_expanded(prompt, result.prompt_token_ids)
         return [_completion(result.outputs[0]) for result in results]
 
     def close(self) -> None:
@@ -92,7 +100,7 @@ class ColocatedGenerator(Generator):
             config.architectures = [type(model.get_base_model() if self._has_adapter else model).__name__]
             vars(config).pop("quantization_config", None)
             config.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+            (self._media.processor.processor if self._media else tokenizer).save_pretrained(folder)
             self._llm = self._vllm.LLM(
                 model=folder,
                 load_format="dummy",

@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from trl_ext.errors import InputError, import_extra
 from trl_ext.models import weights
-from trl_ext.models.loading import has_adapter
+from trl_ext.models.loading import has_adapter, is_multimodal
 from trl_ext.models.weights import CRITIC, Weights
 
 PEFT_PREFIX = "base_model.model."
@@ -54,6 +54,13 @@ def _check_adapter(model: Any) -> None:
     for name in weights.trainable_names(model):
         if not LORA_MATRIX.fullmatch(name):
             raise InputError(f"Only the LoRA matrices of linear layers reach vLLM, and `{name}` is trained too. {fix}")
+    if is_multimodal(model.config):
+        text = set(model.get_decoder().parameters()) | set(model.get_output_embeddings().parameters())
+        if any(weight.requires_grad and weight not in text for weight in model.parameters()):
+            raise InputError(
+                "vLLM applies an adapter to the language model alone, and this one reaches an encoder or its "
+                "projection. Set `freeze_encoders`, and leave the projection out of `target_modules`."
+            )
 
 
 def adapter_rank(model: Any) -> int:

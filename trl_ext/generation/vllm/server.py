@@ -16,6 +16,7 @@ from trl_ext.generation.interface import Completion, GenerationError, Generator,
 from trl_ext.generation.vllm import export
 from trl_ext.generation.vllm.checks import Served, inspect_server
 from trl_ext.generation.vllm.client import Client, Refusal
+from trl_ext.generation.vllm.media import MediaRequests, check_expanded
 from trl_ext.generation.vllm.sampling import check_lengths, check_sampling, parameters
 from trl_ext.generation.vllm.together import on_main, wait_for_all
 from trl_ext.models.loading import has_adapter
@@ -27,8 +28,10 @@ CLOSING_TIMEOUT = 5.0
 
 
 class ServerGenerator(Generator):
-    def __init__(self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool) -> None:
-        self._args = args
+    def __init__(
+        self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool, media: MediaRequests | None
+    ) -> None:
+        self._args, self._media = args, media
         self._client = Client(args.vllm_url, args.vllm_request_timeout, args.vllm_max_retries)
         self._served, self._run = on_main(args, lambda: self._connect(model, tokenizer))
         check_sampling(sampling, self._served.logprobs_mode, needs_logps)
@@ -130,19 +133,25 @@ class ServerGenerator(Generator):
             )
 
     def _complete(self, prompt: Prompt, sampling: Sampling) -> Completion:
-        request = parameters(prompt, sampling, self._served.logprobs_mode) | {
-            "model": self._stamp if self._has_adapter else self._served.name,
-            "prompt": list(prompt.tokens),
-            "return_token_ids": True,
-        }
-        choice = self._client.call("/v1/completions", request, _is_complete)["choices"][0]
+        settings = parameters(prompt, sampling, self._served.logprobs_mode)
+        request = {"model": self._stamp if self._has_adapter else self._served.name, "return_token_ids": True}
+        if self._media and prompt.media:  # only this route takes both tokens and media
+            request |= self._media.for_server(prompt) | {"sampling_params": settings}
+            reply = self._client.call("/inference/v1/generate", request, _is_complete)
+            check_expanded(prompt, reply["prompt_token_ids"])
+            choice = reply["choices"][0]
+            logps = [token["logprob"] for token in choice["logprobs"]["content"]] if choice["logprobs"] else []
+        else:
+            request |= settings | {"prompt": list(prompt.tokens)}
+            choice = self._client.call("/v1/completions", request, _is_complete)["choices"][0]
+            logps = choice["logprobs"]["token_logprobs"] if choice["logprobs"] else []
         tokens, reason = choice["token_ids"], choice["finish_reason"]
         if reason == "length" and len(tokens) < prompt.max_new_tokens:
             raise InputError(
                 f"The vLLM server cut a completion at {len(tokens)} tokens of {prompt.max_new_tokens}, as its "
                 "generation config says. Start it with `--generation-config vllm`."
             )
-        return Completion(tokens, choice["logprobs"]["token_logprobs"] if choice["logprobs"] else [], reason)
+        return Completion(tokens, logps, reason)
 
 
 def _is_complete(reply: Any) -> bool:

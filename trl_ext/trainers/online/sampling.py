@@ -145,7 +145,7 @@ class SamplingTrainer(BaseTrainer):
             return LocalGenerator(tokenizer, args, self.autocast_dtype, args.max_generation_rows, self.encoder.media)
         from trl_ext.generation.vllm import open_vllm
 
-        return open_vllm(args, self.model, tokenizer, self.sampling, self.needs_generators_logps)
+        return open_vllm(args, self.model, tokenizer, self.sampling, self.needs_generators_logps, self.encoder.media)
 
     @contextmanager
     def _serving(self) -> Iterator[None]:

@@ -1,0 +1,60 @@
+"""Give vLLM a prompt's images and clips. It makes their tokens itself, which must come out as the trainer's."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from trl_ext.errors import InputError
+from trl_ext.generation.interface import Prompt
+from trl_ext.media.decoding import library
+from trl_ext.media.medium import Medium
+from trl_ext.media.processing import MediaProcessor
+
+
+@dataclass(frozen=True)
+class MediaRequests:
+    """Media go decoded, upright and resampled, so that both sides see the same."""
+
+    processor: MediaProcessor
+
+    def for_engine(self, prompt: Prompt) -> dict[str, Any]:
+        data: dict[str, list[Any]] = {}
+        for *_, medium in prompt.media:
+            loaded = self.processor.load(medium)
+            data.setdefault(medium.kind, []).append(loaded if medium.kind == "image" else (loaded, self.processor.rate))
+        return {"prompt_token_ids": self._with_tags(prompt), "multi_modal_data": data}
+
+    def for_server(self, prompt: Prompt) -> dict[str, Any]:
+        parts = [{"type": f"{medium.kind}_url", "url": self._url(medium)} for *_, medium in prompt.media]
+        return {"token_ids": self._with_tags(prompt), "content_parts": parts}
+
+    def _with_tags(self, prompt: Prompt) -> list[int]:
+        """The tokens with one tag for each medium. Those after the last stay as they are, as some were sampled."""
+        tokenizer = self.processor.processor.tokenizer
+        expansions = [self.processor.expand(medium)[0] for *_, medium in prompt.media]
+        closing = expansions[-1].rpartition(tokenizer.decode(prompt.tokens[(end := prompt.media[-1].end) - 1]))[2]
+        stop = next(
+            it for it in range(end, len(prompt.tokens) + 1) if closing in tokenizer.decode(prompt.tokens[end:it])
+        )
+        text, rest = "", tokenizer.decode(prompt.tokens[:stop])
+        for expansion, (*_, medium) in zip(expansions, prompt.media, strict=True):
+            before, _, rest = rest.partition(expansion)
+            text += before + self.processor.tags[medium.kind]
+        return [*tokenizer.encode(text + rest, add_special_tokens=False), *prompt.tokens[stop:]]
+
+    def _url(self, medium: Medium) -> str:
+        loaded, file = self.processor.load(medium), io.BytesIO()
+        if medium.kind == "image":
+            loaded.save(file, "PNG", compress_level=1)
+        else:
+            library("soundfile").write(file, loaded, self.processor.rate, "FLOAT", format="WAV")
+        return f"data:{'image/png' if medium.kind == 'image' else 'audio/wav'};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def check_expanded(prompt: Prompt, theirs: list[int] | None) -> None:
+    if prompt.media and theirs != list(prompt.tokens):
+        raise InputError(
+            f"vLLM made other tokens of a prompt with media than the trainer ({len(theirs or ())} against "
+            f"{len(prompt.tokens)}). Serve the model with this run's processor settings, or set `use_vllm=False`."
+        )
