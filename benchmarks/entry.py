@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 
-from benchmarks.workloads import ALL_WORKLOADS, GROUP, MAX_LENGTH, MODEL, NEW_TOKENS
+from benchmarks.workloads import ALL_WORKLOADS, GROUP, MAX_LENGTH, NEW_TOKENS
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Phases(TrainerCallback):
 
 def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_dir: str) -> dict[str, float]:
     import torch
-    from datasets import Dataset
+    from datasets import Dataset, Image, List
 
     workload, entry = ALL_WORKLOADS[workload_name], ENTRIES[entry_name]
     library = import_module(entry.library)
@@ -88,7 +88,7 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
         if is_online
         else {"max_length": None if workload.length else MAX_LENGTH}
     )
-    online = {"reward_funcs": phases.digits, "callbacks": [phases]} if is_online else {}
+    others: dict[str, Any] = {"reward_funcs": phases.digits, "callbacks": [phases]} if is_online else {}
     config = config_class(
         output_dir,
         bf16=workload.bf16,
@@ -101,8 +101,11 @@ def run(workload_name: str, entry_name: str, rows: list[dict[str, Any]], output_
     )
     adapter = import_module("peft").LoraConfig(r=16, target_modules="all-linear") if workload.lora else None
     dataset = Dataset.from_list(rows)
+    if "images" in dataset.column_names:  # as one tile each, since TRL's 34 to a pair would not fit in memory
+        dataset = dataset.cast_column("images", List(Image()))
+        others["processing_class"] = AutoProcessor.from_pretrained(workload.model, do_image_splitting=False)
     start = time.perf_counter()
-    trainer = trainer_class(MODEL, args=config, train_dataset=dataset, peft_config=adapter, **online)
+    trainer = trainer_class(workload.model, args=config, train_dataset=dataset, peft_config=adapter, **others)
     if entry.options.get("packing"):  # a batch now counts blocks, so the same rows need fewer for the same steps
         trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / workload.steps)
     output = trainer.train()

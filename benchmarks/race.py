@@ -62,10 +62,11 @@ def run_entry(workload: str, entry: str, rows: list[Row], memory_cap: float) -> 
 
 
 def report(results: dict[str, list[Any]], flop: float | None, rate: float) -> None:
-    """Online work has no fixed `flop`, and is reported by its phases."""
+    """`flop` is known for fixed rows of text alone. Online work is reported by its phases."""
     times = {entry: [run["seconds"] for run in runs] for entry, runs in results.items() if all(runs)}
     best = min((median(seconds) for entry, seconds in times.items() if ENTRIES[entry].library == "trl"), default=None)
-    last = "Share of matmul rate | Loss" if flop else "Generation + update | Tokens sampled"
+    is_online = any("generation" in (run or {}) for runs in results.values() for run in runs)
+    last = "Generation + update | Tokens sampled" if is_online else "Share of matmul rate | Loss"
     print(f"| Entry | Seconds (range) | Against TRL's best | Peak GB | {last} |\n" + "|---" * 6 + "|")
     for entry, runs in results.items():
         if entry not in times:
@@ -73,10 +74,10 @@ def report(results: dict[str, list[Any]], flop: float | None, rate: float) -> No
             continue
         middle = {name: median(run[name] for run in runs) for name in runs[0]}
         spread = f" ({min(times[entry]):.1f} to {max(times[entry]):.1f})" if len(runs) > 1 else ""
-        if flop:
-            last = f"{flop / middle['seconds'] / rate:.0%} | {middle['loss']:.4f}"
-        else:
+        if is_online:
             last = f"{middle['generation']:.1f} + {middle['update']:.1f} | {middle['tokens']:.0f}"
+        else:
+            last = (f"{flop / middle['seconds'] / rate:.0%}" if flop else "") + f" | {middle['loss']:.4f}"
         ratio, peak = f"{best / middle['seconds']:.2f}" if best else "", max(run["gigabytes"] for run in runs)
         print(f"| {entry} | {middle['seconds']:.1f}{spread} | {ratio} | {peak:.1f} | {last} |", flush=True)
 
@@ -99,7 +100,8 @@ def main(
     """
     if missing := [ALL_WORKLOADS[name].file for name in workloads if not (data / ALL_WORKLOADS[name].file).exists()]:
         sys.exit(f"{data} lacks {', '.join(missing)}. docs/performance.md says where to get them.")
-    snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    for model in {MODEL, *(ALL_WORKLOADS[name].model for name in workloads)}:
+        snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     for name in workloads:
         workload = ALL_WORKLOADS[name]
@@ -111,7 +113,8 @@ def main(
                     runs.append(run_entry(name, entry, rows, memory_cap))
                     print(f"{name}: {entry}: {runs[-1]}", file=sys.stderr)
         print(f"\n{workload.method}, {name}. Matrix multiply: {rate / 1e9:.0f} GFLOP/s\n")
-        report(results, None if workload.method == "GRPO" else useful_flop(rows, tokenizer, workload), rate)
+        is_counted = workload.method != "GRPO" and workload.model == MODEL
+        report(results, useful_flop(rows, tokenizer, workload) if is_counted else None, rate)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,24 @@
 """The rows that the benchmarks train on. docs/performance.md says where the files come from."""
 
 import json
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trl_ext.automation import drills
+from trl_ext.cache import cache_folder
 from trl_ext.models.devices import cpu_has_bf16
 from trl_ext.sequences import batched
 
 BF16 = torch.cuda.is_available() or cpu_has_bf16()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_LENGTH = 1024
 GROUP, NEW_TOKENS = 8, 128
 
@@ -80,6 +84,16 @@ def long_pairs(path: Path, tokenizer: Any, length: int) -> Iterator[Row]:
     return (dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in batched(parts, 3))
 
 
+def picture_pairs(_: Path) -> Iterator[Row]:
+    """A right and a wrong count of the circles in a made-up picture."""
+    rng, folder = random.Random(0), cache_folder("benchmark")
+    for number in count():
+        row = drills.shapes(rng, folder / str(number))
+        counts = {"chosen": int(row["answer"]), "rejected": int(row["answer"]) + 1}
+        answers = {side: [say("assistant", f"I count {it} circles of that colour.")] for side, it in counts.items()}
+        yield {"prompt": [say("user", row["prompt"])], "images": [str(folder / row["image"])], **answers}
+
+
 @dataclass(frozen=True)
 class Workload:
     method: str
@@ -90,6 +104,7 @@ class Workload:
     length: int | None = None  # of rows that are cut to measure
     lora: bool = False
     bf16: bool = BF16
+    model: str = MODEL
 
     def rows(self, folder: Path, tokenizer: Any) -> list[Row]:
         """The first rows that fit whole."""
@@ -100,7 +115,7 @@ class Workload:
 
 
 def lengths(row: Row, tokenizer: Any) -> list[int]:
-    answers = [value for name, value in row.items() if name not in ("prompt", "label")] or [[]]
+    answers = [value for name, value in row.items() if name not in ("prompt", "label", "images")] or [[]]
     return [len(tokenizer.apply_chat_template(row["prompt"] + answer, return_dict=False)) for answer in answers]
 
 
@@ -118,6 +133,7 @@ LONG = Workload("DPO", "c4_demo.jsonl", long_pairs, 1, steps=1, lora=True)
 OTHER_WORKLOADS = {
     "math-float32": replace(WORKLOADS["math"], bf16=False),
     "text": Workload("SFT", "c4_demo.jsonl", web_text, 8, length=256),
+    "pictures": Workload("DPO", "", picture_pairs, 4, model=VISION_MODEL),
     "math-lora": replace(WORKLOADS["math"], lora=True),
     **{f"length-{length}": replace(LONG, length=length) for length in (800, 2500, 8000)},
     "length-800-ten-rows": replace(LONG, length=800, steps=10),

@@ -49,7 +49,8 @@ class MediaRequests:
             loaded.save(file, "PNG", compress_level=1)
         else:
             library("soundfile").write(file, loaded, self.processor.rate, "FLOAT", format="WAV")
-        return f"data:{'image/png' if medium.kind == 'image' else 'audio/wav'};base64,{base64.b64encode(file.getvalue()).decode()}"
+        kind = "image/png" if medium.kind == "image" else "audio/wav"
+        return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def check_expanded(prompt: Prompt, theirs: list[int] | None) -> None:
