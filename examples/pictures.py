@@ -24,7 +24,7 @@ def make_rows(count: int, rng: random.Random) -> list[dict[str, Any]]:
 
 
 def right(completions: list[Any], references: list[Any], **_: Any) -> list[bool]:
-    return [it[0]["content"].strip() == name for it, name in zip(completions, references, strict=True)]
+    return [it[0]["content"].strip() == name[0]["content"] for it, name in zip(completions, references, strict=True)]
 
 
 if __name__ == "__main__":
@@ -38,7 +38,6 @@ if __name__ == "__main__":
         per_device_train_batch_size=4,
         freeze_encoders=True,
         processor_init_kwargs={"do_image_splitting": False},  # one tile to a picture, not 17
-        eval_score_func=right,
         eval_max_new_tokens=4,
     )
     trainer = SFTTrainer(
@@ -46,6 +45,7 @@ if __name__ == "__main__":
         args=config,
         train_dataset=make_rows(64, rng),
         eval_dataset={"held_out": held_out, "shuffled": shuffled},
+        eval_score_func=right,
     )
     before = trainer.evaluate("held_out")["eval_score"]
     trainer.train()

@@ -85,5 +85,7 @@ def plain_images(pipeline, seeds=(1, 2, 3), **options):
     """From diffusers' own loop."""
     pipeline.set_progress_bar_config(disable=True)
     options = {"num_inference_steps": 3, "guidance_scale": 2.0, "eta": 1.0} | options
+    if "negative_prompt" in options:
+        options["negative_prompt"] = [options["negative_prompt"]] * len(PROMPTS)
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     return pipeline(PROMPTS, generator=generators, output_type="pt", **options).images

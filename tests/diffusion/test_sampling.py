@@ -26,7 +26,13 @@ def test_images_are_those_of_the_plain_pipeline(is_xl, options, tmp_path):
 
 @pytest.mark.parametrize("prediction_type", ["epsilon", "v_prediction"])
 def test_a_steps_log_probability_is_the_gaussian_density_of_the_ddim_paper(prediction_type, tmp_path):
-    trainer = build("DDPO", tmp_path, tiny_pipeline(prediction_type=prediction_type), eta=0.7, guidance_scale=1.0)
+    trainer = build(
+        "DDPO",
+        tmp_path,
+        tiny_pipeline(prediction_type=prediction_type, set_alpha_to_one=False),
+        eta=0.7,
+        guidance_scale=1.0,
+    )
     pipeline, paths = trainer.pipeline, trainer.sampler.sample(PROMPTS, [1, 2, 3])
     text = pipeline.encode_prompt(PROMPTS, "cpu", 1, False)[0]
     for step, (time, next_time) in enumerate([(667, 334), (334, 1), (1, 0)]):

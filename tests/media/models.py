@@ -132,7 +132,7 @@ def plain_inputs(processor, row, answer=None):
     question = user([*[{"type": kind}] * len(media), {"type": "text", "text": row["prompt"][0]["content"]}])
     prompt = processor.apply_chat_template([question], add_generation_prompt=True)
     options = {"audio": media, "sampling_rate": RATE} if kind == "audio" else {"images": [media]}
-    texts = prompt, prompt + (f"{row[answer][0]['content']}<|im_end|>" if answer else "")
+    texts = prompt, prompt + (f"{row[answer][0]['content']}<|im_end|>\n" if answer else "")
     alone, whole = (processor(text=[text], **options if media else {}, return_tensors="pt") for text in texts)
     return whole, alone["input_ids"].shape[1]
 

@@ -38,18 +38,18 @@ def test_an_adapter_is_trained_evaluated_and_exported_with_its_processor(model, 
 
 
 def test_data_show_marks_an_image(model, data, capsys):
-    main(["data", "show", str(data), "--model_name_or_path", model])
+    main(["data", "show", str(data), "--model", model])
     shown = capsys.readouterr().out
     assert "0.png" in shown and shown.count("<image>") < 16
 
 
 def test_chat_shows_the_image_to_the_model(model, data, tmp_path, capsys, monkeypatch):
-    lines = [f"/image {tmp_path}/{number}.png\nwhat\n/save {tmp_path}/chats.jsonl\n/reset\n" for number in (0, 1, 9)]
-    monkeypatch.setattr("sys.stdin", io.StringIO("".join(lines)))
-    main(["chat", model, "--temperature", "0", "--max_new_tokens", "12"])
+    lines = [f"/image {tmp_path}/{number}.png\nwhat\n/save {tmp_path}/chats.jsonl\n/reset\n" for number in (0, 1)]
+    monkeypatch.setattr("sys.stdin", io.StringIO("".join(lines) + "/image 9.png\n"))
+    assert "9.png is missing" in fails(capsys, "chat", model, "--temperature", 0, "--max_new_tokens", 12)
     chats = [chat["messages"] for chat in read_jsonl(tmp_path / "chats.jsonl")]
     assert chats[0][0]["content"][0] == {"type": "image", "path": str(tmp_path / "0.png")}
-    assert chats[0][1] != chats[2][1] and "9.png is missing" in capsys.readouterr().err
+    assert chats[0][1] != chats[1][1]
 
 
 def test_processor_settings_are_used_and_saved(data, tmp_path, capsys):

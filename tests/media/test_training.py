@@ -11,7 +11,6 @@ from torch.nn.functional import logsigmoid
 
 from tests.media.models import FAMILIES, media_rows, plain_inputs, plain_logps, tiny_multimodal, tone
 from tests.text import assistant, user
-from tests.tiny import take_gradient
 from tests.training import StopAt, assert_same_update, build, logged, weights
 from trl_ext import InputError
 from trl_ext.generation.interface import Prompt, Sampling
@@ -32,7 +31,9 @@ def assert_steps_like(trainer, loss, model):
     loss.backward()
     trainer.train()
     assert logged(trainer, "loss") == pytest.approx([loss.item()], rel=1e-4)
-    assert_same_update(weights(trainer.model), weights(model) - 0.05 * take_gradient(model), weights(model), 1e-3)
+    start = weights(model)
+    torch.optim.SGD(model.parameters(), 0.05).step()
+    assert_same_update(weights(trainer.model), weights(model), start, 1e-3)
 
 
 def count_encoded(model):

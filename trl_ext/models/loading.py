@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -250,6 +251,10 @@ def add_adapter(model: Any, peft_config: Any, new_tokens: list[int]) -> Any:
         embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
         names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in embeddings]
         peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *names})
+    if is_multimodal(model.config) and getattr(peft_config, "target_modules", "") is None:
+        peft_config = copy.deepcopy(peft_config)  # PEFT has defaults for few of these, and none that spare the encoder
+        decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+        peft_config.target_modules = rf"{re.escape(decoder)}\..*\.(q|v|qkv)_proj"
     try:
         return import_extra("peft", "peft").get_peft_model(model, peft_config)
     except ValueError as error:
