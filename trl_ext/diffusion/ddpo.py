@@ -73,6 +73,7 @@ class DDPOTrainer(DiffusionTrainer):
     """A reward is any function of the images."""
 
     config_class = DDPOConfig
+    _round: dict[int, Sample]  # this process's share, by number
 
     @property
     def steps_per_round(self) -> int:
@@ -141,7 +142,7 @@ class DDPOTrainer(DiffusionTrainer):
         if saved["files"] and saved["images"] != self.images_per_round:
             raise InputError(f"{checkpoint} stands within a round of {saved['images']} images. Restore the batch size.")
         self._statistics = PromptStatistics(args.prompt_buffer_size, args.prompt_min_count, state.get("rewards", {}))
-        self._round: dict[int, Sample] = {}
+        self._round = {}
         for number in range(saved["files"]):  # all of them, as the number of processes may have changed
             assert checkpoint is not None
             self._round |= torch.load(checkpoint / ROUND_FILES.format(number), weights_only=True)

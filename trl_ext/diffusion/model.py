@@ -37,7 +37,7 @@ class Denoiser(nn.Module):
     def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
         return {name: it.detach().contiguous() for name, it in self.unet.named_parameters() if it.requires_grad}
 
-    def load_state_dict(self, state_dict: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def load_state_dict(self, state_dict: Any, *_: Any, **__: Any) -> Any:
         return self.unet.load_state_dict(self.unet.state_dict() | state_dict)
 
     def save_for_diffusers(self, folder: Path) -> None:

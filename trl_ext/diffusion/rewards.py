@@ -83,7 +83,7 @@ class ImageRewards:
     def __call__(self, images: Tensor, examples: list[Example]) -> Tensor:
         """[images, 1 + rewards]: the weighted sum, and each reward. It has a gradient if the images have."""
         rows = [example.fields or {} for example in examples]
-        inputs = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
+        inputs: dict[str, Any] = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
         inputs |= {"prompts": inputs.pop("prompt"), "images": images}
         scores = torch.stack([_scores(reward, inputs).to(images.device, torch.float32) for reward in self._rewards], 1)
         return torch.cat([scores @ scores.new_tensor(self._weights)[:, None], scores], 1)
@@ -104,7 +104,7 @@ def _found(given: Any) -> Any:
         return given
     if names_function(given):
         return _found(load_function(given))
-    built_in = {reward.__name__: reward for reward in (jpeg_compressibility, ClipScore())}  # type: ignore[attr-defined]
+    built_in = {reward.__name__: reward for reward in (jpeg_compressibility, ClipScore())}
     if given not in built_in:
         choices = ", ".join(built_in)
         raise InputError(

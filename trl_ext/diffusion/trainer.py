@@ -51,6 +51,9 @@ class DiffusionTrainer(DataTrainer):
 
     task = "prompt"
     encoder_class = PromptEncoder
+    _prompts: Iterator[Example]
+    _drawn: int  # prompts, since the run began
+    _images_logged: tuple[int, int]  # a step, and how many it has
 
     def __init__(
         self,
@@ -209,8 +212,8 @@ class DiffusionTrainer(DataTrainer):
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
         self.means, self._images_logged = Means(state.get("unlogged", {})), (0, 0)
-        self._drawn: int = 0 if self.args.ignore_data_skip else state.get("prompts_drawn", 0)
-        self._prompts: Iterator[Example] = chain.from_iterable(self.train_loader(1, 1).from_batch(self._drawn))
+        self._drawn = 0 if self.args.ignore_data_skip else state.get("prompts_drawn", 0)
+        self._prompts = chain.from_iterable(self.train_loader(1, 1).from_batch(self._drawn))
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
         return super().save_state(checkpoint) | {"prompts_drawn": self._drawn, "unlogged": self.means.totals}

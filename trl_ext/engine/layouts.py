@@ -31,7 +31,9 @@ def as_tree(
     for path, row in zip(tree.paths, rows, strict=True):
         tokens[path] = row
     input_ids, position_ids = to_device(tokens, device)[None], to_device(tree.positions, device)[None]
-    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, may_fuse, media and media.open_nodes(tokens)))
+    inputs = tree_inputs(
+        input_ids, position_ids, TreeAttention(tree, may_fuse, media.open_nodes(tokens) if media else None)
+    )
     inputs |= media.for_tree(tree, tokens, sequences) if media else {}
     nodes = [path[sequence.scored_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
     return Layout(inputs, np.concatenate(nodes))
