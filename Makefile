@@ -4,7 +4,7 @@ BIN := .venv/bin
 DATA ?= ../shared/data
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-jobs test-real test-distributed test-faults test-vllm test-gpu lint format bench bench-data bench-gpu
+.PHONY: quickstart test test-jobs test-real test-distributed test-faults test-vllm test-gpu lint format docs bench bench-data bench-gpu
 
 quickstart: .venv/base
 	$(BIN)/python examples/quickstart.py
@@ -36,6 +36,9 @@ lint: .venv/dev
 format: .venv/dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/dev
+	$(BIN)/mkdocs build
 
 bench: .venv/base
 	$(BIN)/python -m benchmarks.race --data $(DATA) $(FLAGS)

@@ -12,7 +12,6 @@ _FROM_TRL = [
     "DatasetMixtureConfig",
     "ModelConfig",
     "ScriptArguments",
-    "TrlParser",
     "get_dataset",
     "get_peft_config",
     "get_quantization_config",
@@ -21,6 +20,7 @@ _FROM_TRL = [
 _HOMES = {
     "InputError": "trl_ext.errors",
     "command_line": "trl_ext.cli.script",
+    "TrlParser": "trl_ext.cli.trl_parser",
     "train": "trl_ext.automation.training",
     "BestOfN": "trl_ext.evaluation.best_of_n",
     "WinRateCallback": "trl_ext.evaluation.callback",
@@ -41,6 +41,7 @@ __all__ = sorted(_HOMES)
 if TYPE_CHECKING:
     from trl_ext.automation.training import train as train
     from trl_ext.cli.script import command_line as command_line
+    from trl_ext.cli.trl_parser import TrlParser as TrlParser
     from trl_ext.diffusion.alignprop import *  # noqa: F403
     from trl_ext.diffusion.ddpo import *  # noqa: F403
     from trl_ext.errors import InputError as InputError

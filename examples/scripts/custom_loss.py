@@ -35,3 +35,4 @@ if __name__ == "__main__":
         )
         trainer.train()
         trainer.save_model()
+        trainer.end()
