@@ -21,7 +21,7 @@ from tests.vllm.servers import servable
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import GenerationError, Prompt, Sampling
 from trl_ext.generation.vllm import export
-from trl_ext.models.loading import keep_quantised_layers_differentiable
+from trl_ext.models.trainable import keep_quantised_layers_differentiable
 
 pytestmark = pytest.mark.vllm
 

@@ -25,7 +25,7 @@ from trl_ext.data.recipes import prepare_recipe
 from trl_ext.data.sources import Source, has_splits, load_dataset
 from trl_ext.errors import InputError, did_you_mean, is_main_process, logger
 from trl_ext.methods import METHODS, method_named
-from trl_ext.models.loading import load_tokenizer
+from trl_ext.models.tokenizing import load_tokenizer
 from trl_ext.rewards.answers import as_number, marked_answers
 from trl_ext.runs.files import to_json, write_whole
 from trl_ext.runs.record import without_secrets

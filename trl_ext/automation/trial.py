@@ -34,7 +34,7 @@ class Trial:
 
         from trl_ext.automation.planning import PlanConfig, plan
         from trl_ext.generation.local_model import LocalModel
-        from trl_ext.models.loading import load_tokenizer
+        from trl_ext.models.tokenizing import load_tokenizer
         from trl_ext.trainers.settings import build_trainer
 
         model, gpus = self.request["model"], min(1, torch.cuda.device_count())

@@ -38,7 +38,7 @@ class Tokenising(Reading):
         if self.max_length is not None and self.max_length < 2:
             raise InputError("`--max_length` must be at least 2.")
         from trl_ext.data.encoding import Encoder, EncodingOptions
-        from trl_ext.models.loading import load_processing_class, read_chat_template
+        from trl_ext.models.tokenizing import load_processing_class, read_chat_template
 
         processing_class = load_processing_class(self.model, {"trust_remote_code": self.trust_remote_code})
         if self.chat_template_path:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from trl_ext.cache import cache_folder
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import CheckedRow, Reader, is_conversational
+from trl_ext.data.layouts import Row
 from trl_ext.data.media_rows import row_media
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
@@ -73,43 +74,48 @@ class PreparedData:
 
 def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: bool = False) -> PreparedData:
     """Check every row, apply the rule on bad rows, and encode the rest unless the cache has them."""
-    bad_rows, content, places = BadRows(skip_bad_rows), xxhash.xxh3_128(), xxhash.xxh3_128()
-    good, conversational = 0, False
+    survey = _survey(source, reader, BadRows(skip_bad_rows))
+    if conversational := is_conversational(survey.last):
+        ensure_chat_template(encoder.tokenizer)
+    elif "prompt" in survey.last and encoder.tokenizer.chat_template:
+        logger.info(f"{source.name} is plain text, so the chat template is not used. `as_chat` would make turns of it.")
+    path = _cache_path(source.name, survey, encoder)
+    with FileLock(path.with_suffix(".lock")), _old_objects_unscanned():
+        record = _read_record(path) or _write(path, source, reader, encoder, survey.good)
+    bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})
+    summary = DataSummary(**record["summary"])
+    bad_rows.judge(source.name, survey.good + survey.bad_rows.count)
+    summary.warn(source.name)
+    return PreparedData(path, summary, conversational, survey.content)
+
+
+class _Survey(NamedTuple):
+    good: int
+    bad_rows: BadRows
+    last: Row
+    content: str  # a hash of the good rows
+    places: str  # and one of their numbers, and of where their media lie
+
+
+def _survey(source: Source, reader: Reader, bad_rows: BadRows) -> _Survey:
+    good, content, places = 0, xxhash.xxh3_128(), xxhash.xxh3_128()
     for row in _with_progress(reader.read(source, bad_rows), "Checking"):
         content.update(ascii(row.values).encode())
         places.update(b"%d " % row.number)
         for medium in row_media(row.values):
             places.update(ascii(medium.path).encode())
-        good, conversational = good + 1, is_conversational(row.values)
-    rows = good + bad_rows.count
+        good += 1
     if good == 0:
-        bad_rows.stop_if_too_many(source.name, rows)
+        bad_rows.stop_if_too_many(source.name, bad_rows.count)
     bad_rows.stop_if_malformed(source.name)
-    if conversational:
-        ensure_chat_template(encoder.tokenizer)
-    elif "prompt" in row.values and encoder.tokenizer.chat_template:
-        logger.info(f"{source.name} is plain text, so the chat template is not used. `as_chat` would make turns of it.")
-    # Messages about bad rows are cached too, so what they say is part of the key.
-    key = (
-        content.digest(),
-        places.digest(),
-        source.name,
-        bad_rows,
-        type(encoder).__name__,
-        encoder.options,
-        _describe_tokenizer(encoder.tokenizer),
-        encoder.media and encoder.media.identity(),
-    )
-    path = (
-        cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii((__version__, SCHEMA.names, key)).encode())}.arrow"
-    )
-    with FileLock(path.with_suffix(".lock")), _old_objects_unscanned():
-        record = _read_record(path) or _write(path, source, reader, encoder, good)
-    bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})
-    summary = DataSummary(**record["summary"])
-    bad_rows.judge(source.name, rows)
-    summary.warn(source.name)
-    return PreparedData(path, summary, conversational, content.hexdigest())
+    return _Survey(good, bad_rows, row.values, content.hexdigest(), places.hexdigest())
+
+
+def _cache_path(name: str, survey: _Survey, encoder: Encoder) -> Path:
+    """Messages about bad rows are cached too, so what they say is part of the key."""
+    how = type(encoder).__name__, encoder.options, encoder.media and encoder.media.identity()
+    key = __version__, SCHEMA.names, name, survey, how, _describe_tokenizer(encoder.tokenizer)
+    return cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.arrow"
 
 
 def encode_rows(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trl_ext.errors import InputError, import_extra
-from trl_ext.models.loading import explaining, has_adapter, raise_trainable_to_float32
+from trl_ext.models.loading import explaining, has_adapter
+from trl_ext.models.trainable import raise_trainable_to_float32
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 

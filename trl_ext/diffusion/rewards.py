@@ -11,7 +11,8 @@ from transformers import AutoImageProcessor, CLIPModel
 
 from trl_ext.errors import InputError, did_you_mean, import_extra
 from trl_ext.functions import load_function, names_function
-from trl_ext.models.loading import explaining, load_tokenizer
+from trl_ext.models.loading import explaining
+from trl_ext.models.tokenizing import load_tokenizer
 from trl_ext.rewards.calling import Reward, name_apart
 from trl_ext.sequences import Example
 

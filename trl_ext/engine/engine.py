@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from trl_ext.engine import layouts, limits, recompute, sharding
@@ -20,9 +19,10 @@ from trl_ext.engine.head import Project, head_replaced, measure_transform, spars
 from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
 from trl_ext.engine.media import MediaInputs, sharing_media
 from trl_ext.engine.packs import Packer, Plan
+from trl_ext.engine.probes import plain_logps
 from trl_ext.engine.request import LOGPS_ALONE, Request
 from trl_ext.engine.scores import VALUES, Scores
-from trl_ext.engine.self_check import disagreement, first_root_poisoned, media_probe, plain_logps, probe_sequences
+from trl_ext.engine.self_check import choose_path
 from trl_ext.errors import InputError, logger
 from trl_ext.sequences import TokenSequence
 
@@ -60,11 +60,11 @@ class Engine:
         self.device = sharding.compute_device(model)
         self.config = model.config.get_text_config(decoder=True)
         self._longest_shared_row = limits.longest_shared_row(self.config)
-        self.uses_trees = self._keeps_no_attention_weights = False
+        self.uses_trees = self.keeps_no_attention_weights = False
         self.may_fuse = self.device.type == "cuda"
         self.media = MediaInputs(model, processor, self.device) if processor else None
         with torch.no_grad(), in_eval_mode(model), self.keeping_casts():
-            fault = self._self_check() or self._check_media()
+            fault = choose_path(self)
         if fault:
             logger.warning(f"{type(model).__name__} runs on padded rows, with equal results but slower: {fault}.")
 
@@ -115,7 +115,7 @@ class Engine:
         `most_scored` is the most scored tokens that any process has in this round. It fixes the number of chunks,
         and so of collectives, for all.
         """
-        return self._score(self._lay_out(sequences), sequences, request, most_scored)
+        return self._score(self.lay_out(sequences), sequences, request, most_scored)
 
     @torch.no_grad()
     def score_groups(self, groups: list[list[TokenSequence]], request: Request = LOGPS_ALONE) -> list[Scores]:
@@ -139,7 +139,7 @@ class Engine:
         with self.active():
             for (pack,) in self.plan(sequences, [list(range(len(sequences)))], budget=sys.maxsize).rounds:
                 some = [sequences[number] for number in pack]
-                layout = self._lay_out(some)
+                layout = self.lay_out(some)
                 states = self.states_at(layout)
                 parts |= zip(pack, states.split([sequence.num_scored for sequence in some]), strict=True)
         return torch.cat([parts[number] for number in range(len(sequences))])
@@ -215,7 +215,7 @@ class Engine:
             yield copies
 
     def _keeping(self, layout: layouts.Layout, request: Request) -> AbstractContextManager[None]:
-        if not (request.spare_bytes and self._keeps_no_attention_weights and torch.is_grad_enabled()):
+        if not (request.spare_bytes and self.keeps_no_attention_weights and torch.is_grad_enabled()):
             return nullcontext()
         tree = layout.inputs["tree_attention"].tree
         size = recompute.bytes_per_layer(self.config, len(tree.tokens), sum(map(len, tree.paths)), bool(self.autocast))
@@ -240,7 +240,7 @@ class Engine:
         """The tokens to compute: nothing needs the last scored one or what follows, unless length itself matters."""
         return sequence.tokens if self._runs_alone(sequence) else sequence.tokens[: sequence.scored_positions[-1]]
 
-    def _lay_out(self, sequences: list[TokenSequence]) -> layouts.Layout:
+    def lay_out(self, sequences: list[TokenSequence]) -> layouts.Layout:
         if self.model.config.is_encoder_decoder:
             start_token = self.model.generation_config.decoder_start_token_id
             return layouts.as_encoder_and_decoder_rows(sequences, self.device, start_token)
@@ -251,39 +251,23 @@ class Engine:
             return layouts.as_tree(rows, sequences, self.device, self.may_fuse, self.media)
         return layouts.as_padded_rows(rows, sequences, self.device, media=self.media)
 
-    def _find_head(self, plain: dict[str, Any]) -> None:
+    # What the self-check asks
+
+    def find_head(self, plain: dict[str, Any]) -> None:
         """`_head` is `None` where the model does more to its head's output than scale and cap it."""
         positions = plain.get("decoder_input_ids", plain["input_ids"]).numel()
         transform = measure_transform(self.model, lambda: self._forward(**plain), positions)
         self._head: Any = transform and self.model.get_output_embeddings()
         self._transform = transform or LogitTransform()
 
-    def _plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
+    def plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
         """What the probe should give, and the spread of such values."""
         return plain_logps(self._forward(**plain).logits, sequences)
 
-    def _probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor:
+    def probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor:
         return self._score(layout, sequences, LOGPS_ALONE, 0).logps
 
-    def _self_check(self) -> str | None:
-        """Choose the fastest path that agrees with the plain model. Returns why trees cannot be used, if so."""
-        sequences = probe_sequences(self.config.vocab_size)
-        plain = self._lay_out(sequences).inputs
-        self._find_head(plain)
-        if fault := self._evident_fault():
-            return fault
-        wanted = self._plain_outputs(plain, sequences)
-        self.uses_trees = True
-        fault = self._tree_fault(sequences, *wanted)
-        if fault and self.may_fuse:
-            self.may_fuse, fused_fault = False, fault
-            if not (fault := self._tree_fault(sequences, *wanted)):
-                logger.warning(f"Using portable attention, since with the fused kernel {fused_fault}.")
-        self.uses_trees = not fault
-        self._keeps_no_attention_weights &= self.uses_trees
-        return fault
-
-    def _evident_fault(self) -> str | None:
+    def evident_fault(self) -> str | None:
         if self.model.config.is_encoder_decoder:
             return "it is an encoder-decoder"
         if others := limits.other_layer_types(self.config):
@@ -291,65 +275,6 @@ class Engine:
         if not (self.model.get_decoder() if self.media else self.model).is_backend_compatible():
             return "its layers do not go through transformers' attention interface"
         return None
-
-    def _tree_fault(self, sequences: list[TokenSequence], wanted: Tensor, spread: float) -> str | None:
-        layout = self._lay_out(sequences)
-        try:
-            with self.active():
-                outputs = self._probe(layout, sequences)
-                calls = layout.inputs["tree_attention"].calls
-                self._keeps_no_attention_weights = not layout.inputs["tree_attention"].was_eager
-                with first_root_poisoned(self.model, layout) as healthy:
-                    poisoned = self._probe(layout, sequences)
-        except Exception as error:  # whatever a model's code makes of a tree, padded rows remain
-            fault: str | None = f"a tree fails in it ({type(error).__name__}: {error})"
-        else:
-            fault = disagreement(outputs, wanted, spread, self._is_in_half)
-            if calls < self.config.num_hidden_layers or poisoned[healthy].isnan().any():
-                fault = "it mixes tokens by other means than attention"
-        return self._agreed(fault)
-
-    def _check_media(self) -> str | None:
-        """Find whether a medium's tokens are causal or see each other. It costs encoder passes, so once a class."""
-        if (media := self.media) is None:
-            return None
-        if (found := media.processor.checked.get(kind := type(self.model))) is None:
-            probes = [media_probe(media.probe(it), self.config.vocab_size) for it in media.processor.kinds]
-            plain = [layouts.as_padded_rows([it[-1].tokens], it[-1:], self.device, media=media).inputs for it in probes]
-            wanted = [self._plain_outputs(inputs, it[-1:]) for inputs, it in zip(plain, probes, strict=True)]
-            for media.looks_ahead in (False, True):
-                faults = (self._media_fault(probe, *it) for probe, it in zip(probes, wanted, strict=True))
-                if not (fault := next(filter(None, faults), None)):
-                    break
-            found = media.processor.checked[kind] = media.looks_ahead, fault
-        media.looks_ahead, fault = found
-        self.uses_trees = not fault
-        self._keeps_no_attention_weights &= self.uses_trees
-        return fault
-
-    def _media_fault(self, sequences: list[TokenSequence], wanted: Tensor, spread: float) -> str | None:
-        """Its own tokens show how they attend, and those after it show their positions."""
-        try:
-            with self.active():
-                outputs = self._probe(self._lay_out(sequences), sequences)[-len(wanted) :]
-        except Exception as error:  # as for any tree
-            return self._agreed(f"a tree with media fails in it ({type(error).__name__}: {error})")
-        ((start, end, _),) = sequences[-1].media
-        parts = slice(start, end), slice(end, None)
-        faults = (disagreement(outputs[part], wanted[part], spread, self._is_in_half) for part in parts)
-        return self._agreed(next(filter(None, faults), None))
-
-    @property
-    def _is_in_half(self) -> bool:
-        return self.autocast is not None or any(weight.dtype.itemsize < 4 for weight in self.model.parameters())
-
-    def _agreed(self, fault: str | None) -> str | None:
-        """Any process's fault is that of all."""
-        if self.is_wrapped and dist.is_initialized():
-            faults: list[str | None] = [None] * dist.get_world_size()
-            dist.all_gather_object(faults, fault)
-            return next(filter(None, faults), None)
-        return fault
 
 
 @contextmanager

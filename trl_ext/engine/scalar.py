@@ -45,28 +45,28 @@ class ScalarEngine(Engine):
             return super()._row(sequence)
         return sequence.tokens[sequence.tokens != END]  # the model may look ahead
 
-    def _lay_out(self, sequences: list[TokenSequence]) -> layouts.Layout:
+    def lay_out(self, sequences: list[TokenSequence]) -> layouts.Layout:
         if self.uses_trees:
-            return super()._lay_out(sequences)
+            return super().lay_out(sequences)
         rows = [self._row(sequence) for sequence in sequences]
         return layouts.as_padded_rows(rows, sequences, self.device, self.config.pad_token_id or 0)
 
-    def _find_head(self, plain: dict[str, Any]) -> None:
+    def find_head(self, plain: dict[str, Any]) -> None:
         self._head = None if self.model.config.is_encoder_decoder else getattr(self.model, "score", None)
         if self._head is not None and self._head_outputs(plain).shape[:-1] != plain["input_ids"].shape:
             self._head = None
 
-    def _evident_fault(self) -> str | None:
-        return super()._evident_fault() if self.exposes_states else "it pools the states of a text"
+    def evident_fault(self) -> str | None:
+        return super().evident_fault() if self.exposes_states else "it pools the states of a text"
 
-    def _plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
+    def plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
         outputs = self._head_outputs(plain)
         values = torch.cat(
             [row[sequence.scored_positions - 1, 0] for row, sequence in zip(outputs, sequences, strict=True)]
         )
         return values.float(), outputs.float().std().item() + outputs.float().abs().mean().item()
 
-    def _probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor:
+    def probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor:
         return self._score(layout, sequences, LOGPS_ALONE, 0).values
 
     def _head_outputs(self, plain: dict[str, Any]) -> Tensor:

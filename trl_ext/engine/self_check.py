@@ -1,68 +1,99 @@
-"""A tiny tree, and whether a model gives on it what it gives on plain rows."""
+"""Find the fastest path on which a model gives what it gives on plain rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from trl_ext.engine.layouts import Layout
-from trl_ext.engine.tree import MIN_SHARED_PREFIX
+from trl_ext.engine import layouts
+from trl_ext.engine.probes import disagreement, first_root_poisoned, media_probe, probe_sequences
+from trl_ext.errors import logger
 from trl_ext.sequences import TokenSequence
 
-# The typical error allowed, as a share of the spread of the outputs.
-FLOAT32_TOLERANCE = 1e-3
-HALF_TOLERANCE = 0.06
+if TYPE_CHECKING:
+    from trl_ext.engine.engine import Engine
 
 
-def probe_sequences(vocabulary: int) -> list[TokenSequence]:
-    """Rows of one length, so that the plain pass has no padding.
-
-    The branches are short, so that most scored tokens lie just after a stranger, where any leak is largest.
-    """
-    low = vocabulary // 4  # special tokens sit at either end
-    tokens = np.random.default_rng(0).integers(low, 2 * low + 1, size=(6, MIN_SHARED_PREFIX + 4))
-    tokens[1:4, :MIN_SHARED_PREFIX] = tokens[0, :MIN_SHARED_PREFIX]
-    tokens[5, :MIN_SHARED_PREFIX] = tokens[4, :MIN_SHARED_PREFIX]
-    return [TokenSequence.of(row, np.arange(len(row)) > MIN_SHARED_PREFIX) for row in tokens]
+def choose_path(engine: "Engine") -> str | None:
+    """Sets it on the engine. Returns why trees cannot be used, if so."""
+    fault = _check_trees(engine) or _check_media(engine)
+    engine.uses_trees = not fault
+    engine.keeps_no_attention_weights &= engine.uses_trees
+    return fault
 
 
-def media_probe(sequence: TokenSequence, vocabulary: int) -> list[TokenSequence]:
-    """Three rows, of which the last shares a medium with one and follows both in the tree. It is scored throughout."""
-    start, end = np.split(probe_sequences(vocabulary)[0].tokens | 1, [MIN_SHARED_PREFIX])
-    media = tuple(it._replace(start=it.start + len(start), end=it.end + len(start)) for it in sequence.media)
-    rows = [([*start, 0, 0, 0], ()), ([*start, 1, *sequence.tokens[1:], 0, 0], media)]
-    rows.append(([*rows[1][0][:-2], *end, *end], media))
-    return [TokenSequence.of(tokens, [True] * len(tokens), attached) for tokens, attached in rows]
+def _check_trees(engine: "Engine") -> str | None:
+    sequences = probe_sequences(engine.config.vocab_size)
+    plain = engine.lay_out(sequences).inputs
+    engine.find_head(plain)
+    if fault := engine.evident_fault():
+        return fault
+    wanted = engine.plain_outputs(plain, sequences)
+    engine.uses_trees = True
+    fault = _tree_fault(engine, sequences, *wanted)
+    if fault and engine.may_fuse:
+        engine.may_fuse, fused_fault = False, fault
+        if not (fault := _tree_fault(engine, sequences, *wanted)):
+            logger.warning(f"Using portable attention, since with the fused kernel {fused_fault}.")
+    return fault
 
 
-def plain_logps(logits: Tensor, sequences: list[TokenSequence]) -> tuple[Tensor, float]:
-    """The probe's log-probabilities, and their spread over the vocabulary."""
-    logps = logits[:, sequences[0].scored_positions - 1].float().log_softmax(-1)
-    targets = torch.tensor(np.stack([sequence.tokens[sequence.scored] for sequence in sequences]), device=logps.device)
-    return logps.gather(2, targets.long()[..., None]).flatten(), logps.std(-1).mean().item()
+def _tree_fault(engine: "Engine", sequences: list[TokenSequence], wanted: Tensor, spread: float) -> str | None:
+    layout = engine.lay_out(sequences)
+    try:
+        with engine.active():
+            outputs = engine.probe(layout, sequences)
+            calls = layout.inputs["tree_attention"].calls
+            engine.keeps_no_attention_weights = not layout.inputs["tree_attention"].was_eager
+            with first_root_poisoned(engine.model, layout) as healthy:
+                poisoned = engine.probe(layout, sequences)
+    except Exception as error:  # whatever a model's code makes of a tree, padded rows remain
+        fault: str | None = f"a tree fails in it ({type(error).__name__}: {error})"
+    else:
+        fault = disagreement(outputs, wanted, spread, _is_in_half(engine))
+        if calls < engine.config.num_hidden_layers or poisoned[healthy].isnan().any():
+            fault = "it mixes tokens by other means than attention"
+    return _agreed(engine, fault)
 
 
-def disagreement(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> str | None:
-    errors = (outputs - wanted.to(outputs.device)).abs()
-    # Rounding can flip a router's choice of expert, which moves a few tokens a lot.
-    error = (errors.median() if in_half else errors.mean()).item()
-    allowed = (HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * spread + 1e-6
-    return None if error <= allowed else f"a tree's outputs differ from plain rows' by {error:.2g}"
+def _check_media(engine: "Engine") -> str | None:
+    """Find whether a medium's tokens are causal or see each other. It costs encoder passes, so once a class."""
+    if (media := engine.media) is None:
+        return None
+    if (found := media.processor.checked.get(kind := type(engine.model))) is None:
+        probes = [media_probe(media.probe(it), engine.config.vocab_size) for it in media.processor.kinds]
+        plain = [layouts.as_padded_rows([it[-1].tokens], it[-1:], engine.device, media=media).inputs for it in probes]
+        wanted = [engine.plain_outputs(inputs, it[-1:]) for inputs, it in zip(plain, probes, strict=True)]
+        for media.looks_ahead in (False, True):
+            faults = (_media_fault(engine, probe, *it) for probe, it in zip(probes, wanted, strict=True))
+            if not (fault := next(filter(None, faults), None)):
+                break
+        found = media.processor.checked[kind] = media.looks_ahead, fault
+    media.looks_ahead, fault = found
+    return fault
 
 
-@contextmanager
-def first_root_poisoned(model: Any, layout: Layout) -> Iterator[Tensor]:
-    """Embed the first root and its branches as NaN, and yield which scores must not notice.
+def _media_fault(engine: "Engine", sequences: list[TokenSequence], wanted: Tensor, spread: float) -> str | None:
+    """Its own tokens show how they attend, and those after it show their positions."""
+    try:
+        with engine.active():
+            outputs = engine.probe(engine.lay_out(sequences), sequences)[-len(wanted) :]
+    except Exception as error:  # as for any tree
+        return _agreed(engine, f"a tree with media fails in it ({type(error).__name__}: {error})")
+    ((start, end, _),) = sequences[-1].media
+    parts = slice(start, end), slice(end, None)
+    faults = (disagreement(outputs[part], wanted[part], spread, _is_in_half(engine)) for part in parts)
+    return _agreed(engine, next(filter(None, faults), None))
 
-    This finds a leak between neighbours however far it lies below the rounding of half precision.
-    """
-    second_root = int(np.flatnonzero(layout.inputs["tree_attention"].tree.positions == 0)[1])
 
-    def poison(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
-        return embeddings.index_fill(1, torch.arange(second_root, device=embeddings.device), torch.nan)
+def _is_in_half(engine: "Engine") -> bool:
+    return engine.autocast is not None or any(weight.dtype.itemsize < 4 for weight in engine.model.parameters())
 
-    with model.get_input_embeddings().register_forward_hook(poison):
-        yield torch.from_numpy(layout.nodes >= second_root)
+
+def _agreed(engine: "Engine", fault: str | None) -> str | None:
+    """Any process's fault is that of all."""
+    if engine.is_wrapped and dist.is_initialized():
+        faults: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(faults, fault)
+        return next(filter(None, faults), None)
+    return fault

@@ -19,7 +19,7 @@ from trl_ext.generation.drawing import Watcher
 from trl_ext.generation.interface import Prompt, Sampling, StopReason
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.reply_text import ReplyText
-from trl_ext.models import loading
+from trl_ext.models import loading, tokenizing
 from trl_ext.models.devices import best_device, has_bf16
 from trl_ext.runs import merging
 from trl_ext.runs.export import find_model
@@ -90,11 +90,11 @@ class LocalModel(ChatModel):
     def encoder(self) -> Encoder:
         config, is_two_part = self.model.config.get_text_config(decoder=True), self.model.config.is_encoder_decoder
         context = getattr(config, "max_position_embeddings", None)
-        processing_class = self._processing_class or loading.load_processing_class(
-            loading.tokenizer_home(self.home, self.model), self.load_options, self.model.config
+        processing_class = self._processing_class or tokenizing.load_processing_class(
+            tokenizing.tokenizer_home(self.home, self.model), self.load_options, self.model.config
         )
         return Encoder(
-            loading.with_one_template(processing_class),
+            tokenizing.with_one_template(processing_class),
             EncodingOptions(context, vocabulary=config.vocab_size, encoder_decoder=is_two_part),
         )
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoModelForTokenClassification, pipeline
 
 from trl_ext.cache import Store
-from trl_ext.models import loading, weights
+from trl_ext.models import loading, tokenizing, weights
 
 OVERLAP = 32  # tokens that the windows of a long text share
 BATCH = 16
@@ -23,7 +23,7 @@ class EntityModel:
         self._tag = pipeline(
             "token-classification",
             model,
-            tokenizer=loading.load_tokenizer(name, options),
+            tokenizer=tokenizing.load_tokenizer(name, options),
             device=device,
             aggregation_strategy="first",
             stride=OVERLAP,

@@ -1,14 +1,11 @@
-"""Load a model and its tokenizer, and make them fit for training."""
+"""Load a model as it was saved, and say what kind it is."""
 
-import copy
 import json
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from accelerate import PartialState
 from safetensors import SafetensorError
@@ -18,8 +15,6 @@ from transformers import (
     AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
-    AutoProcessor,
-    AutoTokenizer,
 )
 from transformers.integrations.deepspeed import (
     is_deepspeed_zero3_enabled,
@@ -27,7 +22,7 @@ from transformers.integrations.deepspeed import (
     unset_hf_deepspeed_config,
 )
 
-from trl_ext.errors import InputError, import_extra, logger
+from trl_ext.errors import InputError, import_extra
 from trl_ext.media.medium import KINDS
 
 BASE_FILE, BASE_FORMAT_VERSION = "trl_ext_base.json", 1
@@ -167,106 +162,8 @@ def _require_one_output(config: Any) -> None:
         raise InputError(f"The model has {config.num_labels} outputs, and must have one (`num_labels=1`).")
 
 
-def tokenizer_home(name: str, model: Any) -> str:
-    """An adapter's folder may leave the tokenizer to its base model."""
-    return name if (Path(name) / "tokenizer_config.json").exists() else model.name_or_path
-
-
-def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
-    if not name:
-        raise InputError("The model was not loaded from anywhere, so pass its tokenizer as `processing_class`.")
-    with explaining("a tokenizer", name):
-        return AutoTokenizer.from_pretrained(name, **_hub_options(options))
-
-
-def load_processing_class(
-    name: str, options: dict[str, Any], config: Any = None, settings: dict[str, Any] | None = None
-) -> Any:
-    """The processor of a model that takes images or audio, and otherwise the tokenizer.
-
-    Args:
-        config: The model's, if it is at hand.
-        settings: Those to change in the processor.
-    """
-    with suppress(OSError, ValueError):  # a folder may hold a tokenizer alone, or an adapter
-        config = config or AutoConfig.from_pretrained(name, **_hub_options(options))
-    if name and (is_multimodal(config) if config else (Path(name) / "processor_config.json").exists()):
-        try:
-            with explaining("a processor", name):
-                processor = AutoProcessor.from_pretrained(name, **_hub_options(options), **settings or {})
-        except InputError as error:
-            if settings:
-                raise
-            logger.warning(f"{' '.join(str(error).split())} The model will take text only.")
-        else:
-            _check_taken(processor, settings or {})
-            return with_one_template(processor)
-    if settings:
-        raise InputError("`processor_init_kwargs` is for a model that takes images or audio. Leave it out.")
-    return load_tokenizer(name, options)
-
-
-def with_one_template(processing_class: Any) -> Any:
-    """Rows are rendered by the tokenizer, and a processor's own template is the one that its model is served with."""
-    if hasattr(processing_class, "tokenizer") and processing_class.chat_template:
-        processing_class.tokenizer.chat_template = processing_class.chat_template
-    return processing_class
-
-
-def _check_taken(processor: Any, settings: dict[str, Any]) -> None:
-    """`from_pretrained` passes over names that it does not know."""
-    parts = [processor, *(getattr(processor, name) for name in processor.get_attributes())] if settings else []
-    for name in settings:
-        if not any(hasattr(part, name) for part in parts):
-            raise InputError(f"`processor_init_kwargs` has `{name}`, and the {type(processor).__name__} does not.")
-
-
-def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {"trust_remote_code": False} | {key: options[key] for key in HUB_OPTIONS if options.get(key)}
-
-
-def shares_vocabulary(other: Any, model: Any, tokenizer: Any, options: dict[str, Any]) -> bool:
-    """By the tokenizer that is saved with `other`, or else by the size of its embeddings."""
-    size, ours = other.config.get_text_config(decoder=True).vocab_size, tokenizer.get_vocab()
-    folder = Path(other.name_or_path)
-    if not other.name_or_path or (folder.is_dir() and not (folder / "tokenizer_config.json").exists()):
-        return size == model.config.get_text_config(decoder=True).vocab_size
-    return load_tokenizer(other.name_or_path, options).get_vocab() == ours and size > max(ours.values())
-
-
-def read_chat_template(path: str) -> str:
-    with explaining("a chat template", path):
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-
-
 def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
-
-
-def add_adapter(model: Any, peft_config: Any, new_tokens: list[int]) -> Any:
-    if has_adapter(model):
-        raise InputError("The model already has an adapter. Leave out `peft_config` to train it, or merge it first.")
-    if new_tokens:  # their embeddings are random, and no low-rank update reaches them
-        peft_config = copy.deepcopy(peft_config)
-        embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
-        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in embeddings]
-        peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *names})
-    if is_multimodal(model.config) and getattr(peft_config, "target_modules", "") is None:
-        peft_config = copy.deepcopy(peft_config)  # PEFT has defaults for few of these, and none that spare the encoder
-        decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
-        peft_config.target_modules = rf"{re.escape(decoder)}\..*\.(q|v|qkv)_proj"
-    try:
-        return import_extra("peft", "peft").get_peft_model(model, peft_config)
-    except ValueError as error:
-        raise InputError(f"Cannot add the adapter: {error}") from error
-
-
-def check_adapters(model: Any) -> None:
-    for config in model.peft_config.values() if has_adapter(model) else ():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise InputError("Adapters that add or look for prompt tokens are not supported. Use LoRA or its kin.")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError("The model has no trainable weights. Load an adapter with `is_trainable=True`.")
 
 
 def stop_tokens(model: Any) -> tuple[int, ...]:
@@ -280,17 +177,3 @@ def add_stop_token(model: Any, token: int) -> None:
     stops = [stops] if isinstance(stops, int) else list(stops or ())
     if token not in stops:
         model.generation_config.eos_token_id = [*stops, token]
-
-
-def raise_trainable_to_float32(model: Any) -> None:
-    """In bf16, 1.0 + 0.001 is 1.0, so small updates would vanish."""
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
-            parameter.data = parameter.data.float()
-
-
-def keep_quantised_layers_differentiable(model: Any) -> None:
-    """On some CPUs, one pass in eval mode makes bitsandbytes repack a layer for good, into a form with no gradient."""
-    for module in model.modules():
-        if getattr(module, "support_avx512bf16_for_cpu", False):
-            module.support_avx512bf16_for_cpu = False

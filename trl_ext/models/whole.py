@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trl_ext.models import loading, weights
+from trl_ext.models import loading, trainable, weights
 
 
 def whole_copy(model: Any, args: Any) -> Any:
@@ -14,7 +14,7 @@ def whole_copy(model: Any, args: Any) -> Any:
     with loading.unsharded(args), torch.device("meta"):
         twin = loader.from_config(copy.deepcopy(model.config), trust_remote_code=args.trust_remote_code)
         if loading.has_adapter(model):
-            twin = loading.add_adapter(twin, copy.deepcopy(model.active_peft_config), [])
+            twin = trainable.add_adapter(twin, copy.deepcopy(model.active_peft_config), [])
     twin.generation_config = model.generation_config
     for name, empty in list(twin.named_parameters()):  # swapped in place, so that tied weights stay tied
         (values,) = weights.read(model, [name]).values()

@@ -32,14 +32,14 @@ class RewardModel(UsesConfig):
         from trl_ext.data.encoding import EncodingOptions
         from trl_ext.data.whole_texts import WholeTextEncoder
         from trl_ext.engine import ScalarEngine
-        from trl_ext.models import loading
+        from trl_ext.models import loading, tokenizing
 
         half = torch.bfloat16 if args and args.bf16 else None
         options = {"trust_remote_code": args and args.trust_remote_code, "dtype": half}
         if isinstance(self.model, str | Path):
             with loading.unsharded(args):
                 self.model = loading.load_model(self._origin, options, AutoModelForSequenceClassification, trained=True)
-            self._origin = loading.tokenizer_home(self._origin, self.model)
+            self._origin = tokenizing.tokenizer_home(self._origin, self.model)
             if half and hasattr(self.model, "score"):
                 self.model.score.float()  # in bf16, close scores would tie
         if self.tokenizer is None:
@@ -47,7 +47,7 @@ class RewardModel(UsesConfig):
                 raise InputError(
                     "The reward model is from no folder, so pass its tokenizer in `reward_processing_classes`."
                 )
-            self.tokenizer = loading.load_tokenizer(self._origin, options)
+            self.tokenizer = tokenizing.load_tokenizer(self._origin, options)
         loading.set_up_scalar_model(self.model, self.tokenizer)
         if args and not (getattr(self.model, "is_quantized", False) or getattr(self.model, "hf_device_map", None)):
             self.model.to(args.device)

@@ -12,7 +12,7 @@ from torch import Tensor
 from trl_ext.engine.media import MediaInputs
 from trl_ext.errors import InputError, logger
 from trl_ext.media.processing import MediaProcessor, tokenizer_of
-from trl_ext.models import loading
+from trl_ext.models import tokenizing
 from trl_ext.runs import checkpoints, merging
 from trl_ext.runs.folder import check_writable, explaining_write_errors, has_weights
 from trl_ext.runs.record import read_run
@@ -39,7 +39,9 @@ def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: b
         raise InputError(f"{output} exists, and is not an empty folder. Choose another `--output`.")
     check_writable(output.absolute().parent, "--output")
     model = merging.load_trained(source, options)
-    processing_class = loading.load_processing_class(loading.tokenizer_home(str(source), model), options, model.config)
+    processing_class = tokenizing.load_processing_class(
+        tokenizing.tokenizer_home(str(source), model), options, model.config
+    )
     wanted = _logits(model, processing_class)
     allowed = max(TOLERANCES[dtype], QUANTISED_TOLERANCE * getattr(model, "is_quantized", False))
     model = merging.merged(model).to(getattr(torch, dtype))

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.quantizers import AutoQuantizationConfig
 
 from trl_ext.errors import InputError, import_extra
-from trl_ext.models import loading
+from trl_ext.models import loading, trainable
 from trl_ext.models.weights import CRITIC, Weights
 from trl_ext.runs.folder import has_weights
 
@@ -29,7 +29,7 @@ def load_trained(folder: Path, options: dict[str, Any]) -> Any:
         quantization = base.get("quantization") and AutoQuantizationConfig.from_dict(base["quantization"])
         options = options | {"quantization_config": quantization}
         model = loading.load_model(str(folder), options, _loader(adapter.task_type == "SEQ_CLS"))
-        loading.keep_quantised_layers_differentiable(model)  # the repacked form cannot be unpacked either
+        trainable.keep_quantised_layers_differentiable(model)  # the repacked form cannot be unpacked either
         return model.eval()
     with loading.explaining("a model", str(folder)):
         config = AutoConfig.from_pretrained(folder, **options)

@@ -9,7 +9,7 @@ from torch import Tensor
 from trl_ext import objectives
 from trl_ext.engine import Request, Teacher
 from trl_ext.errors import InputError
-from trl_ext.models import loading
+from trl_ext.models import loading, tokenizing
 from trl_ext.objectives.distillation import DIVERGENCES
 from trl_ext.options import POSITIVE, SHARE, one_of, option
 from trl_ext.step.batch import Batch
@@ -52,7 +52,7 @@ class TeacherTrainer(TokenTrainer):
             raise InputError("`teacher_model_init_kwargs` cannot apply to a model that is loaded. Pass its name.")
         self.teacher_model.eval()
         kinds = {model.config.is_encoder_decoder for model in (self.model, self.teacher_model)}
-        if len(kinds) > 1 or not loading.shares_vocabulary(
+        if len(kinds) > 1 or not tokenizing.shares_vocabulary(
             self.teacher_model, self.model, self.encoder.tokenizer, options
         ):
             raise InputError(

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, set_seed
 
 from trl_ext.errors import InputError
 from trl_ext.media.processing import tokenizer_of
-from trl_ext.models import loading
+from trl_ext.models import loading, tokenizing, trainable
 from trl_ext.trainers.config import BaseConfig
 
 
@@ -29,7 +29,7 @@ def load_policy(
     if isinstance(model, str | Path):
         name = str(model)
         model = loading.load_model(name, options, AutoModelForSequenceClassification if is_scalar else None)
-        name = loading.tokenizer_home(name, model)
+        name = tokenizing.tokenizer_home(name, model)
     elif quantization_config is not None or args.model_init_kwargs:
         given = "model_init_kwargs" if args.model_init_kwargs else "quantization_config"
         raise InputError(f"`{given}` cannot apply to a model that is already loaded. Pass its name instead.")
@@ -45,16 +45,16 @@ def load_policy(
             peft_config, task_type="SEQ_CLS"
         )  # or the head is neither trained nor saved
     if peft_config is not None:
-        model = loading.add_adapter(model, peft_config, new_tokens)
+        model = trainable.add_adapter(model, peft_config, new_tokens)
         if options.get("revision") not in (None, "main"):
             model.active_peft_config.revision = options["revision"]
     if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
         raise InputError("Quantised weights cannot be trained. Add an adapter, with `--use_peft` or `peft_config`.")
     _set_up_encoders(model, args)
-    loading.check_adapters(model)
-    loading.keep_quantised_layers_differentiable(model)
+    trainable.check_adapters(model)
+    trainable.keep_quantised_layers_differentiable(model)
     if args.float32_weights and args.deepspeed_plugin is None:  # DeepSpeed keeps its own float32 copy
-        loading.raise_trainable_to_float32(model)
+        trainable.raise_trainable_to_float32(model)
     return model, processing_class
 
 
@@ -62,10 +62,10 @@ def _processing_class(given: Any, name: str, model: Any, args: Any, options: dic
     if args.processor_init_kwargs and (given is not None or is_scalar):
         raise InputError("`processor_init_kwargs` applies to a processor that is loaded by name. Leave it out.")
     if is_scalar:
-        return loading.load_tokenizer(name, options) if given is None else tokenizer_of(given)
+        return tokenizing.load_tokenizer(name, options) if given is None else tokenizer_of(given)
     if given is None:
-        return loading.load_processing_class(name, options, model.config, args.processor_init_kwargs)
-    return loading.with_one_template(given)
+        return tokenizing.load_processing_class(name, options, model.config, args.processor_init_kwargs)
+    return tokenizing.with_one_template(given)
 
 
 def _set_up_encoders(model: Any, args: BaseConfig) -> None:
@@ -83,7 +83,7 @@ def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
     if path := args.chat_template_path:
         try:
             if path.endswith((".jinja", ".j2")):
-                tokenizer.chat_template = loading.read_chat_template(path)
+                tokenizer.chat_template = tokenizing.read_chat_template(path)
             else:
                 from trl import clone_chat_template
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 from trl_ext.engine import Request, Scores
 from trl_ext.errors import InputError
 from trl_ext.generation.episodes import Episode, seed_from
-from trl_ext.models import loading
+from trl_ext.models import loading, tokenizing, trainable
 from trl_ext.models.critic import Critic
 from trl_ext.objectives import policy
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, option, preset
@@ -97,9 +97,9 @@ class PPOTrainer(PolicyTrainer, SteppedTrainer):
             model = loading.load_model(str(model), options, AutoModelForSequenceClassification)
         if model is not None:
             loading.set_up_scalar_model(model, self.encoder.tokenizer)
-            if not loading.shares_vocabulary(model, self.model, self.encoder.tokenizer, options):
+            if not tokenizing.shares_vocabulary(model, self.model, self.encoder.tokenizer, options):
                 raise InputError("The `value_model` has another vocabulary than the model. Take one of its family.")
-            loading.raise_trainable_to_float32(model)
+            trainable.raise_trainable_to_float32(model)
         self.critic = Critic(self.model, model)
 
     # For users who own the loop

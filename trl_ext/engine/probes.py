@@ -1,0 +1,68 @@
+"""A tiny tree, and whether a model gives on it what it gives on plain rows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_ext.engine.layouts import Layout
+from trl_ext.engine.tree import MIN_SHARED_PREFIX
+from trl_ext.sequences import TokenSequence
+
+# The typical error allowed, as a share of the spread of the outputs.
+FLOAT32_TOLERANCE = 1e-3
+HALF_TOLERANCE = 0.06
+
+
+def probe_sequences(vocabulary: int) -> list[TokenSequence]:
+    """Rows of one length, so that the plain pass has no padding.
+
+    The branches are short, so that most scored tokens lie just after a stranger, where any leak is largest.
+    """
+    low = vocabulary // 4  # special tokens sit at either end
+    tokens = np.random.default_rng(0).integers(low, 2 * low + 1, size=(6, MIN_SHARED_PREFIX + 4))
+    tokens[1:4, :MIN_SHARED_PREFIX] = tokens[0, :MIN_SHARED_PREFIX]
+    tokens[5, :MIN_SHARED_PREFIX] = tokens[4, :MIN_SHARED_PREFIX]
+    return [TokenSequence.of(row, np.arange(len(row)) > MIN_SHARED_PREFIX) for row in tokens]
+
+
+def media_probe(sequence: TokenSequence, vocabulary: int) -> list[TokenSequence]:
+    """Three rows, of which the last shares a medium with one and follows both in the tree. It is scored throughout."""
+    start, end = np.split(probe_sequences(vocabulary)[0].tokens | 1, [MIN_SHARED_PREFIX])
+    media = tuple(it._replace(start=it.start + len(start), end=it.end + len(start)) for it in sequence.media)
+    rows = [([*start, 0, 0, 0], ()), ([*start, 1, *sequence.tokens[1:], 0, 0], media)]
+    rows.append(([*rows[1][0][:-2], *end, *end], media))
+    return [TokenSequence.of(tokens, [True] * len(tokens), attached) for tokens, attached in rows]
+
+
+def plain_logps(logits: Tensor, sequences: list[TokenSequence]) -> tuple[Tensor, float]:
+    """The probe's log-probabilities, and their spread over the vocabulary."""
+    logps = logits[:, sequences[0].scored_positions - 1].float().log_softmax(-1)
+    targets = torch.tensor(np.stack([sequence.tokens[sequence.scored] for sequence in sequences]), device=logps.device)
+    return logps.gather(2, targets.long()[..., None]).flatten(), logps.std(-1).mean().item()
+
+
+def disagreement(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> str | None:
+    errors = (outputs - wanted.to(outputs.device)).abs()
+    # Rounding can flip a router's choice of expert, which moves a few tokens a lot.
+    error = (errors.median() if in_half else errors.mean()).item()
+    allowed = (HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * spread + 1e-6
+    return None if error <= allowed else f"a tree's outputs differ from plain rows' by {error:.2g}"
+
+
+@contextmanager
+def first_root_poisoned(model: Any, layout: Layout) -> Iterator[Tensor]:
+    """Embed the first root and its branches as NaN, and yield which scores must not notice.
+
+    This finds a leak between neighbours however far it lies below the rounding of half precision.
+    """
+    second_root = int(np.flatnonzero(layout.inputs["tree_attention"].tree.positions == 0)[1])
+
+    def poison(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(1, torch.arange(second_root, device=embeddings.device), torch.nan)
+
+    with model.get_input_embeddings().register_forward_hook(poison):
+        yield torch.from_numpy(layout.nodes >= second_root)

@@ -1,0 +1,53 @@
+"""Make a loaded model fit for training."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+
+from trl_ext.errors import InputError, import_extra
+from trl_ext.models.loading import (
+    has_adapter,
+    is_multimodal,
+)
+
+
+def add_adapter(model: Any, peft_config: Any, new_tokens: list[int]) -> Any:
+    if has_adapter(model):
+        raise InputError("The model already has an adapter. Leave out `peft_config` to train it, or merge it first.")
+    if new_tokens:  # their embeddings are random, and no low-rank update reaches them
+        peft_config = copy.deepcopy(peft_config)
+        embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in embeddings]
+        peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *names})
+    if is_multimodal(model.config) and getattr(peft_config, "target_modules", "") is None:
+        peft_config = copy.deepcopy(peft_config)  # PEFT has defaults for few of these, and none that spare the encoder
+        decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+        peft_config.target_modules = rf"{re.escape(decoder)}\..*\.(q|v|qkv)_proj"
+    try:
+        return import_extra("peft", "peft").get_peft_model(model, peft_config)
+    except ValueError as error:
+        raise InputError(f"Cannot add the adapter: {error}") from error
+
+
+def check_adapters(model: Any) -> None:
+    for config in model.peft_config.values() if has_adapter(model) else ():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise InputError("Adapters that add or look for prompt tokens are not supported. Use LoRA or its kin.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no trainable weights. Load an adapter with `is_trainable=True`.")
+
+
+def raise_trainable_to_float32(model: Any) -> None:
+    """In bf16, 1.0 + 0.001 is 1.0, so small updates would vanish."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.float()
+
+
+def keep_quantised_layers_differentiable(model: Any) -> None:
+    """On some CPUs, one pass in eval mode makes bitsandbytes repack a layer for good, into a form with no gradient."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
