@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.endpoint import KEY, serving
+from trl_ext.errors import warn_once
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -27,6 +28,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRL_EXT_CACHE", str(tmp_path / "cache"))
+    warn_once.cache_clear()
 
 
 @pytest.fixture

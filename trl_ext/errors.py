@@ -1,5 +1,6 @@
 """Errors that the user can mend, and the logger for everything short of an error."""
 
+import functools
 import importlib
 import logging
 import os
@@ -44,3 +45,8 @@ if not logging.getLogger().handlers:
     _handler.setFormatter(logging.Formatter("trl-ext: %(message)s"))
     logger.addHandler(_handler)
 logger.setLevel(logging.INFO)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logger.warning(message)

@@ -21,12 +21,13 @@ class Qwen2_5_VLProcessor(hf.Qwen2_5_VLProcessor):
         super().__init__(image_processor, tokenizer, chat_template=chat_template)
 
 
-def _tokenizer(kind, tag, **tokens):
+def _tokenizer(kind, tag, adds="$A", **tokens):
     parts = f"{{% for p in m.content %}}{{{{ '{tag}' if p.type == '{kind}' else p.text }}}}{{% endfor %}}"
     tokenizer = tiny_tokenizer(
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
         + parts
-        + "{% endif %}<|im_end|>{{ '\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        + "{% endif %}<|im_end|>{{ '\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+        adds,
     )
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,
@@ -37,7 +38,8 @@ def _tokenizer(kind, tag, **tokens):
 
 
 def _llava(text):
-    tokenizer = _tokenizer("image", "<image>", image_token="<image>")
+    """As in the real one, the template has no BOS, and the processor adds it."""
+    tokenizer = _tokenizer("image", "<image>", "<s> $A", image_token="<image>")
     images = hf.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=SQUARE)
     processor = hf.LlavaProcessor(
         images, tokenizer, 4, "default", tokenizer.chat_template, num_additional_image_tokens=1

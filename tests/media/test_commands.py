@@ -58,6 +58,8 @@ def test_processor_settings_are_used_and_saved(data, tmp_path, capsys):
     assert "has `splitting`" in fails(capsys, "dpo", *flags, '{"splitting": false}')
     run(capsys, "dpo", *flags, '{"do_image_splitting": false}')
     assert not AutoProcessor.from_pretrained(tmp_path / "run").image_processor.do_image_splitting
+    assert "kl_from_base" in json.dumps(run(capsys, "eval", tmp_path / "run", "--dataset_name", data))
+    assert "`processor_init_kwargs` was" in fails(capsys, "dpo", *flags[:-1], "--resume_from_checkpoint")
 
 
 @pytest.mark.parametrize(("task", "name"), [("vision", "llava"), ("audio", "qwen_audio")])
@@ -65,5 +67,6 @@ def test_train_has_a_task_for_each(task, name, tmp_path):
     options = {"max_steps": 1, "max_completion_length": 4, "output_dir": str(tmp_path / "run"), "skip_bad_rows": True}
     trainer = trl_ext.train(save_multimodal(tmp_path / "model", name), task=task, **options)
     assert trainer.rollouts.names == ["multimodal"] and all(it.sequences[0].media for it in trainer.train_dataset)
+    assert trainer.args.max_length >= 4 + 512 + 16
     sample = read_jsonl(tmp_path / "run/completions.jsonl")[0]
     assert {"vision": ".png", "audio": ".wav"}[task] in json.dumps(sample["prompt"])

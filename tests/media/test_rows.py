@@ -156,3 +156,7 @@ def test_under_a_root_no_other_file_is_read(tmp_path, monkeypatch):
     for name in ("../a.png", str(tmp_path / "a.png"), "link.png"):
         with pytest.raises(InputError, match="outside the workspace"):
             media_in(write_jsonl(root / "rows.jsonl", [ASKED | {"image": name}]))
+
+
+def test_media_under_another_name_are_pointed_out(caplog):
+    assert media_in([ASKED | {"photo": "a.JPG"}]) == [[]] and "--columns image=photo" in caplog.text

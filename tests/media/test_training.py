@@ -10,12 +10,17 @@ from PIL import Image
 from torch.nn.functional import logsigmoid
 
 from tests.media.models import FAMILIES, media_rows, plain_inputs, plain_logps, tiny_multimodal, tone
-from tests.text import assistant, user
+from tests.text import assistant, tiny_tokenizer, user
+from tests.tiny import VOCABULARY, tiny_classifier
 from tests.training import StopAt, assert_same_update, build, logged, weights
 from trl_ext import InputError
+from trl_ext.engine import Engine
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.local import LocalGenerator
+from trl_ext.generation.vllm.media import MediaRequests
+from trl_ext.media.processing import MediaProcessor
 from trl_ext.models.loading import encoders_of
+from trl_ext.rewards import RewardModel
 
 EVERY_FAMILY = pytest.mark.parametrize("name", FAMILIES)
 PAIR = {"chosen": "yes it is blue", "rejected": "why black"}
@@ -79,7 +84,7 @@ def test_the_reference_cache_tells_images_apart(tmp_path):
 
 
 def test_padded_rows_give_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr("trl_ext.engine.self_check._media_fault", lambda *_: "it is a test")
+    monkeypatch.setattr("trl_ext.engine.self_check._media_misfit", lambda *_: 2.0)
     rows, (model, processor) = media_rows("gemma", completion="it is blue"), tiny_multimodal("gemma")
     trainer = trainer_for("SFT", "gemma", tmp_path, rows)
     assert_steps_like(
@@ -140,7 +145,7 @@ def test_rewards_see_the_images_and_a_round_with_them_resumes(tmp_path):
         return [np.mean(own[0]) * tokens[0] if own else 0 for tokens, own in zip(completion_ids, images, strict=True)]
 
     def run(folder, **options):
-        options |= {"max_steps": 3, "num_iterations": 2, "num_generations": 2, "beta": 0.1, "reward_funcs": brightness}
+        options |= {"max_steps": 8, "num_iterations": 2, "num_generations": 8, "beta": 0.1, "reward_funcs": brightness}
         (trainer := trainer_for("GRPO", "qwen_vl", tmp_path / folder, media_rows("qwen_vl"), **options)).train()
         return weights(trainer.model)
 
@@ -189,3 +194,33 @@ def test_a_model_learns_what_only_the_medium_says_and_fails_when_they_are_shuffl
     (trainer := trainer_for("SFT", name, tmp_path, rows(words, words), **options)).train()
     fresh, shuffled = (trainer.evaluate(rows(shown, words)) for shown in (words, rng.sample(words, len(words))))
     assert fresh["eval_mean_token_accuracy"] == 1 and fresh["eval_loss"] < 0.1 < 0.3 < shuffled["eval_loss"]
+
+
+@pytest.mark.parametrize(("name", "looks_ahead"), [("gemma", True), ("llava", False)])
+def test_the_self_check_finds_how_an_image_attends_in_half_precision(name, looks_ahead):
+    model, processor = tiny_multimodal(name)
+    engine = Engine(model, autocast=torch.bfloat16, processor=MediaProcessor.of(processor))
+    assert engine.uses_trees and engine.media.looks_ahead is looks_ahead
+
+
+@EVERY_FAMILY
+def test_vllm_is_given_the_prompt_as_it_is_before_the_processor(name, tmp_path):
+    trainer = trainer_for("GRPO", name, tmp_path, rows := media_rows(name))
+    processor, sequence = trainer.processing_class, trainer.train_dataset[2].sequences[0]
+    parts = [{"type": it.medium.kind} for it in sequence.media] + [
+        {"type": "text", "text": rows[2]["prompt"][0]["content"]}
+    ]
+    wanted = processor.tokenizer.encode(processor.apply_chat_template([user(parts)], add_generation_prompt=True))
+    request = MediaRequests(trainer.encoder.media).for_server(
+        Prompt(tuple(sequence.tokens.tolist()), 0, 1, sequence.media)
+    )
+    assert request["token_ids"] == wanted and len(request["content_parts"]) == 2
+
+
+def test_what_cannot_see_an_image_says_so(tmp_path, caplog):
+    rows, warned = media_rows("llava")[:1], "reads text only"
+    classifier = tiny_classifier(vocab_size=VOCABULARY + 8)
+    trainer_for("GRPO", "llava", tmp_path / "a", rows, reward_funcs=RewardModel(classifier, tiny_tokenizer())).train()
+    assert warned in caplog.text
+    with pytest.raises(InputError, match="cannot be given here"):
+        trainer_for("PPO", "llava", tmp_path / "b", rows, value_model=classifier).train()

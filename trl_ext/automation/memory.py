@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from trl_ext.engine.logprobs import CPU_TILE, DEVICE_TILE, KEPT_LOGITS
 from trl_ext.engine.recompute import bytes_per_layer
 from trl_ext.models import loading
+from trl_ext.models.trainable import in_decoder
 
 GB = 1e9
 LORA_RANK = 16
@@ -23,6 +24,7 @@ class Shape:
     weights: int
     in_layers: int  # the weights of the layers' linear maps, which quantisation packs
     adapter: int  # those of a LoRA on all of them
+    targets: str = "all-linear"  # where a LoRA goes
 
     @classmethod
     def of(cls, name: str, trust_remote_code: bool = False) -> "Shape":
@@ -34,7 +36,8 @@ class Shape:
         head = model.get_output_embeddings()
         maps = [it.weight for it in model.modules() if type(it).__name__ in ("Linear", "Conv1D") and it is not head]
         weights = sum(parameter.numel() for parameter in model.parameters())
-        return cls(config, weights, sum(it.numel() for it in maps), LORA_RANK * sum(sum(it.shape) for it in maps))
+        sizes = weights, sum(it.numel() for it in maps), LORA_RANK * sum(sum(it.shape) for it in maps)
+        return cls(config, *sizes, in_decoder(model, "_proj") if loading.is_multimodal(config) else cls.targets)
 
 
 @dataclass(frozen=True)

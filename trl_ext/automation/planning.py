@@ -12,6 +12,7 @@ from trl_ext.automation.memory import GB, LORA_RANK, Setup, Shape, Work, expecte
 from trl_ext.errors import InputError
 from trl_ext.methods import METHODS, method_named
 from trl_ext.models.devices import has_bf16
+from trl_ext.models.loading import is_multimodal
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, option
 from trl_ext.trainers.settings import trainer_class
 
@@ -74,7 +75,8 @@ def plan(model: str, config: PlanConfig) -> Plan:
     sharding = f" under ZeRO-{setup.zero_stage}" * bool(setup.zero_stage)
     how = {"full": "Full training", "lora": "LoRA", "qlora": "QLoRA"}[setup.tuning]
     summary = f"{how} of {shape.weights / 1e9:.2f}B parameters{sharding}, on {place} with {memory / GB:.0f} GB."
-    settings = {"model_name_or_path": model} | _settings(config, setup, work)
+    summary += " The activations of its encoders are not counted." * is_multimodal(shape.config)
+    settings = {"model_name_or_path": model} | _settings(config, shape, setup, work)
     gigabytes = {part: size / GB for part, size in sizes[setup].items()}
     return Plan(config.method, settings, gigabytes, summary, devices, shape.config.is_encoder_decoder)
 
@@ -107,7 +109,7 @@ def _setups(shape: Shape, config: PlanConfig, work: Work) -> Iterator[Setup]:
             yield from (Setup(tuning, stage, True, tokens) for tokens in [*budgets, config.max_length])
 
 
-def _settings(config: PlanConfig, setup: Setup, work: Work) -> dict[str, Any]:
+def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work) -> dict[str, Any]:
     rate = trainer_class(config.method).config_class.learning_rate
     settings: dict[str, Any] = {
         "max_length": config.max_length,
@@ -120,7 +122,7 @@ def _settings(config: PlanConfig, setup: Setup, work: Work) -> dict[str, Any]:
     if work.generated_tokens:  # a whole number of groups
         settings["per_device_train_batch_size"] = 8 * max(1, COMPLETIONS_PER_STEP // work.devices // 8)
     if setup.tuning != "full":
-        settings |= {"use_peft": True, "lora_r": LORA_RANK, "lora_target_modules": ["all-linear"]}
+        settings |= {"use_peft": True, "lora_r": LORA_RANK, "lora_target_modules": [shape.targets]}
         settings |= {"dtype": "bfloat16"} if work.bf16 else {}
     if setup.tuning == "qlora":
         settings["load_in_4bit"] = True

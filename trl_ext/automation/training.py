@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,12 +21,15 @@ from trl_ext.automation.planning import PlanConfig, plan
 from trl_ext.cache import cache_folder
 from trl_ext.data.convert import checked_rows, convert
 from trl_ext.data.examples import fields_of, guess_task, is_conversational
+from trl_ext.data.media_rows import row_media
 from trl_ext.data.problems import BadRows
 from trl_ext.data.recipes import prepare_recipe
 from trl_ext.data.sources import Source, has_splits, load_dataset
 from trl_ext.errors import InputError, did_you_mean, is_main_process, logger
+from trl_ext.media.decoding import MediaError
+from trl_ext.media.processing import MediaProcessor
 from trl_ext.methods import METHODS, method_named
-from trl_ext.models.tokenizing import load_tokenizer
+from trl_ext.models.tokenizing import load_processing_class, load_tokenizer
 from trl_ext.rewards.answers import as_number, marked_answers
 from trl_ext.runs.files import to_json, write_whole
 from trl_ext.runs.record import without_secrets
@@ -54,7 +58,7 @@ METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text
 PROMPT_TOKENS, ROWS_READ = 512, 50
 # The flags that say how to read the data, and `load_dataset`'s names for them.
 READING = {"dataset_config": "config", "dataset_train_split": "split"}
-READING |= {name: name for name in ("columns", "sample_by", "as_chat")}
+READING |= {name: name for name in ("columns", "sample_by", "as_chat", "allow_media_urls")}
 
 
 def train(
@@ -112,7 +116,7 @@ def choose(
         usual_length = ((chosen | options)["max_completion_length"] or Task.answer_tokens) + PROMPT_TOKENS
         if method not in ("spin", "online_kd") and not options.keys() & {"reward_funcs", "reward_model_name_or_path"}:
             chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
-    length = options.get("max_length") or usual_length
+    length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
     planned = plan(model, PlanConfig(method, length, _tuning(options), _gpus(), trust_remote_code=trust))
     settings = planned.settings | chosen | options
     logger.info(f"Chose {method}, for {f'the task {task}' if task else f'{layout} rows'}. {planned.summary}")
@@ -135,6 +139,18 @@ def _as_pairs(source: Source, options: dict[str, Any]) -> str:
     with tempfile.TemporaryDirectory(dir=(folder := cache_folder("pairs"))) as scratch:
         convert(source, "preference", draft := Path(scratch, "pairs.jsonl"), options.get("skip_bad_rows", False))
         return str(draft.replace(folder / f"{xxhash.xxh3_64_hexdigest(draft.read_bytes())}.jsonl"))
+
+
+def _media_tokens(model: str, rows: list[dict[str, Any]], options: dict[str, Any]) -> int:
+    """The most that one of these rows needs. The trainer names the media that the model refuses."""
+    if not any(media := list(map(row_media, rows))):
+        return 0
+    processor = MediaProcessor.of(load_processing_class(model, options, None, options.get("processor_init_kwargs")))
+    counts = [0]
+    for own in media:
+        with suppress(MediaError):
+            counts.append(sum(len(processor.tokens_of(it)) for it in own if processor and it.kind in processor.kinds))
+    return max(counts)
 
 
 def _gpus() -> int:

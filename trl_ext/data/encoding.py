@@ -160,7 +160,12 @@ class Encoder:
         return placeholders.expand(texts, media, self.media) if self.media else texts
 
     def _located(self, sequence: TokenSequence, row: Row) -> TokenSequence:
-        return placeholders.locate(sequence, row_media(row), self.media) if self.media else sequence
+        if self.media is None:
+            return sequence
+        # Unlike a tokenizer, a processor adds the BOS that its template leaves out.
+        if is_conversational(row) and sequence.tokens[: len(opening := self._opening)].tolist() != opening:
+            sequence = TokenSequence.of([*opening, *sequence.tokens], [*[False] * len(opening), *sequence.scored])
+        return placeholders.locate(sequence, row_media(row), self.media)
 
     def _draft(self, row: Row) -> _Draft:
         result = EncodedRow()

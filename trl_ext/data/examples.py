@@ -46,6 +46,8 @@ class Reader:
         for number, (file, number_in_file, raw) in enumerate(source.rows(), 1):
             try:
                 values, others = self._check(raw, source, file, purpose)
+                if number == 1 and not media_rows.row_media(values):
+                    media_rows.warn_of_unused(others, source.name)
                 kind = kinds[is_conversational(values)]
                 if kind != (first_kind := first_kind or kind):
                     raise RowError(f"it holds {kind}, but earlier rows hold {first_kind}; use one layout throughout")

@@ -1,15 +1,18 @@
 """Put a row's images and clips into its messages, and take them out again for a file."""
 
+import re
 from typing import Any
 
 from trl_ext.data.layouts import Row
 from trl_ext.data.media_cells import CellReader
 from trl_ext.data.messages import SLOTS, Message, Slot, as_parts, from_json, media_of, read_messages
 from trl_ext.data.problems import RowError
+from trl_ext.errors import warn_once
 from trl_ext.media.medium import KINDS, Medium
 
 COLUMNS = {f"{kind}{ending}": kind for kind in KINDS for ending in ("", "s", "_base64")}
 ALL_COLUMNS = frozenset((*COLUMNS, "video", "videos"))
+MEDIA_FILE = re.compile(r"\.(jpe?g|png|webp|wav|flac|mp3|ogg)\Z", re.IGNORECASE)
 ANSWERS = ("completion", "chosen", "rejected")
 
 
@@ -48,6 +51,18 @@ def attach(values: Row, cells: dict[str, list[Any]], reader: CellReader) -> None
             _make_slots(turns, kind, len(given))
         _fill_slots(turns, kind, given, reader)
     values[field] = turns
+
+
+def warn_of_unused(columns: Row, source: str) -> None:
+    for name, value in columns.items():
+        is_stored = (
+            isinstance(value, bytes) or hasattr(value, "getexif") or (isinstance(value, dict) and "bytes" in value)
+        )
+        if is_stored or (isinstance(value, str) and MEDIA_FILE.search(value)):
+            warn_once(
+                f"The column `{name}` of {source} seems to hold images or audio, which the model is not given. "
+                f"To give them, use `--columns image={name}` or `audio={name}`."
+            )
 
 
 def read_prompt(messages: list[Message]) -> Row:

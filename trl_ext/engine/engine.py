@@ -82,10 +82,7 @@ class Engine:
         processes: int = 1,
     ) -> Plan:
         """Pack `sequences`. Each of `groups` lists some that should stay together."""
-        if self.media is None and any(sequence.media for sequence in sequences):
-            raise InputError(
-                f"The rows have images or clips, which a {type(self.model).__name__} cannot be given here."
-            )
+        self._check_takes(sequences)
         largest = limits.largest_pack(self.config) if self.uses_trees else None
         rows = [sequence.identities(len(self._row(sequence))) for sequence in sequences]
         if self.media and self.uses_trees and budget is None:
@@ -115,6 +112,7 @@ class Engine:
         `most_scored` is the most scored tokens that any process has in this round. It fixes the number of chunks,
         and so of collectives, for all.
         """
+        self._check_takes(sequences)
         return self._score(self.lay_out(sequences), sequences, request, most_scored)
 
     @torch.no_grad()
@@ -167,6 +165,12 @@ class Engine:
 
     def casting(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
+
+    def _check_takes(self, sequences: list[TokenSequence]) -> None:
+        if self.media is None and any(sequence.media for sequence in sequences):
+            raise InputError(
+                f"The rows have images or clips, which a {type(self.model).__name__} cannot be given here."
+            )
 
     def _score(
         self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int

@@ -45,12 +45,16 @@ def plain_logps(logits: Tensor, sequences: list[TokenSequence]) -> tuple[Tensor,
     return logps.gather(2, targets.long()[..., None]).flatten(), logps.std(-1).mean().item()
 
 
-def disagreement(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> str | None:
-    errors = (outputs - wanted.to(outputs.device)).abs()
+def misfit(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> float:
+    """The error, as a share of what rounding explains."""
+    errors = (outputs - wanted.to(outputs.device)).abs().nan_to_num(torch.inf)
     # Rounding can flip a router's choice of expert, which moves a few tokens a lot.
     error = (errors.median() if in_half else errors.mean()).item()
-    allowed = (HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * spread + 1e-6
-    return None if error <= allowed else f"a tree's outputs differ from plain rows' by {error:.2g}"
+    return error / ((HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * spread + 1e-6)
+
+
+def disagreement(misfit: float) -> str | None:
+    return None if misfit <= 1 else f"a tree's outputs differ from plain rows' by {misfit:.2g} times what rounding does"
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trl_ext.engine import layouts
-from trl_ext.engine.probes import disagreement, first_root_poisoned, media_probe, probe_sequences
+from trl_ext.engine.media import MediaInputs
+from trl_ext.engine.probes import disagreement, first_root_poisoned, media_probe, misfit, probe_sequences
 from trl_ext.errors import logger
 from trl_ext.sequences import TokenSequence
 
@@ -50,40 +51,49 @@ def _tree_fault(engine: "Engine", sequences: list[TokenSequence], wanted: Tensor
     except Exception as error:  # whatever a model's code makes of a tree, padded rows remain
         fault: str | None = f"a tree fails in it ({type(error).__name__}: {error})"
     else:
-        fault = disagreement(outputs, wanted, spread, _is_in_half(engine))
+        fault = disagreement(misfit(outputs, wanted, spread, _is_in_half(engine)))
         if calls < engine.config.num_hidden_layers or poisoned[healthy].isnan().any():
             fault = "it mixes tokens by other means than attention"
     return _agreed(engine, fault)
 
 
 def _check_media(engine: "Engine") -> str | None:
-    """Find whether a medium's tokens are causal or see each other. It costs encoder passes, so once a class."""
+    """It costs encoder passes, so it is done once for each class of model."""
     if (media := engine.media) is None:
         return None
-    if (found := media.processor.checked.get(kind := type(engine.model))) is None:
-        probes = [media_probe(media.probe(it), engine.config.vocab_size) for it in media.processor.kinds]
-        plain = [layouts.as_padded_rows([it[-1].tokens], it[-1:], engine.device, media=media).inputs for it in probes]
-        wanted = [engine.plain_outputs(inputs, it[-1:]) for inputs, it in zip(plain, probes, strict=True)]
-        for media.looks_ahead in (False, True):
-            faults = (_media_fault(engine, probe, *it) for probe, it in zip(probes, wanted, strict=True))
-            if not (fault := next(filter(None, faults), None)):
-                break
-        found = media.processor.checked[kind] = media.looks_ahead, fault
-    media.looks_ahead, fault = found
+    if (kind := type(engine.model)) not in media.processor.checked:
+        media.processor.checked[kind] = _try_media(engine, media)
+    media.looks_ahead, fault = media.processor.checked[kind]
     return fault
 
 
-def _media_fault(engine: "Engine", sequences: list[TokenSequence], wanted: Tensor, spread: float) -> str | None:
-    """Its own tokens show how they attend, and those after it show their positions."""
+def _try_media(engine: "Engine", media: MediaInputs) -> tuple[bool, str | None]:
+    """Whether a medium's tokens see each other, and the fault if neither that nor causal attention fits."""
+    probes = [media_probe(media.probe(kind), engine.config.vocab_size) for kind in media.processor.kinds]
+    plain = [layouts.as_padded_rows([it[-1].tokens], it[-1:], engine.device, media=media).inputs for it in probes]
+    wanted = [engine.plain_outputs(inputs, it[-1:]) for inputs, it in zip(plain, probes, strict=True)]
+
+    def misfit_if(looks_ahead: bool) -> float:
+        media.looks_ahead = looks_ahead
+        return max(_media_misfit(engine, probe, *it) for probe, it in zip(probes, wanted, strict=True))
+
     try:
-        with engine.active():
-            outputs = engine.probe(engine.lay_out(sequences), sequences)[-len(wanted) :]
+        best = misfit_if(False), False
+        if _is_in_half(engine) or best[0] > 1:  # in half precision, the wrong one may pass too
+            best = min(best, (misfit_if(True), True))
     except Exception as error:  # as for any tree
-        return _agreed(engine, f"a tree with media fails in it ({type(error).__name__}: {error})")
+        return False, _agreed(engine, f"a tree with media fails in it ({type(error).__name__}: {error})")
+    return best[1], _agreed(engine, disagreement(best[0]))
+
+
+def _media_misfit(engine: "Engine", sequences: list[TokenSequence], wanted: Tensor, spread: float) -> float:
+    """Its own tokens show how they attend, and those after it show their positions."""
+    with engine.active():
+        outputs = engine.probe(engine.lay_out(sequences), sequences)[-len(wanted) :]
     ((start, end, _),) = sequences[-1].media
-    parts = slice(start, end), slice(end, None)
-    faults = (disagreement(outputs[part], wanted[part], spread, _is_in_half(engine)) for part in parts)
-    return _agreed(engine, next(filter(None, faults), None))
+    return max(
+        misfit(outputs[it], wanted[it], spread, _is_in_half(engine)) for it in (slice(start, end), slice(end, None))
+    )
 
 
 def _is_in_half(engine: "Engine") -> bool:

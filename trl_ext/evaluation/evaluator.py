@@ -47,7 +47,10 @@ class Evaluator:
         ours, theirs = ((it.encoder.options.vocabulary, it.tokenizer.get_vocab()) for it in pair)
         if ours != theirs:
             logger.info("The base has other tokens, so drift from it is not measured.")
-        return self.base.model if ours == theirs else None
+            return None
+        if model.encoder.media and self.base.model.encoder.media:  # it must make the same tokens of an image
+            return LocalModel(self.base.model.model, model.encoder.media.processor, self.config.precision)
+        return self.base.model
 
     def measure(self, model: Observer, cases: list[Case], answered: int, kl_base: LocalModel | None) -> list[Any]:
         """A result for each case. The first `answered` of them are answered too."""

@@ -29,7 +29,8 @@ class Observer:
     def fingerprint(self) -> str:
         model = self.model
         facts = weights.fingerprint(model.model), weights.settings(model.model), model.precision, model.device.type
-        return str([*facts, model.tokenizer.chat_template, model.stop_tokens(is_chat=False)])
+        media = [model.encoder.media.identity()] if model.encoder.media else []
+        return str([*facts, model.tokenizer.chat_template, model.stop_tokens(is_chat=False), *media])
 
     def likelihoods(self, cases: list[Case], base: LocalModel | None = None) -> list[list[dict[str, float]]]:
         """For each answer of each case: its log-probability, its tokens, and their KL divergence from `base`."""

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from trl_ext.data.media_rows import row_media
 from trl_ext.errors import InputError
 from trl_ext.evaluation.cases import Case
 from trl_ext.functions import load_function, names_function
 from trl_ext.generation.local_model import Answer
 from trl_ext.models import loading
 from trl_ext.models.devices import best_device
-from trl_ext.rewards.calling import Scores
+from trl_ext.rewards.calling import Scores, warn_of_unseen_media
 from trl_ext.rewards.group_judge import ask_judge
 from trl_ext.rewards.llm_judge import LLMJudge
 from trl_ext.rewards.lookup import BUILT_IN
@@ -94,6 +95,7 @@ class Judge:
         return [decided.get(row, 0.5) for row in range(len(cases))]
 
     def grades(self, cases: list[Case], answers: list[Answer], rubric: str) -> Scores:
+        _note_media(cases)
         prompts, references = [it.values["prompt"] for it in cases], [it.columns.get("answer") for it in cases]
         return self.judge.grade(prompts, [answer.text for answer in answers], references, rubric)
 
@@ -101,6 +103,7 @@ class Judge:
         if self._scorer:
             scores = [(first[0], second[0]) for first, second in self._scorer(cases, pairs)]
             return [None if a is None or b is None else (1 + (a > b) - (a < b)) / 2 for a, b in scores]
+        _note_media(cases)
         # Both orders. A judge that goes by position contradicts itself, which makes a tie.
         prompts, texts = [transcript(it.values["prompt"]) for it in cases] * 2, [[a.text, b.text] for a, b in pairs]
         texts += [pair[::-1] for pair in texts]
@@ -119,3 +122,8 @@ def _is_reward_model(name: str, trust_remote_code: bool) -> bool:
         if (adapter := Path(name) / "adapter_config.json").exists():
             return '"SEQ_CLS"' in adapter.read_text(encoding="utf-8")
         return loading.is_classifier(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
+
+
+def _note_media(cases: list[Case]) -> None:
+    if any(row_media(case.values) for case in cases):
+        warn_of_unseen_media("judge")

@@ -23,12 +23,17 @@ def add_adapter(model: Any, peft_config: Any, new_tokens: list[int]) -> Any:
         peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *names})
     if is_multimodal(model.config) and getattr(peft_config, "target_modules", "") is None:
         peft_config = copy.deepcopy(peft_config)  # PEFT has defaults for few of these, and none that spare the encoder
-        decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
-        peft_config.target_modules = rf"{re.escape(decoder)}\..*\.(q|v|qkv)_proj"
+        peft_config.target_modules = in_decoder(model, "(q|v|qkv)_proj")
     try:
         return import_extra("peft", "peft").get_peft_model(model, peft_config)
     except ValueError as error:
         raise InputError(f"Cannot add the adapter: {error}") from error
+
+
+def in_decoder(model: Any, ending: str) -> str:
+    """A `target_modules` pattern for the language model of one that also has encoders."""
+    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    return rf"{re.escape(decoder)}\..*{ending}"
 
 
 def check_adapters(model: Any) -> None:

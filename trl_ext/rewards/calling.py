@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from trl_ext.errors import InputError, did_you_mean, printable
+from trl_ext.errors import InputError, did_you_mean, printable, warn_once
 from trl_ext.rewards.waiting import Overdue, call_within, in_event_loop, result_within
 
 Scores = list[float | None]
@@ -20,6 +20,7 @@ KEYWORDS = (
     *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"),
     *("groups", "stop_reasons", "prompt_texts", "images"),
 )
+NO_MEDIA: dict[str, Any] = {"images": (), "audios": (), "image": None, "audio": None}
 
 
 class UsesConfig:
@@ -95,6 +96,10 @@ class Reward:
         return output
 
     def _keywords(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if getattr(self.function, "reads_text_only", False) and ("images" in inputs or "audios" in inputs):
+            warn_of_unseen_media(self.name)
+        count = len(inputs[f"{self._subject}s"])  # a batch may lack the media that other batches have
+        inputs = {name: [empty] * count for name, empty in NO_MEDIA.items() if name in self._required} | inputs
         for name in self._required:
             require(self.name, name, inputs)
         # Copies, so that a reward that sorts or pops a list does not misalign the next one's.
@@ -128,6 +133,10 @@ class Reward:
                     "A score is a finite number, or None where the reward does not apply."
                 )
         return [None if score is None else float(score) for score in scores]
+
+
+def warn_of_unseen_media(scorer: str) -> None:
+    warn_once(f"`{scorer}` reads text only, so it scores answers without their images and clips.")
 
 
 def name_apart(rewards: list[Reward]) -> list[str]:

@@ -24,6 +24,8 @@ class JudgeReward:
         seed: For the order in which the texts are shown, which is shuffled against position bias.
     """
 
+    reads_text_only = True
+
     def __init__(self, judge: Any, kind: Literal["pairwise", "ranking"] = "pairwise", seed: int = 0) -> None:
         if kind not in ("pairwise", "ranking"):
             raise InputError(f"A judge's `kind` is `pairwise` or `ranking`, not {kind!r}.")

@@ -37,6 +37,8 @@ class LLMJudge:
             `request_options`, which are more fields for each request. One set to None is left out.
     """
 
+    reads_text_only = True
+
     def __init__(
         self,
         model: str,

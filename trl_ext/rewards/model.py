@@ -18,6 +18,8 @@ class RewardModel(UsesConfig):
         max_length: A text with more tokens gets None. It is never cut, since its score would be that of another.
     """
 
+    reads_text_only = True
+
     def __init__(self, model: Any, tokenizer: Any = None, max_length: int | None = None) -> None:
         self.model, self.tokenizer, self.max_length = model, tokenizer, max_length
         self._origin = str(model) if isinstance(model, str | Path) else model.config.name_or_path

@@ -83,8 +83,13 @@ class BaseConfig(RunConfig):
                 "`selective` checkpointing is not supported. `every_n_layers` trades memory for speed too."
             )
 
+    def objective(self) -> dict[str, Any]:
+        return super().objective() | {
+            name: getattr(self, name) for name in ("freeze_encoders", "processor_init_kwargs")
+        }
+
     def _shared_options(self) -> set[str]:
-        return {item.name for item in fields(BaseConfig)} - {"freeze_encoders"}
+        return {item.name for item in fields(BaseConfig)}
 
     def _settle_offloading(self) -> None:
         options = vars(self)["activation_checkpointing_kwargs"] or {}

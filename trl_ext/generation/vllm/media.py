@@ -30,18 +30,16 @@ class MediaRequests:
         return {"token_ids": self._with_tags(prompt), "content_parts": parts}
 
     def _with_tags(self, prompt: Prompt) -> list[int]:
-        """The tokens with one tag for each medium. Those after the last stay as they are, as some were sampled."""
-        tokenizer = self.processor.processor.tokenizer
-        expansions = [self.processor.expand(medium)[0] for *_, medium in prompt.media]
-        closing = expansions[-1].rpartition(tokenizer.decode(prompt.tokens[(end := prompt.media[-1].end) - 1]))[2]
-        stop = next(
-            it for it in range(end, len(prompt.tokens) + 1) if closing in tokenizer.decode(prompt.tokens[end:it])
-        )
-        text, rest = "", tokenizer.decode(prompt.tokens[:stop])
-        for expansion, (*_, medium) in zip(expansions, prompt.media, strict=True):
-            before, _, rest = rest.partition(expansion)
-            text += before + self.processor.tags[medium.kind]
-        return [*tokenizer.encode(text + rest, add_special_tokens=False), *prompt.tokens[stop:]]
+        """The tokens with one tag for each medium. Only those that spell a medium's own text are made anew."""
+        tokenizer, tokens = self.processor.processor.tokenizer, list(prompt.tokens)
+        for start, end, medium in reversed(prompt.media):
+            expansion = self.processor.expand(medium)[0]
+            opening, _, closing = expansion.partition(tokenizer.decode(tokens[start:end]))
+            first = next(it for it in range(start, -1, -1) if opening in tokenizer.decode(tokens[it:start]))
+            last = next(it for it in range(end, len(tokens) + 1) if closing in tokenizer.decode(tokens[end:it]))
+            text = tokenizer.decode(tokens[first:last]).replace(expansion, self.processor.tags[medium.kind])
+            tokens[first:last] = tokenizer.encode(text, add_special_tokens=False)
+        return tokens
 
     def _url(self, medium: Medium) -> str:
         loaded, file = self.processor.load(medium), io.BytesIO()
