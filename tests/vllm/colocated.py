@@ -6,13 +6,39 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.vllm.comparing import GREEDY, assert_follows_updates, assert_logps_agree, connect, with_lora
-from tests.vllm.servers import servable
+from tests.media.models import media_rows, plain_inputs, tiny_multimodal
+from tests.vllm.comparing import GREEDY, assert_follows_updates, assert_logps_agree, connect, update, with_lora
+from tests.vllm.servers import SIZES, servable
+from trl_ext.data import load_dataset
+from trl_ext.data.encoding import Encoder, EncodingOptions
+from trl_ext.data.examples import Reader
+from trl_ext.data.problems import BadRows
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import Prompt, Sampling
 
 
+def check_images(folder):
+    model, processor = tiny_multimodal("llava", **SIZES)
+    encoder, seen = Encoder(processor, EncodingOptions()), []
+    generator = connect(
+        None, folder, model, tokenizer=processor.tokenizer, media=encoder.media, vllm_max_model_length=256
+    )
+    for version in range(2):
+        update(model, version)
+        for row in media_rows("llava")[:3]:
+            (checked,) = Reader("prompt").read(load_dataset([row]), BadRows())
+            sequence = encoder.prompt(checked.values)
+            with generator.serving(model, version):
+                (got,) = generator.generate([Prompt(tuple(sequence.tokens.tolist()), 0, 1, sequence.media)], GREEDY)
+            best = model(**plain_inputs(processor, row)[0]).logits[0, -1].log_softmax(0).max(0)
+            assert got.tokens == [best.indices.item()] and got.logps == pytest.approx([best.values.item()], abs=1e-3)
+            seen.append(round(got.logps[0], 2))
+    assert len(set(seen)) > 4
+
+
 def main(kind, folder):
+    if kind == "images":
+        return check_images(folder)
     model = with_lora(servable()) if kind == "lora" else servable()
     sampling, before = Sampling(temperature=0.6), torch.get_rng_state()
     generator = connect(None, folder, model, sampling, vllm_max_model_length=256)

@@ -23,16 +23,17 @@ class Arguments(VLLMOptions):
     seed: int = 0
     bf16: bool = False
     fp16: bool = False
+    tf32: bool = False
     use_cpu: bool = True
     trust_remote_code: bool = False
 
 
-def connect(url, folder, model, sampling=GREEDY, needs_logps=True, tokenizer=None, **options):
+def connect(url, folder, model, sampling=GREEDY, needs_logps=True, tokenizer=None, media=None, **options):
     """Without a `url`, vLLM is colocated."""
     where = {"vllm_mode": "server", "vllm_server_base_url": url} if url else {}
     args = Arguments(use_vllm=True, output_dir=str(folder), **where | options)
     args.validate_vllm()
-    return open_vllm(args, model, tokenizer or tiny_tokenizer(), sampling, needs_logps)
+    return open_vllm(args, model, tokenizer or tiny_tokenizer(), sampling, needs_logps, media)
 
 
 def with_lora(model, **options):

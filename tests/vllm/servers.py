@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sysconfig
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -22,13 +23,12 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SERVER_DEV_MODE": "1",
 }
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}  # vLLM's kernels know no smaller head
 FLAGS = ["--host=127.0.0.1", "--max-model-len=256", "--max-num-seqs=32", "--max-num-batched-tokens=8192"]
 
 
 def servable(name="llama", **overrides):
-    """vLLM's kernels know no head smaller than this."""
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "tie_word_embeddings": True}
-    return tiny_model(name, **sizes | overrides).eval()
+    return tiny_model(name, **SIZES | {"tie_word_embeddings": True} | overrides).eval()
 
 
 def save_servable(folder, name="llama", **overrides):
@@ -69,3 +69,12 @@ def real_server(model, *flags):
         finally:
             server.kill()
             print(log.read_text(encoding="utf-8", errors="replace")[-8000:])
+
+
+def run_colocated(kind, folder):
+    # vLLM's environment comes first, and ours supplies what it lacks.
+    script = f"import runpy, sys; sys.path.append({sysconfig.get_path('purelib')!r}); "
+    script += "runpy.run_module('tests.vllm.colocated', run_name='__main__')"
+    command = [os.environ["VLLM_PYTHON"], "-c", script, kind, folder]
+    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]

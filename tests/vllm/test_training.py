@@ -1,8 +1,5 @@
 """Trainers that generate through a real vLLM."""
 
-import os
-import subprocess
-import sysconfig
 from statistics import fmean
 
 import pytest
@@ -12,7 +9,7 @@ from transformers import TrainerCallback
 from tests.text import make_rows
 from tests.training import build, logged, trained
 from tests.vllm.comparing import GREEDY, plain_greedy
-from tests.vllm.servers import ENVIRONMENT, real_server, save_servable, servable
+from tests.vllm.servers import real_server, run_colocated, save_servable, servable
 from trl_ext.generation.interface import GenerationError, Prompt
 from trl_ext.generation.vllm.client import Client
 from trl_ext.generation.vllm.sampling import parameters
@@ -65,12 +62,7 @@ def test_a_killed_server_leaves_a_checkpoint_to_go_on_from(server, checkpoint, t
 
 @pytest.mark.parametrize("kind", ["full", "lora"])
 def test_colocated_outputs_follow_the_weights(kind, tmp_path):
-    # vLLM's environment comes first, and ours supplies what it lacks.
-    script = f"import runpy, sys; sys.path.append({sysconfig.get_path('purelib')!r}); "
-    script += "runpy.run_module('tests.vllm.colocated', run_name='__main__')"
-    command = [os.environ["VLLM_PYTHON"], "-c", script, kind, tmp_path / "run"]
-    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-4000:]
+    run_colocated(kind, tmp_path / "run")
 
 
 def test_an_export_is_served_as_it_was_trained(tmp_path):

@@ -149,7 +149,8 @@ def _write(path: Path, source: Source, reader: Reader, encoder: Encoder, total: 
     rows = _with_progress(reader.read(source, bad_rows), "Tokenising", total)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
-        with pa.ipc.new_file(str(partial), SCHEMA) as writer:
+        # Given a name, the writer would leave the file open, and Windows could not rename it.
+        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
             for examples in batched(encode_rows(rows, encoder, bad_rows, summary), BATCH):
                 writer.write_batch(_record_batch(examples))
         partial.replace(path)

@@ -73,6 +73,7 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
         if unpack := {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}.get(method or ""):
             options.setdefault("quantization_config", unpack(dequantize=True))
         elif method or "quantization_config" in options:
+            _check_quantisation(method or getattr(options["quantization_config"], "quant_method", None))
             options.setdefault("device_map", {"": PartialState().device})
         loader = loader or language_model_loader(config)
         if loader is AutoModelForSequenceClassification:
@@ -83,6 +84,13 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
         if trained and report["missing_keys"]:
             raise ValueError(f"it has no trained `{min(report['missing_keys'])}`, so it is a model of another kind")
         return model
+
+
+def _check_quantisation(method: str | None) -> None:
+    if method == "bitsandbytes":
+        import_extra("bitsandbytes", "quantization")
+    if is_deepspeed_zero3_enabled():
+        raise InputError("ZeRO-3 cannot split quantised weights. Use ZeRO-2 or DDP, or leave the model unquantised.")
 
 
 def language_model_loader(config: Any) -> Any:

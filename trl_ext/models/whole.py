@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from trl_ext.errors import InputError
 from trl_ext.models import loading, trainable, weights
 
 
 def whole_copy(model: Any, args: Any) -> Any:
     """All processes call this together. Each gets a frozen model that it can run alone."""
+    if getattr(model, "is_quantized", False):
+        raise InputError("A model that is both quantised and sharded cannot generate locally. Use DDP or ZeRO-2.")
     loader = loading.language_model_loader(model.config)
     with loading.unsharded(args), torch.device("meta"):
         twin = loader.from_config(copy.deepcopy(model.config), trust_remote_code=args.trust_remote_code)

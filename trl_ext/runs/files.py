@@ -1,7 +1,9 @@
 import json
 import math
 import os
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,11 @@ def write_whole(path: Path, text: str) -> None:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
+    for pause in (0.05, 0.2, 1, 3):  # Windows refuses while a reader has it open
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(pause)
     partial.replace(path)
 
 

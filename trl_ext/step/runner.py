@@ -71,7 +71,7 @@ class StepRunner:
             try:
                 return run(plan)
             except (RuntimeError, MemoryError) as error:
-                if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)):
+                if not _is_lack_of_memory(error):
                     raise
                 if not (self.request.spare_bytes or (self.may_lower_budget and plan.largest)):
                     raise InputError(_out_of_memory(step, plan)) from error
@@ -157,6 +157,11 @@ class StepRunner:
                 table[-1] += scores.router_loss / _count_packs(plan)
         table = self.accelerator.reduce(table, "sum")
         return Scores(table[:-1], step.lengths, table[-1, 0] if self.router_weight else None)
+
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    is_on_windows = "DefaultCPUAllocator: not enough memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_on_windows or should_reduce_batch_size(error)
 
 
 def _kinds_in(sequences: list[TokenSequence]) -> set[str]:

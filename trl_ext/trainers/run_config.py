@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import MISSING, dataclass, fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -10,7 +11,7 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
-from trl_ext.errors import InputError, did_you_mean, logger
+from trl_ext.errors import InputError, did_you_mean, import_extra, logger
 from trl_ext.models.devices import cpu_has_bf16
 from trl_ext.options import option, refuse_idle, refused
 from trl_ext.trainers.backends import check_request
@@ -51,6 +52,8 @@ class RunConfig(TrainingArguments):
             logger.warning("This CPU has no bf16 instructions, so `bf16` will be many times slower than float32.")
         self.torch_compile |= bool(self.torch_compile_backend or self.torch_compile_mode)
         self._check_declared_options()
+        if (self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true") and not find_spec("deepspeed"):
+            import_extra("deepspeed", "deepspeed")
         try:
             super().__post_init__()
         except ValueError as error:

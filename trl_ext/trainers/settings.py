@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from trl_ext.errors import InputError, did_you_mean
+from trl_ext.errors import InputError, did_you_mean, import_extra
 from trl_ext.methods import ALL_METHODS
 from trl_ext.options import take
 from trl_ext.trainers.data_arguments import DataArguments
@@ -32,6 +32,8 @@ def configure(config_class: type[Config], values: dict[str, Any]) -> tuple[DataA
     for_adapter = [name for name in values if name.startswith("lora_") or name in ("use_dora", "use_rslora")]
     if for_adapter and not values.get("use_peft"):
         raise InputError(f"`--{for_adapter[0]}` needs `--use_peft`.")
+    if values.get("use_peft"):
+        import_extra("peft", "peft")
     try:
         data, model = DataArguments(**take(DataArguments, values)), ModelConfig(**take(ModelConfig, values))
         config = config_class(**take(config_class, values))

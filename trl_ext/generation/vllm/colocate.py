@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from trl_ext.generation.vllm import export
 from trl_ext.generation.vllm.media import MediaRequests, check_expanded
 from trl_ext.generation.vllm.sampling import RAW, check_lengths, check_sampling, fitting_modes, parameters
 from trl_ext.generation.vllm.together import on_each
-from trl_ext.models.loading import has_adapter
+from trl_ext.models.loading import has_adapter, unsharded
 from trl_ext.models.weights import Weights
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be given
@@ -27,6 +27,8 @@ OFFLOAD, DISCARD = 1, 2  # vLLM's sleep levels: what becomes of its weights
 
 class ColocatedGenerator(Generator):
     """The engine lives as long as this object: shutting it down would take the trainer's process groups along."""
+
+    _one_sleeps: ClassVar[bool] = False
 
     def __init__(
         self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool, media: MediaRequests | None
@@ -39,6 +41,11 @@ class ColocatedGenerator(Generator):
         if args.vllm_enable_sleep_mode and not can_sleep:
             raise InputError("vLLM cannot sleep on this device. Leave out `vllm_enable_sleep_mode`.")
         self._sleeps = can_sleep and args.vllm_enable_sleep_mode is not False
+        if self._sleeps and ColocatedGenerator._one_sleeps:
+            raise InputError(
+                "Only one vLLM engine can sleep in a process. Start anew, or set `vllm_enable_sleep_mode=False`."
+            )
+        ColocatedGenerator._one_sleeps |= self._sleeps
         self._has_adapter = has_adapter(model)
         self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
         self._has_base = False
@@ -86,6 +93,8 @@ class ColocatedGenerator(Generator):
     def _start(self, model: Any, tokenizer: Any) -> None:
         args = self._args
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights pass as tensors
+        if args.tf32:  # vLLM sets this for the whole process
+            os.environ.setdefault("VLLM_FLOAT32_MATMUL_PRECISION", "high")
         options: dict[str, Any] = {}
         if self._has_adapter:
             rank = export.adapter_rank(model)
@@ -94,7 +103,7 @@ class ColocatedGenerator(Generator):
             options |= {"enable_lora": True, "max_lora_rank": min(limit for limit in LORA_RANKS if limit >= rank)}
         if args.vllm_max_model_length:
             options["max_model_len"] = args.vllm_max_model_length
-        with self._new_folder() as folder, _random_state_kept():
+        with self._new_folder() as folder, _random_state_kept(), unsharded(args):
             # The model may be in memory only, or have grown new tokens, so vLLM is built from what it is now.
             config = copy.deepcopy(model.config)
             config.architectures = [type(model.get_base_model() if self._has_adapter else model).__name__]

@@ -69,7 +69,9 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
         if self.needs_generators_logps and not has_logps:
             raise InputError("Correcting for the generator needs its log-probability of each token, in `logprobs`.")
         if self.needs_generators_logps or (args.use_vllm and has_logps):
-            values["rollout_logps"] = self._tensor(np.concatenate([episode.logps for episode in episodes])).float()
+            values["rollout_logps"] = self._tensor(
+                np.concatenate([episode.logps for episode in episodes], dtype=np.float32)
+            )
         old = self.score_round(step, batch_size) if self._needs_old_pass else None
         if old is not None:
             values["old_logps"] = old.logps
