@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,9 @@ os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    # Each `train()` collects garbage, and walking all that is imported would take half of the suite's time.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,7 +13,7 @@ from tests.tiny import plain_logps, tiny_model
 from tests.training import ONLINE, StopAt, assert_same_update, build, kind_for, logged, trained, weights
 from trl_ext import InputError, objectives
 from trl_ext.cli.main import main
-from trl_ext.methods import METHODS
+from trl_ext.methods import ALL_METHODS, METHODS
 from trl_ext.objectives import Answers, Pairs
 from trl_ext.sequences import sequences_of
 from trl_ext.step.runner import StepRunner
@@ -161,8 +161,8 @@ def test_the_list_the_docs_and_the_trainers_agree(tmp_path, capsys):
     rows = re.findall(r"^\| `(\w+)` \| `(\w+)` \| (yes|no) \| .+ \| (.*) \|$", page, re.MULTILINE)
     assert [(name, reference == "yes", paper) for name, _, reference, paper in rows] == listed
     for name, stem, reference, _ in rows:
-        assert stem == METHODS[name].stem
-        assert getattr(build(stem, tmp_path), "uses_reference", False) == (reference == "yes")
+        assert stem == ALL_METHODS[name].stem
+        assert name not in METHODS or getattr(build(stem, tmp_path), "uses_reference", False) == (reference == "yes")
 
 
 @pytest.mark.parametrize("command", ["cposimpo", "cpo_simpo", "cpo-simpo"])
