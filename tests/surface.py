@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from transformers import TrainingArguments
+from trl import ModelConfig
 
 from trl_ext.cli import data
 from trl_ext.cli.main import TOOLS, main
@@ -23,6 +24,15 @@ from trl_ext.trainers.data_arguments import DataArguments
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = ("trl_ext", *(f"trl_ext.{name}" for name in ("data", "diffusion", "objectives", "rewards", "synthesis")))
+# The methods that the docs name. Apart from those of `transformers.Trainer`, the others are private.
+METHODS = {
+    "BestOfN": ("__call__", "write"),
+    "Job": ("write",),
+    "PairedTrainer": ("pair_loss", "batch_loss"),
+    "PPOTrainer": ("generate", "step"),
+    "RFTTrainer": ("step",),
+    "SFTTrainer": ("batch_loss",),
+}
 
 
 def _is_ours(value):
@@ -57,12 +67,16 @@ def _python(module):
         elif _is_ours(value) and not (inspect.isclass(value) and issubclass(value, Exception)):
             facts = _options(value) if is_dataclass(value) and name.endswith("Config") else _arguments(value)
             yield from ((fact, name) for fact in facts)
+            for method in METHODS.get(name, ()):
+                yield from ((fact, f"{name}.{method}") for fact in _arguments(getattr(value, method)))
 
 
 def _flags(*command):
     with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
         main([*command, "--help"])
     flags = set(re.findall(r"(?m)^(?:[│|] |  )--(\w+)", text.getvalue())) - {"help"}
+    if command[0] in ("compare", "train"):  # these pass on the options of other libraries
+        flags -= {it.name for cls in (TrainingArguments, ModelConfig) for it in fields(cls)}
     return [("command", "/".join(command)), *((f"flags of {' '.join(command)}", flag) for flag in flags)]
 
 
