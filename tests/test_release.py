@@ -4,11 +4,15 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from transformers import HfArgumentParser
 
+import trl_ext
 from tests.surface import pinned, surface
 from trl_ext import GRPOConfig, TrlParser
+from trl_ext.methods import ALL_METHODS
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -35,3 +39,12 @@ def test_a_trl_script_keeps_an_option_that_the_config_has_too(tmp_path):
     flags = ["--reward_funcs", "mine", "--beta", "0.3", "--output_dir", str(tmp_path)]
     script, config = TrlParser((Script, GRPOConfig)).parse_args_and_config(flags)
     assert (script.reward_funcs, type(config), config.reward_funcs, config.beta) == (["mine"], GRPOConfig, None, 0.3)
+
+
+@pytest.mark.parametrize("stem", [method.stem for method in ALL_METHODS.values()])
+def test_transformers_parser_makes_each_config_with_its_defaults(stem, tmp_path):
+    config_class = getattr(trl_ext, f"{stem}Config")
+    parser = HfArgumentParser(config_class)
+    (config,) = parser.parse_args_into_dataclasses(["--output_dir", str(tmp_path)])
+    assert config.to_dict() == config_class(str(tmp_path)).to_dict()
+    assert "--skip_bad_rows" in parser.format_help()

@@ -1,7 +1,7 @@
 """Dataclass fields that double as command-line flags."""
 
 from collections.abc import Callable
-from dataclasses import field, fields
+from dataclasses import Field, field, fields
 from typing import Any
 
 from trl_ext.errors import InputError
@@ -15,13 +15,34 @@ BELOW_ONE: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 BELOW_HALF: Check = (lambda value: 0 <= value < 0.5, "at least 0 and below 0.5")
 
 
+class Help(str):
+    """An option's help, and its rules. `HfArgumentParser` would hand any other metadata to argparse."""
+
+    check: Check | None = None
+    is_refused = is_needless = False
+
+    @classmethod
+    def of(cls, item: Field[Any]) -> "Help":
+        text = item.metadata.get("help", "")
+        return text if isinstance(text, cls) else cls(text)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_refused or self.is_needless
+
+
+def _described(text: str, **rules: Any) -> dict[str, Help]:
+    vars(help := Help(text)).update(rules)
+    return {"help": help}
+
+
 def one_of(*choices: str) -> Check:
     return (lambda value: value in choices, f"one of {', '.join(choices)}")
 
 
 def option(default: Any, help: str, check: Check | None = None) -> Any:
     """A config refuses a value other than `None` that fails `check`."""
-    metadata = {"help": help, "check": check}
+    metadata = _described(help, check=check)
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -39,18 +60,18 @@ def required(help: str) -> Any:
 
 def refused(default: Any, advice: str = "") -> Any:
     """An option of TRL or transformers that is not supported. It exists in order to be refused by name."""
-    return field(default=default, metadata={"help": f"Not supported. {advice}".strip(), "refused": True})
+    return field(default=default, metadata=_described(f"Not supported. {advice}".strip(), is_refused=True))
 
 
 def needless(default: Any, reason: str) -> Any:
     """An option that is accepted, and that has nothing left to do here. Setting it says so."""
-    return field(default=default, metadata={"help": f"Has no effect: {reason}.", "needless": True})
+    return field(default=default, metadata=_described(f"Has no effect: {reason}.", is_needless=True))
 
 
 def check_options(config: Any) -> None:
     """Refuse the values of a dataclass that fail their `check`."""
     for item in fields(config):
-        value, check = getattr(config, item.name), item.metadata.get("check")
+        value, check = getattr(config, item.name), Help.of(item).check
         if check and value is not None and not check[0](value):
             raise InputError(f"`{item.name}` must be {check[1]}, not {value!r}.")
 

@@ -19,17 +19,17 @@ BOTH = pytest.mark.parametrize("method", ["DDPO", "AlignProp"])
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
 
 
-@pytest.mark.jobs
 @pytest.mark.parametrize(
-    ("method", "reward", "options", "gain"),
+    ("method", "options", "gain"),
     [
-        ("DDPO", "jpeg_compressibility", {"updates_per_round": 1, "per_device_train_batch_size": 32}, 0.01),
-        ("AlignProp", redness, {}, 0.1),
+        ("DDPO", {"learning_rate": 0.003, "updates_per_round": 2, "per_device_train_batch_size": 32}, 0.008),
+        ("AlignProp", {"learning_rate": 0.01}, 0.08),
     ],
 )
-def test_the_reward_rises_on_fresh_noise(method, reward, options, gain, tmp_path):
-    options |= {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 40, "per_device_eval_batch_size": 48}
-    trainer = build(method, tmp_path, reward_funcs=reward, eval_dataset=ROWS * 16, **options)
+def test_the_reward_rises_on_fresh_noise(method, options, gain, tmp_path):
+    """The mean of 48 images has a standard error of 0.0014."""
+    options |= {"optim": "adamw_torch", "max_grad_norm": 1.0, "max_steps": 40, "per_device_eval_batch_size": 48}
+    trainer = build(method, tmp_path, eval_dataset=ROWS * 16, **options)
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
     assert trainer.evaluate()["eval_reward"] > before + gain

@@ -11,6 +11,7 @@ from tests.text import make_rows
 from tests.tiny import relative_error
 from tests.training import SETTINGS, assert_same_update, build, logged, save_tiny, weights
 from trl_ext import InputError
+from trl_ext.options import Help
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0, "lr_scheduler_type": "linear"}
 LORA = {"r": 4, "target_modules": "all-linear"}
@@ -113,7 +114,7 @@ def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method)
     source += "".join(f".{name}" for name in inspect.signature(trl_ext.objectives.kto).parameters)  # filled by name
     for field in dataclasses.fields(getattr(trl, f"{method}Config")):
         assert default_of(ours[field.name]) == default_of(field), field.name
-        if field.name not in inherited and not {"refused", "needless"} & ours[field.name].metadata.keys():
+        if field.name not in inherited and not Help.of(ours[field.name]).is_idle:
             assert f".{field.name}" in source or f'"{field.name}"' in source, field.name
 
 
@@ -126,7 +127,7 @@ def test_constructor_arguments_stand_in_trls_order(method):
 
 
 def test_refused_options_are_named():
-    refused = [field for field in dataclasses.fields(trl_ext.DPOConfig) if field.metadata.get("refused")]
+    refused = [field for field in dataclasses.fields(trl_ext.DPOConfig) if Help.of(field).is_refused]
     assert refused
     for field in refused:
         with pytest.raises(InputError, match=f"`{field.name}` is not supported"):

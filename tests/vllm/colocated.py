@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.media.models import media_rows, plain_inputs, tiny_multimodal
+from tests.media.models import FAMILIES, media_rows, plain_inputs, tiny_multimodal
 from tests.vllm.comparing import GREEDY, assert_follows_updates, assert_logps_agree, connect, update, with_lora
 from tests.vllm.servers import SIZES, servable
 from trl_ext.data import load_dataset
@@ -17,15 +17,15 @@ from trl_ext.errors import InputError
 from trl_ext.generation.interface import Prompt, Sampling
 
 
-def check_images(folder):
-    model, processor = tiny_multimodal("llava", **SIZES)
+def check_media(name, folder):
+    model, processor = tiny_multimodal(name, **SIZES)
     encoder, seen = Encoder(processor, EncodingOptions()), []
     generator = connect(
         None, folder, model, tokenizer=processor.tokenizer, media=encoder.media, vllm_max_model_length=256
     )
     for version in range(2):
         update(model, version)
-        for row in media_rows("llava")[:3]:
+        for row in media_rows(name)[:3]:
             (checked,) = Reader("prompt").read(load_dataset([row]), BadRows())
             sequence = encoder.prompt(checked.values)
             with generator.serving(model, version):
@@ -37,8 +37,8 @@ def check_images(folder):
 
 
 def main(kind, folder):
-    if kind == "images":
-        return check_images(folder)
+    if kind in FAMILIES:
+        return check_media(kind, folder)
     model = with_lora(servable()) if kind == "lora" else servable()
     sampling, before = Sampling(temperature=0.6), torch.get_rng_state()
     generator = connect(None, folder, model, sampling, vllm_max_model_length=256)

@@ -1,4 +1,4 @@
-"""Images through a real vLLM."""
+"""Images and audio through a real vLLM."""
 
 import pytest
 from peft import LoraConfig
@@ -9,20 +9,23 @@ from tests.vllm.servers import SIZES, real_server, run_colocated
 from trl_ext import GRPOConfig, GRPOTrainer
 
 pytestmark = pytest.mark.vllm
+FAMILIES = pytest.mark.parametrize("family", ["smolvlm", "qwen_audio"])  # vLLM needs torchvision for the others
 GAP = "sampling/sampling_logp_difference/max"
 
 
-def test_a_server_samples_what_the_trainer_scores(tmp_path):
-    model = save_multimodal(tmp_path / "model", "llava", **SIZES)
+@FAMILIES
+def test_a_server_samples_what_the_trainer_scores(family, tmp_path):
+    model = save_multimodal(tmp_path / "model", family, **SIZES)
     with real_server(model, "--dtype=float32", "--enable-scale-out", "--enable-lora") as server:
         for name, adapter in (("full", None), ("lora", LoraConfig())):
             options = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
             options |= {"max_completion_length": 4, "per_device_train_batch_size": 32, "max_steps": 3}
             config = GRPOConfig(str(tmp_path / name), **SETTINGS | options)
-            trainer = GRPOTrainer(model, low_tokens, config, media_rows("llava"), peft_config=adapter)
+            trainer = GRPOTrainer(model, low_tokens, config, media_rows(family), peft_config=adapter)
             trainer.train()
             assert max(logged(trainer, GAP)) < 0.01
 
 
-def test_colocated_outputs_depend_on_the_image_as_the_models_do(tmp_path):
-    run_colocated("images", tmp_path / "run")
+@FAMILIES
+def test_colocated_outputs_depend_on_the_media_as_the_models_do(family, tmp_path):
+    run_colocated(family, tmp_path / "run")

@@ -13,6 +13,7 @@ from trl import ModelConfig
 from trl_ext.cli.exits import clean_exit
 from trl_ext.cli.flags import Option, options_of, parse
 from trl_ext.methods import METHODS
+from trl_ext.options import Help
 from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.data_arguments import DataArguments
 from trl_ext.trainers.run_config import RunConfig
@@ -54,7 +55,7 @@ def training_groups(config_class: type) -> dict[str, dict[str, Option]]:
             name: remaining.pop(name) for cls in classes for name in inspect.get_annotations(cls) if name in remaining
         }
 
-    idle = {name: item for name, item in training.items() if {"refused", "needless"} & item.field.metadata.keys()}
+    idle = {name: item for name, item in training.items() if Help.of(item.field).is_idle}
     remaining = {name: item for name, item in training.items() if name not in idle}
     own = [cls for cls in config_class.__mro__ if cls not in BaseConfig.__mro__]
     return {

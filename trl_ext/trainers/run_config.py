@@ -13,7 +13,7 @@ from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from trl_ext.errors import InputError, did_you_mean, import_extra, logger
 from trl_ext.models.devices import cpu_has_bf16
-from trl_ext.options import option, refuse_idle, refused
+from trl_ext.options import Help, option, refuse_idle, refused
 from trl_ext.trainers.backends import check_request
 
 OPERATIONAL = re.compile(
@@ -93,7 +93,7 @@ class RunConfig(TrainingArguments):
     def objective(self) -> dict[str, Any]:
         """The optimiser's and the method's own options, less those that only say how to run it."""
         shared = self._shared_options() - set(OF_THE_OPTIMISER)
-        own = [item.name for item in fields(self) if not {"needless", "refused"} & item.metadata.keys()]
+        own = [item.name for item in fields(self) if not Help.of(item).is_idle]
         values = {name: getattr(self, name) for name in own if name not in shared and not OPERATIONAL.search(name)}
         return {"method": type(self).__name__.removesuffix("Config"), **values}
 
@@ -135,9 +135,9 @@ class RunConfig(TrainingArguments):
         for item in fields(self):
             if (value := getattr(self, item.name)) in (item.default, None):
                 continue
-            if check := item.metadata.get("check"):
+            if check := (help := Help.of(item)).check:
                 self.require(item.name, check[0](value), check[1])
-            if item.metadata.get("refused"):
-                raise InputError(f"`{item.name}` is n{item.metadata['help'][1:]}")
-            if item.metadata.get("needless"):
-                logger.info(f"`{item.name}` h{item.metadata['help'][1:]}")
+            if help.is_refused:
+                raise InputError(f"`{item.name}` is n{help[1:]}")
+            if help.is_needless:
+                logger.info(f"`{item.name}` h{help[1:]}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from urllib.parse import urlsplit
 
 from trl_ext.errors import InputError
-from trl_ext.options import NOT_NEGATIVE, POSITIVE, one_of, option, refused
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, Help, one_of, option, refused
 
 ANY_HOST = "0.0.0.0"
 ONLY_IN = {
@@ -67,7 +67,7 @@ class VLLMOptions:
         for item in fields(VLLMOptions):
             # False is TRL's default for sleep mode, and comes with every config adopted from TRL.
             if (value := getattr(self, item.name)) is not False and value not in (item.default, None):
-                if (check := item.metadata.get("check")) and not check[0](value):
+                if (check := Help.of(item).check) and not check[0](value):
                     raise InputError(f"`{item.name}` must be {check[1]}, not {value!r}.")
                 changed.append(item.name)
         for name in changed:

@@ -68,7 +68,7 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
 
     advantage_estimator: str = option("grpo", f"One of {', '.join(advantages.ESTIMATORS)}.")
     advantage_kwargs: dict[str, Any] | str | None = option(None, "Parameters of the estimator that have no option.")
-    scale_rewards: str | bool = option("group", "Divide by the spread of the group, the batch, or none.")
+    scale_rewards: bool | str = option("group", "Divide by the spread of the group, the batch, or none.")
     multi_objective_aggregation: str = option(
         "sum_then_normalize",
         "normalize_then_sum is the gdpo estimator.",
