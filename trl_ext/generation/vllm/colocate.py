@@ -134,6 +134,7 @@ class ColocatedGenerator(Generator):
         if base is not None:
             tensors = iter(export.as_on_disk(model, base).items())
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+            self._llm.llm_engine.reset_encoder_cache()  # the worker has dropped its own, unknown to the scheduler
             self._has_base = True
         if adapter is not None:
             self._drop_adapter()

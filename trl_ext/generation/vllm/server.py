@@ -107,6 +107,8 @@ class ServerGenerator(Generator):
         if base is not None:
             export.save_base(model, base, folder)
             self._load_base(str(folder))
+            if self._media:  # the workers have dropped their encoder's outputs, and the scheduler still counts on them
+                self._client.call("/reset_encoder_cache", {})
             shutil.rmtree(folder)
         if adapter is not None:
             export.save_adapter(model, adapter, folder)  # it stays, since vLLM reads it again after an eviction

@@ -49,7 +49,7 @@ class DrGRPOConfig(PolicyConfig):
     """The options of `DrGRPOTrainer`."""
 
     loss_type: str = preset(PolicyConfig, "loss_type", "dr_grpo")
-    scale_rewards: bool | str = preset(PolicyConfig, "scale_rewards", "none")
+    scale_rewards: str = preset(PolicyConfig, "scale_rewards", "none")
 
 
 class DrGRPOTrainer(PolicyTrainer):

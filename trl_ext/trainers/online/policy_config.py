@@ -68,7 +68,7 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
 
     advantage_estimator: str = option("grpo", f"One of {', '.join(advantages.ESTIMATORS)}.")
     advantage_kwargs: dict[str, Any] | str | None = option(None, "Parameters of the estimator that have no option.")
-    scale_rewards: bool | str = option("group", "Divide by the spread of the group, the batch, or none.")
+    scale_rewards: str = option("group", "Divide by the spread of the group, the batch, or none.")
     multi_objective_aggregation: str = option(
         "sum_then_normalize",
         "normalize_then_sum is the gdpo estimator.",
@@ -112,8 +112,8 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
 
     def validate(self) -> None:
         super().validate()
-        spellings: dict[Any, str] = {True: "group", False: "none", "True": "group", "False": "none"}
-        self.scale_rewards = spellings.get(self.scale_rewards, self.scale_rewards)
+        spellings = {"true": "group", "false": "none", "no": "none"}  # TRL takes booleans too
+        self.scale_rewards = spellings.get(str(self.scale_rewards).lower(), self.scale_rewards)
         self.require_one_of("scale_rewards", ("group", "batch", "none"))
         self.require_one_of("loss_type", tuple(LOSS_TYPES))
         self.require_one_of("advantage_estimator", tuple(advantages.ESTIMATORS))
