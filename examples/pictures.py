@@ -12,6 +12,8 @@ from PIL import Image, ImageDraw
 from trl_ext import SFTConfig, SFTTrainer
 
 NAMES = {"red": "Alice", "green": "Bob", "blue": "Carol", "orange": "David"}  # which the model cannot know
+# By default a picture is enlarged to 17 tiles of 512 pixels, which would take a CPU hours.
+ONE_SMALL_TILE = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
 
 
 def make_rows(count: int, rng: random.Random) -> list[dict[str, Any]]:
@@ -33,17 +35,18 @@ if __name__ == "__main__":
     shuffled = [row | {"image": other["image"]} for row, other in zip(held_out, rng.sample(held_out, 16), strict=True)]
     config = SFTConfig(
         sys.argv[1] if sys.argv[1:] else "outputs/pictures",
-        learning_rate=1e-4,
+        learning_rate=2e-4,
         num_train_epochs=1,
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=8,
+        train_sampling_strategy="sequential",  # each step has all four colours
         freeze_encoders=True,
-        processor_init_kwargs={"do_image_splitting": False},  # one tile to a picture, not 17
+        processor_init_kwargs=ONE_SMALL_TILE,
         eval_max_new_tokens=4,
     )
     trainer = SFTTrainer(
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         args=config,
-        train_dataset=make_rows(64, rng),
+        train_dataset=make_rows(192, rng),
         eval_dataset={"held_out": held_out, "shuffled": shuffled},
         eval_score_func=right,
     )

@@ -68,7 +68,7 @@ def real_server(model, *flags):
             yield server
         finally:
             server.kill()
-            print(log.read_text(encoding="utf-8", errors="replace")[-8000:])
+            print(log.read_text(encoding="utf-8", errors="replace")[-30000:])
 
 
 def run_colocated(kind, folder):

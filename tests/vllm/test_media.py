@@ -9,15 +9,15 @@ from tests.vllm.servers import SIZES, real_server, run_colocated
 from trl_ext import GRPOConfig, GRPOTrainer
 
 pytestmark = pytest.mark.vllm
-FAMILIES = pytest.mark.parametrize("family", ["smolvlm", "qwen_audio"])  # vLLM needs torchvision for the others
 GAP = "sampling/sampling_logp_difference/max"
 
 
-@FAMILIES
+@pytest.mark.parametrize("family", ["smolvlm", "qwen_audio"])  # vLLM needs torchvision for the others
 def test_a_server_samples_what_the_trainer_scores(family, tmp_path):
-    model = save_multimodal(tmp_path / "model", family, **SIZES)
-    with real_server(model, "--dtype=float32", "--enable-scale-out", "--enable-lora") as server:
-        for name, adapter in (("full", None), ("lora", LoraConfig())):
+    model = save_multimodal(tmp_path / "model", family, **SIZES, num_attention_heads=2)
+    has_lora = family == "smolvlm"  # vLLM has none for the other
+    with real_server(model, "--dtype=float32", "--enable-scale-out", *["--enable-lora"] * has_lora) as server:
+        for name, adapter in [("full", None), *[("lora", LoraConfig())] * has_lora]:
             options = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
             options |= {"max_completion_length": 4, "per_device_train_batch_size": 32, "max_steps": 3}
             config = GRPOConfig(str(tmp_path / name), **SETTINGS | options)
@@ -26,6 +26,6 @@ def test_a_server_samples_what_the_trainer_scores(family, tmp_path):
             assert max(logged(trainer, GAP)) < 0.01
 
 
-@FAMILIES
-def test_colocated_outputs_depend_on_the_media_as_the_models_do(family, tmp_path):
-    run_colocated(family, tmp_path / "run")
+def test_colocated_outputs_depend_on_the_image_as_the_models_do(tmp_path):
+    """The older transformers of vLLM's environment misnames Qwen2-Audio's weights."""
+    run_colocated("smolvlm", tmp_path / "run")
