@@ -14,7 +14,7 @@ from unittest import mock
 
 from transformers import AutoProcessor, TrainerCallback
 
-from benchmarks.workloads import ALL_WORKLOADS, GROUP, MAX_LENGTH, NEW_TOKENS
+from benchmarks.workloads import ALL_WORKLOADS, GROUP, MAX_LENGTH, NEW_TOKENS, Workload
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Entry:
     options: dict[str, Any] = field(default_factory=dict)
     patches: dict[str, Any] = field(default_factory=dict)  # parts of the engine to switch off
     methods: tuple[str, ...] = ("DPO", "KTO", "Reward", "SFT", "GRPO")
+
+    def can_run(self, workload: Workload) -> bool:
+        is_refused = workload.model != MODEL and "precompute_ref_log_probs" in self.options  # by TRL, for images
+        return workload.method in self.methods and not is_refused
 
 
 NO_CHECKPOINTING = {"activation_checkpointing": False}

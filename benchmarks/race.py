@@ -106,7 +106,7 @@ def main(
     for name in workloads:
         workload = ALL_WORKLOADS[name]
         rows, rate = workload.rows(data, tokenizer), matmul_rate(workload.bf16)
-        results: dict[str, list[Any]] = {entry: [] for entry in entries if workload.method in ENTRIES[entry].methods}
+        results: dict[str, list[Any]] = {entry: [] for entry in entries if ENTRIES[entry].can_run(workload)}
         for _ in range(repeats):
             for entry, runs in results.items():
                 if all(runs):
