@@ -14,7 +14,7 @@ from unittest import mock
 
 from transformers import AutoProcessor, TrainerCallback
 
-from benchmarks.workloads import ALL_WORKLOADS, GROUP, MAX_LENGTH, NEW_TOKENS, Workload
+from benchmarks.workloads import ALL_WORKLOADS, GROUP, MAX_LENGTH, MODEL, NEW_TOKENS, Workload
 
 
 @dataclass(frozen=True)
