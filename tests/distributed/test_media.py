@@ -2,6 +2,7 @@
 
 import pytest
 from diffusers import UNet2DConditionModel
+from transformers import AutoModelForImageTextToText
 
 from tests.diffusion.pipelines import tiny_pipeline
 from tests.distributed import media_worker
@@ -25,6 +26,9 @@ def train_twice(method, backend, folder):
 def test_a_process_without_an_image_neither_hangs_nor_changes_the_step(backend, tmp_path):
     model = save_multimodal(tmp_path / "model", "llava")
     train_twice("DPO", backend, tmp_path)
+    if backend == "zero3":
+        for folder in (tmp_path / "1", model):
+            AutoModelForImageTextToText.from_pretrained(folder).save_pretrained(folder, save_original_format=False)
     assert_same_run(tmp_path / "2", tmp_path / "1", model)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, Trainer
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from trl_ext.models import loading
 from trl_ext.runs import checkpoints, folder
@@ -27,9 +28,13 @@ class SavingTrainer(Trainer):
         is_checkpoint = self.is_in_train and target == self._checkpoint()
         with ExitStack() as stack:
             if is_checkpoint:
-                self._begin_checkpoint(stack)
+                self._begin_checkpoint()
             else:
                 stack.enter_context(folder.explaining_write_errors(target))
+            # `Trainer` resumes by the names in memory alone. Under ZeRO-3, transformers undoes renamings that it
+            # never made, which gives a multimodal model's weights names that no other program reads.
+            if is_checkpoint or (is_deepspeed_zero3_enabled() and loading.encoders_of(self.model)):
+                self._keep_weight_names(stack)
             self.write_model(target, is_checkpoint, partial(super().save_model, output_dir, *arguments, **options))
 
     def write_model(self, target: Path, is_checkpoint: bool, write_as_usual: Callable[[], None]) -> None:
@@ -77,12 +82,13 @@ class SavingTrainer(Trainer):
     def _checkpoint(self) -> Path:
         return Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
 
-    def _begin_checkpoint(self, stack: ExitStack) -> None:
+    def _begin_checkpoint(self) -> None:
         self._unfinished = self._checkpoint()
         if self.args.should_save:
             checkpoints.discard(self._unfinished)  # a killed run may have left it, or one that got further
         self.accelerator.wait_for_everyone()
+
+    def _keep_weight_names(self, stack: ExitStack) -> None:
         if isinstance(self.model, PreTrainedModel):
-            # `Trainer` loads a checkpoint by the names that weights have in memory, and passes over the others.
             self.model.save_pretrained = partial(self.model.save_pretrained, save_original_format=False)
             stack.callback(delattr, self.model, "save_pretrained")
