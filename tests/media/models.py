@@ -81,9 +81,9 @@ def _smolvlm(text):
 def _qwen_audio(text):
     names = {"audio_token": "<|AUDIO|>", "audio_bos_token": "<|audio_bos|>", "audio_eos_token": "<|audio_eos|>"}
     tokenizer = _tokenizer("audio", "<|audio_bos|><|AUDIO|><|audio_eos|>", **names)
-    sounds = hf.WhisperFeatureExtractor(feature_size=16, chunk_length=1)
+    sounds = hf.WhisperFeatureExtractor(feature_size=16, chunk_length=(seconds := text.pop("seconds", 1)))
     audio = {"num_mel_bins": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
-    audio |= {"d_model": 16, "max_source_positions": 50, "initializer_range": 0.15}
+    audio |= {"d_model": 16, "max_source_positions": 50 * seconds, "initializer_range": 0.15}
     config = hf.Qwen2AudioConfig(audio_config=audio, text_config=text, audio_token_index=tokenizer.audio_token_id)
     return hf.Qwen2AudioProcessor(sounds, tokenizer, tokenizer.chat_template), config
 

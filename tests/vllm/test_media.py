@@ -12,9 +12,10 @@ pytestmark = pytest.mark.vllm
 GAP = "sampling/sampling_logp_difference/max"
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen_audio"])  # vLLM needs torchvision for the others
-def test_a_server_samples_what_the_trainer_scores(family, tmp_path):
-    model = save_multimodal(tmp_path / "model", family, **SIZES, num_attention_heads=2)
+@pytest.mark.parametrize(("family", "sizes"), [("smolvlm", {}), ("qwen_audio", {"seconds": 30})])
+def test_a_server_samples_what_the_trainer_scores(family, sizes, tmp_path):
+    """vLLM takes no other length of clip, and needs torchvision for the other families."""
+    model = save_multimodal(tmp_path / "model", family, **SIZES | sizes, num_attention_heads=2)
     has_lora = family == "smolvlm"  # vLLM has none for the other
     with real_server(model, "--dtype=float32", "--enable-scale-out", *["--enable-lora"] * has_lora) as server:
         for name, adapter in [("full", None), *[("lora", LoraConfig())] * has_lora]:
