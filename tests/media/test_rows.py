@@ -81,6 +81,13 @@ def test_bytes_images_and_features_of_datasets_are_read_and_the_data_set_is_left
     assert isinstance(table[0]["images"][0], Image.Image)
 
 
+@pytest.mark.parametrize(("on_disk", "in_row"), [("\xe9.png", "e\u0301.png"), ("e\u0301.png", "\xe9.png")])
+def test_a_file_is_found_by_either_spelling_of_an_accent(on_disk, in_row, tmp_path):
+    (tmp_path / on_disk).write_bytes(PNG)
+    ((medium,),) = media_in(write_jsonl(tmp_path / "rows.jsonl", [ASKED | {"image": in_row}]))
+    assert np.array_equal(medium.load(), picture(0))
+
+
 def test_an_image_is_turned_upright_and_put_on_white():
     (exif := Image.Exif())[0x0112] = 6
     cells = [encoded(picture(0), exif=exif), encoded(Image.new("RGBA", (2, 2)))]
@@ -104,6 +111,7 @@ def test_audio_is_mixed_down_and_resampled():
         ({"image": b"%!PS-Adobe-3.0 EPSF-3.0"}, "not in a known format"),
         ({"image": encoded(Image.new("1", (8000, 8000)))}, "over 50,000,000 pixels"),
         ({"image": "/dev/zero"}, "is not a file"),
+        ({"image": "\ud800.png"}, "cannot spell"),
         ({"image": 7}, "is a number"),
         ({"image_base64": "not base64!"}, "not valid base64"),
         ({"audio": PNG}, "damaged or not in a known format"),

@@ -3,6 +3,7 @@
 import base64
 import os
 import time
+import unicodedata
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -62,10 +63,22 @@ class CellReader:
         if "\0" in name or len(name) > 1000:
             raise MediaError(f"is not a path; base64 belongs in the column `{kind}_base64`")
         home = Path(self.file)
-        path = (home.parent if home.is_file() else home if home.is_dir() else Path()) / name.removeprefix("file://")
+        path = _found(
+            home.parent if home.is_file() else home if home.is_dir() else Path(), name.removeprefix("file://")
+        )
         if (root := os.environ.get(ROOT_VARIABLE)) and not Path(os.path.realpath(path)).is_relative_to(root):
             raise MediaError("lies outside the workspace; put its bytes into the data")
         return intake.from_file(kind, path)
+
+
+def _found(folder: Path, name: str) -> Path:
+    """macOS takes an accented letter's two spellings for one, so its files' names may differ from those in its rows."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        raise MediaError("has a name that this system cannot spell; rename it, or set PYTHONUTF8=1") from None
+    paths = [folder / name, *(folder / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def _from_base64(text: Any) -> bytes:
