@@ -26,8 +26,9 @@ class Entry:
     methods: tuple[str, ...] = ("DPO", "KTO", "Reward", "SFT", "GRPO")
 
     def can_run(self, workload: Workload) -> bool:
-        is_refused = workload.model != MODEL and "precompute_ref_log_probs" in self.options  # by TRL, for images
-        return workload.method in self.methods and not is_refused
+        """TRL scores no reference ahead for images, and packs no rows without a `max_length`."""
+        refused = {"precompute_ref_log_probs": workload.model != MODEL, "packing": workload.length is not None}
+        return workload.method in self.methods and not any(map(refused.get, self.options))
 
 
 NO_CHECKPOINTING = {"activation_checkpointing": False}
