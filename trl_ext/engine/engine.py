@@ -17,8 +17,9 @@ from trl_ext.engine.attention import tree_attention_in
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.head import Project, head_replaced, measure_transform, sparse_embedding_gradient
 from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
-from trl_ext.engine.media import MediaInputs, sharing_media
-from trl_ext.engine.packs import Packer, Plan
+from trl_ext.engine.media import MediaInputs
+from trl_ext.engine.packs import Plan
+from trl_ext.engine.planning import Planner
 from trl_ext.engine.probes import plain_logps
 from trl_ext.engine.request import LOGPS_ALONE, Request
 from trl_ext.engine.scores import VALUES, Scores
@@ -29,8 +30,6 @@ from trl_ext.sequences import TokenSequence
 if TYPE_CHECKING:
     from trl_ext.media.processing import MediaProcessor
 
-# On a CPU, larger packs fall out of the cache and smaller ones repeat the work that is done per weight.
-CPU_PACK_TOKENS = 1024
 SCORING_PACK_TOKENS = 16384  # on an accelerator, without gradients
 LOGITS_PER_CHUNK = 2**24
 
@@ -72,30 +71,19 @@ class Engine:
         """Whether it was built for this, as it is now."""
         return self.wrapped is wrapped and (self.is_wrapped or not sharding.is_fully_sharded(wrapped))
 
-    def plan(
-        self,
-        sequences: list[TokenSequence],
-        groups: list[list[int]],
-        *,
-        min_packs: int = 1,
-        budget: int | None = None,
-        processes: int = 1,
-    ) -> Plan:
-        """Pack `sequences`. Each of `groups` lists some that should stay together."""
+    def plan(self, sequences: list[TokenSequence], groups: list[list[int]], **options: Any) -> Plan:
+        """Pack `sequences`, with the options of `Planner.plan`."""
         self._check_takes(sequences)
-        largest = limits.largest_pack(self.config) if self.uses_trees else None
-        rows = [sequence.identities(len(self._row(sequence))) for sequence in sequences]
-        if self.media and self.uses_trees and budget is None:
-            groups = sharing_media(groups, sequences, ceil(len(groups) / min_packs))
-        costs = [self._cost(len(row), sequence.num_scored) for row, sequence in zip(rows, sequences, strict=True)]
-        packer = Packer(rows, costs, not self.uses_trees, self._runs_alone)
-        return packer.plan(
-            groups,
-            min_packs=min_packs,
-            target=CPU_PACK_TOKENS if self.device.type == "cpu" and budget is None else None,
-            budget=min(filter(None, (budget, largest)), default=None),
-            processes=processes,
+        planner = Planner(
+            self.config,
+            self.device,
+            self.uses_trees,
+            self.model.can_generate(),
+            self.media is not None,
+            self._row,
+            self._runs_alone,
         )
+        return planner.plan(sequences, groups, **options)
 
     def active(self) -> AbstractContextManager[None]:
         """The context for `score` and its backward pass. Outside it the model is as it was found."""
@@ -221,21 +209,13 @@ class Engine:
     def _keeping(self, layout: layouts.Layout, request: Request) -> AbstractContextManager[None]:
         if not (request.spare_bytes and self.keeps_no_attention_weights and torch.is_grad_enabled()):
             return nullcontext()
+        decoder = self.model.get_decoder() if self.media else self.model
         tree = layout.inputs["tree_attention"].tree
-        size = recompute.bytes_per_layer(self.config, len(tree.tokens), sum(map(len, tree.paths)), bool(self.autocast))
-        return recompute.keeping_last(
-            self.model.get_decoder() if self.media else self.model, request.spare_bytes // size
-        )
+        return recompute.keeping_what_fits(decoder, self.config, tree, request.spare_bytes, self.autocast)
 
     def _forward(self, **inputs: Any) -> Any:
         with self.casting():
             return self.wrapped(**inputs, use_cache=False)
-
-    def _cost(self, length: int, scored: int) -> int:
-        """What a row's attention and head cost, in tokens through the layers' weights, of about 12 w² each."""
-        width, layers = getattr(self.config, "hidden_size", 1024), getattr(self.config, "num_hidden_layers", 24)
-        head = scored * self.config.vocab_size / layers if self.model.can_generate() else 0
-        return round((length**2 + head) / (12 * width))
 
     def _runs_alone(self, row: np.ndarray | TokenSequence) -> bool:
         return self._longest_shared_row is not None and len(row) > self._longest_shared_row

@@ -8,6 +8,8 @@ import psutil
 import torch
 from transformers import GradientCheckpointingLayer
 
+from trl_ext.engine.tree import Tree
+
 MOST_ON_A_CPU = 2**29  # first touches of more cost as much as recomputing, and a container's limit cannot be seen
 BYTES_PER_TRAINED_WEIGHT = 14  # still to come: its gradient, Adam's moments, and a half-precision copy
 
@@ -32,8 +34,9 @@ def bytes_per_layer(config: Any, tokens: int, keys: int, in_half: bool) -> int:
 
 
 @contextmanager
-def keeping_last(model: Any, count: int) -> Iterator[None]:
-    """The last layers are the first to be freed again."""
+def keeping_what_fits(model: Any, config: Any, tree: Tree, spare: int, autocast: torch.dtype | None) -> Iterator[None]:
+    """Keep the activations of the last layers, which are the first to be freed again, within `spare` bytes."""
+    count = spare // bytes_per_layer(config, len(tree.tokens), sum(map(len, tree.paths)), bool(autocast))
     layers = [it for it in model.modules() if isinstance(it, GradientCheckpointingLayer) and it.gradient_checkpointing]
     kept = layers[::-1][:count]
     for layer in kept:
