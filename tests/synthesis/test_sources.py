@@ -2,11 +2,13 @@ import base64
 import io
 import json
 import random
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, constants
 from PIL import Image
 
 from tests.commands import write_jsonl
@@ -135,6 +137,43 @@ def test_data_sets_are_found_rated_and_rewritten_with_their_licence(endpoint, tm
     assert "fit is 2" in record["notes"][0] and "licence is other" in record["notes"][1]
     assert record["stages"][0]["dropped"] == {"the data set's row has no question or no answer": 1}
     assert "| mit |" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A Hub that answers every request with `hub.status` and `hub.code`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(server.status)
+            self.send_header("X-Error-Code", server.code)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "error", "words"),
+    [
+        (429, "", OSError, "(?s)Cannot read the licence of a/b.*429"),
+        (503, "", OSError, "(?s)Cannot read the licence of a/b.*503"),
+        (404, "EntryNotFound", InputError, "its licence is unknown"),
+        (404, "RepoNotFound", InputError, "no data set that the Hub opens"),
+    ],
+)
+def test_a_licence_is_unknown_only_if_the_hub_has_none(endpoint, hub, tmp_path, status, code, error, words):
+    hub.status, hub.code = status, code
+    with pytest.raises(error, match=words):
+        make(endpoint, tmp_path, hub_datasets=["a/b"], licences=["mit"])
+    assert not endpoint.requests
 
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])

@@ -2,17 +2,24 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from huggingface_hub import DatasetCard, HfApi
+from httpx2 import HTTPError
+from huggingface_hub import DatasetCard, HfApi, hf_hub_download
+from huggingface_hub.errors import (
+    DisabledRepoError,
+    HFValidationError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from yaml import YAMLError
 
 from trl_ext.data.sources import Source, load_dataset
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, printable
 from trl_ext.synthesis.config import SynthConfig
 from trl_ext.synthesis.drafting import BLANK, draft, read_examples, shown, some_of
 from trl_ext.synthesis.job import Job
@@ -87,10 +94,23 @@ def _search(config: SynthConfig) -> Iterator[str]:
 
 
 def _licence(name: str) -> str:
-    found = None
-    with suppress(Exception):  # it may have no card
-        local = Path(name).expanduser()
-        found = DatasetCard.load(local / "README.md" if local.exists() else name).data.license
+    """It is unknown only where a data set names none. A Hub that does not answer ends the run, to be asked again."""
+    local = Path(name).expanduser()
+    if local.exists() and not (local / "README.md").is_file():
+        return "unknown"
+    try:
+        card = local / "README.md" if local.exists() else hf_hub_download(name, "README.md", repo_type="dataset")
+    except RemoteEntryNotFoundError:
+        return "unknown"
+    except (RepositoryNotFoundError, DisabledRepoError, HFValidationError):
+        raise Drop("it is no file or folder, and no data set that the Hub opens to you") from None
+    except (OSError, HTTPError) as error:
+        cause = printable(str(error.__cause__ or error).strip())
+        raise OSError(f"Cannot read the licence of {name} from the Hub: {cause} Run this again later.") from error
+    try:
+        found = DatasetCard.load(card).data.license
+    except (ValueError, YAMLError) as error:
+        raise Drop(f"its licence cannot be read from its README.md: {printable(str(error))}") from None
     return ", ".join(found) if isinstance(found, list) else found or "unknown"
 
 
