@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.distributed.launching import free_port
-from tests.endpoint import KEY, Raw
+from tests.endpoint import KEY, Raw, Reasoner, refusal
 from tests.text import user
 from trl_ext import InputError
 from trl_ext.generation.chat import Ask, Reply
@@ -82,6 +82,39 @@ def test_structured_output_is_given_up_where_it_is_refused(endpoint):
     assert [reply.text for reply in replies] == ["{}"] * 3
     assert endpoint.requests[0].body["response_format"]["json_schema"]["schema"] == SCHEMA
     assert sum("response_format" in request.body for request in endpoint.requests) == 2
+
+
+def test_a_field_is_given_up_only_if_any_request_with_it_is_refused(endpoint):
+    quoting = refusal("Unsupported content: 'what temperature is it?'")
+    endpoint.reply = lambda request: quoting if request.text == "why" else "yes"
+    model = OpenAIEndpoint("big", endpoint.url)
+    assert [bool(reply.refusal) for reply in model.reply([ASK, Ask([user("how")])])] == [True, False]
+    assert all("temperature" in request.body for request in endpoint.requests)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0.5}, {"max_tokens": 9}], ids=str)
+def test_a_field_that_the_user_set_is_not_given_up(endpoint, options):
+    endpoint.reply = Reasoner(lambda _: "so")
+    with pytest.raises(InputError, match=f"refuses these settings.*'{next(iter(options))}'"):
+        OpenAIEndpoint("big", endpoint.url, request_options=options).reply([ASK])
+
+
+def test_a_temperature_out_of_range_is_an_error(endpoint):
+    endpoint.reply = lambda _: refusal("Invalid 'temperature': decimal above maximum value. Expected a value <= 2.")
+    with pytest.raises(InputError, match="above maximum"):
+        OpenAIEndpoint("big", endpoint.url).reply([Ask([user("why")], temperature=3)])
+
+
+def test_the_room_for_reasoning_shrinks_to_the_servers_context(endpoint):
+    endpoint.reply = Reasoner(lambda _: "so", "vllm", context=4096)
+    assert OpenAIEndpoint("big", endpoint.url).reply([ASK])[0].text == "so"
+
+
+def test_a_model_that_does_not_reason_keeps_its_limit(endpoint):
+    cut = {"choices": [{"message": {"content": "so and"}, "finish_reason": "length"}]}
+    endpoint.reply = lambda _: Raw(200, json.dumps(cut))
+    assert all(reply.is_cut for reply in OpenAIEndpoint("big", endpoint.url).reply([ASK] * 2))
+    assert [request.body["max_tokens"] for request in endpoint.requests] == [8, 8]
 
 
 def test_anthropics_shapes(endpoint):

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.endpoint import Reasoner
 from tests.rewards.scoring import score
 from tests.text import assistant, user
 from trl_ext import InputError
@@ -27,6 +28,21 @@ def test_a_bad_reply_is_none(endpoint, caplog):
     replies |= dict.fromkeys(["Score: 11", "Score: -1", "Score: 3/5", "Score: 2*3", "Score: 9 is what it claims", ""])
     assert score(LLMJudge("big", endpoint.url), list(replies)) == list(replies.values())
     assert "6 of the judge's 9 replies" in caplog.text
+
+
+@pytest.mark.parametrize("style", ["openai", "vllm", "inline", "parts", "hidden"])
+def test_a_reasoning_model_judges_with_default_settings(endpoint, style, caplog):
+    endpoint.reply = Reasoner(lambda request: f"Score: {len(json.loads(request.text)['response'])}", style)
+    assert score(LLMJudge("big", endpoint.url), ["a" * n for n in range(1, 11)]) == [n / 10 for n in range(1, 11)]
+    assert caplog.text.count("takes no `temperature`") == (style == "openai")
+
+
+def test_a_judge_that_only_reasons_says_so_and_is_not_paid_for_long(endpoint, caplog):
+    endpoint.reply = Reasoner(lambda _: "Score: 1")
+    judge = LLMJudge("big", endpoint.url, workers=1, request_options={"max_completion_tokens": 100})
+    assert score(judge, ["a"]) == [None] and "ran out of tokens while it reasoned" in caplog.text
+    with pytest.raises(InputError, match="4 calls have brought no answer"):
+        score(judge, list("bcdefghij"))
 
 
 def test_a_lasting_fault_stops_the_run(endpoint):

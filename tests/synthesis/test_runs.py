@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.commands import fails, read_jsonl, run
-from tests.endpoint import KEY, Raw
+from tests.endpoint import KEY, Raw, Reasoner
 from tests.synthesis.documents import write_pdf
 from tests.synthesis.teaching import classroom, drafting, dropped, make, settings, teacher
 from tests.training import build
@@ -133,6 +133,34 @@ def test_a_request_that_always_fails_costs_one_row_until_it_is_mended(endpoint, 
     assert len(rows) == 5 and f"status {status}" in record["notes"][0]
     endpoint.reply = teacher
     assert len(make(endpoint, tmp_path)[1]) == 6
+
+
+@pytest.mark.parametrize("style", ["openai", "openai with 400", "anthropic", "vllm", "inline", "parts", "hidden"])
+def test_a_reasoning_model_teaches_with_default_settings(endpoint, tmp_path, style):
+    endpoint.reply = model = Reasoner(teacher, style)
+    options = {"teacher_api": "anthropic" if style == "anthropic" else "openai", "stages": []}
+    record, rows = make(endpoint, tmp_path, **options)
+    assert (len(rows), record["unreadable_replies"]) == (6, 0)
+    assert record["output_tokens"] == model.billed == 512 + 7 * 2003  # the first call shows that it reasons
+    endpoint.requests.clear()
+    assert make(endpoint, tmp_path, **options)[1] == rows and not endpoint.requests
+
+
+def test_more_room_for_reasoning_repeats_only_the_calls_that_lacked_it(endpoint, tmp_path):
+    brief, long = Reasoner(teacher, "vllm", thought=100), Reasoner(teacher, "vllm")
+    endpoint.reply = lambda request: long(request) if "topic 1" in request.text else brief(request)
+    for room, calls, kept in [(1000, 7, 5), (1000, 0, 5), (5000, 2, 6), (5000, 0, 6), (9000, 0, 6)]:
+        endpoint.requests.clear()
+        record, rows = make(endpoint, tmp_path, reasoning_tokens=room, stages=[])
+        assert (len(endpoint.requests), len(rows)) == (calls, kept)
+        assert ("Raise `reasoning_tokens`" in str(record["notes"])) == (kept == 5)
+
+
+def test_a_teacher_that_only_reasons_ends_the_run(endpoint, tmp_path):
+    endpoint.reply = Reasoner(teacher, "vllm", thought=10**5)
+    with pytest.raises(InputError, match="brought no answer.*`reasoning_tokens`"):
+        make(endpoint, tmp_path, rows=500, workers=1)
+    assert len(endpoint.requests) < 20
 
 
 def test_a_spent_budget_leaves_the_earlier_rows(endpoint, tmp_path):

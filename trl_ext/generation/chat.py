@@ -27,6 +27,7 @@ class ChatModel:
 
     name: str
     batch_size = workers = 1
+    reasoning_tokens = 0  # what a reply may take for reasoning, beyond its request's `max_tokens`
 
     def reply(self, asks: list[Ask]) -> list[Reply]:
         raise NotImplementedError

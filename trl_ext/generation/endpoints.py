@@ -1,6 +1,7 @@
 """Models behind an API, through the makers' own clients, which retry and respect `Retry-After`."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -10,10 +11,18 @@ from urllib.parse import urlsplit
 
 from trl_ext.errors import InputError, import_extra, logger, printable
 from trl_ext.generation.chat import Ask, ChatModel, Reply
+from trl_ext.generation.dialect import Dialect
 
 ABOUT_THE_REQUEST = (400, 413, 422)
 GARBLED_PAUSE = 0.5
 PROBE = [{"role": "user", "content": "Say yes, in JSON."}]
+REASONING_TOKENS = 25_000  # the room that OpenAI's guide to reasoning advises
+TIMEOUT = 600.0  # as in the makers' clients. A call that is given up while the model reasons is paid for all the same.
+LEAST_ROOM = 256
+MOST_UNANSWERED = 4  # replies that are all reasoning, before any that holds an answer
+LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+ABOUT_LENGTH = re.compile("token|context", re.IGNORECASE)
+OUT_OF_TOKENS = "max_tokens or model output limit was reached"  # OpenAI may send this with 400, in place of a cut reply
 
 
 class EndpointError(OSError):
@@ -34,6 +43,7 @@ class Endpoint(ChatModel):
         timeout: Seconds for one request.
         retries: Further tries of a request that fails.
         request_options: More fields for each request. One set to None is left out.
+        reasoning_tokens: Added to a request's limit once the model is seen to reason, since that counts against it.
     """
 
     package: ClassVar[str]
@@ -44,9 +54,10 @@ class Endpoint(ChatModel):
         base_url: str,
         api_key_env: str | None = None,
         workers: int = 8,
-        timeout: float = 120.0,
+        timeout: float = TIMEOUT,
         retries: int = 4,
         request_options: dict[str, Any] | None = None,
+        reasoning_tokens: int = REASONING_TOKENS,
     ) -> None:
         if not base_url.startswith(("http://", "https://")):
             raise InputError("`base_url` must start with http:// or https://, as in http://localhost:8000/v1.")
@@ -56,6 +67,8 @@ class Endpoint(ChatModel):
             raise InputError("`workers` and `timeout` must be above 0, and `retries` at least 0.")
         self.name, self.base_url, self.workers = model, base_url, workers
         self._api_key_env, self._retries, self._options = api_key_env, retries, request_options or {}
+        has_own_limit = any(self._options.get(name) for name in LIMIT_NAMES)
+        self.reasoning_tokens = 0 if has_own_limit else reasoning_tokens
         self._sdk = import_extra(self.package, "endpoints")
         self._client = self.client_class()(
             base_url=base_url,
@@ -64,14 +77,19 @@ class Endpoint(ChatModel):
             max_retries=retries,
             http_client=self._sdk.DefaultHttpxClient(follow_redirects=False),
         )
-        self._takes_schemas = True
-        self._probed: set[bool] = set()
-        self._probing = threading.Lock()
+        is_openai = urlsplit(base_url).hostname == "api.openai.com"
+        wants_new_name = is_openai or bool(self._options.get("max_completion_tokens"))
+        self._dialect = Dialect("max_completion_tokens") if wants_new_name else Dialect()
+        self._probed: set[tuple[bool, float]] = set()
+        self._reasons = self._has_answered = False
+        self._unanswered = 0
+        self._lock = threading.Lock()
 
     def client_class(self) -> Any:
         raise NotImplementedError
 
-    def send(self, ask: Ask) -> Reply:
+    def send(self, ask: Ask, dialect: Dialect) -> tuple[Reply, bool]:
+        """The reply, and whether the server says that the model reasoned."""
         raise NotImplementedError
 
     def identity(self) -> Any:
@@ -88,37 +106,94 @@ class Endpoint(ChatModel):
         return method(**named, extra_body=body, extra_headers=headers)
 
     def _reply(self, ask: Ask) -> Reply:
-        ask = ask if self._takes_schemas else replace(ask, schema=None)
-        try:
-            return self._send_patiently(ask)
-        except _Refused as refusal:
-            self._check_settings(ask)
-            return self._reply(ask) if ask.schema and not self._takes_schemas else Reply("", refusal=str(refusal))
+        has_room = self._reasons
+        reply = self._exchange(ask, self.reasoning_tokens if has_room else 0)
+        if reply.is_cut and self._reasons and not has_room and ask.max_tokens and self.reasoning_tokens:
+            first, reply = reply, self._exchange(ask, self.reasoning_tokens)
+            reply = replace(
+                reply,
+                input_tokens=first.input_tokens + reply.input_tokens,
+                output_tokens=first.output_tokens + reply.output_tokens,
+            )
+        if is_all_reasoning(reply):
+            return replace(reply, refusal=self._count_unanswered(ask, reply))
+        self._has_answered |= not reply.refusal
+        return reply
 
-    def _check_settings(self, ask: Ask) -> None:
-        """Was a request refused for its messages, or would any be? A short one with the same settings tells."""
-        with self._probing:
-            for schema in [ask.schema, None] if ask.schema else [None]:
-                if bool(schema) in self._probed:
-                    return
+    def _exchange(self, ask: Ask, room: int) -> Reply:
+        """`room` is for reasoning, on top of the request's limit. It shrinks to what the model's context allows."""
+        while True:
+            dialect, limit = self._dialect, ask.max_tokens and ask.max_tokens + room
+            try:
+                reply, has_reasoned = self._send_patiently(replace(ask, max_tokens=limit), dialect)
+            except _Refused as refusal:
+                if self._adapt(ask, dialect):
+                    continue
+                if not (limit and room and ABOUT_LENGTH.search(str(refusal))):
+                    return Reply("", refusal=str(refusal))
+                room = room // 2 if room > LEAST_ROOM else 0
+                continue
+            if has_reasoned or "</think>" in reply.text or is_all_reasoning(reply):
+                self._note_reasoning(ask)
+            return reply
+
+    def _note_reasoning(self, ask: Ask) -> None:
+        with self._lock:
+            if not self._reasons and ask.max_tokens and self.reasoning_tokens:
+                logger.info(
+                    f"`{self.name}` reasons, so each call may take {self.reasoning_tokens:,} `reasoning_tokens` more."
+                )
+            self._reasons = True
+
+    def _count_unanswered(self, ask: Ask, reply: Reply) -> str:
+        """Says why there is no answer. If there never is one, no more are paid for."""
+        limit = "`reasoning_tokens`" if ask.max_tokens and self.reasoning_tokens else "its limit on tokens"
+        reason = (
+            f"`{self.name}` ran out of tokens while it reasoned, after {reply.output_tokens:,}. "
+            f"Raise {limit}, or have it reason less through `request_options`."
+        )
+        with self._lock:
+            self._unanswered += 1
+            if self._unanswered >= MOST_UNANSWERED and not self._has_answered:
+                raise InputError(f"{self._unanswered} calls have brought no answer. {reason}")
+        return reason
+
+    def _adapt(self, ask: Ask, dialect: Dialect) -> bool:
+        """Was a request refused for its messages, or would any be? A short one with the same settings tells.
+
+        Returns whether there is now another dialect to try.
+        """
+        settings = bool(ask.schema), ask.temperature
+        with self._lock:
+            if self._dialect == dialect and settings not in self._probed:
                 try:
-                    self._send_patiently(replace(ask, messages=PROBE, schema=schema))
+                    self._send_patiently(replace(ask, messages=PROBE), dialect)
+                    self._probed.add(settings)
                 except _Refused as refusal:
-                    if not schema:
-                        raise InputError(f"{self.base_url} refuses these settings: {refusal}") from None
-                    logger.info(f"{self.base_url} has no structured output, so JSON is asked for in words.")
-                    self._takes_schemas = False
-                self._probed.add(bool(schema))
-                if schema and self._takes_schemas:
-                    return
+                    self._dialect = self._next_dialect(ask, str(refusal))
+            return self._dialect != dialect
 
-    def _send_patiently(self, ask: Ask) -> Reply:
+    def _next_dialect(self, ask: Ask, refusal: str) -> Dialect:
+        old, new = self._dialect, self._dialect.after(refusal)
+        if new != old:
+            for name in sorted(new.left_out - old.left_out - self._options.keys()):
+                logger.warning(f"`{self.name}` takes no `{name}`, so its own default applies.")
+            return new
+        if ask.schema and old.takes_schemas:
+            logger.info(f"{self.base_url} has no structured output, so JSON is asked for in words.")
+            return replace(old, takes_schemas=False)
+        raise InputError(f"{self.base_url} refuses these settings: {refusal}") from None
+
+    def _send_patiently(self, ask: Ask, dialect: Dialect) -> tuple[Reply, bool]:
+        ask = ask if dialect.takes_schemas else replace(ask, schema=None)
         for attempt in range(self._retries + 1):
             time.sleep(GARBLED_PAUSE * attempt)
             try:
-                return self.send(ask)
+                return self.send(ask, dialect)
             except self._sdk.APIStatusError as error:
                 status, fault = error.status_code, self._quote(f"status {error.status_code}: {error.response.text}")
+                if status == 400 and OUT_OF_TOKENS in error.response.text:
+                    return Reply("", True, _guess_tokens(ask, "")[0], ask.max_tokens or 0), True
                 if status in ABOUT_THE_REQUEST:
                     raise _Refused(fault) from None
                 kind = EndpointError if status >= 500 or status in (408, 409, 429) else InputError
@@ -152,20 +227,25 @@ class OpenAIEndpoint(Endpoint):
     def client_class(self) -> Any:
         return self._sdk.OpenAI
 
-    def send(self, ask: Ask) -> Reply:
-        # OpenAI's newer models refuse the old name, and some servers know no other.
-        limit = "max_completion_tokens" if urlsplit(self.base_url).hostname == "api.openai.com" else "max_tokens"
+    def send(self, ask: Ask, dialect: Dialect) -> tuple[Reply, bool]:
         body = {"model": self.name, "messages": ask.messages, "temperature": ask.temperature, "seed": ask.seed}
-        body[limit] = ask.max_tokens
+        body |= {dialect.limit_name: ask.max_tokens} | dict.fromkeys(dialect.left_out)
         if ask.schema:
             form = {"name": "reply", "schema": ask.schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": form}
         response = self.create(self._client.chat.completions.create, body)
         choice, usage = response.choices[0], response.usage
-        text = choice.message.content if isinstance(choice.message.content, str) else ""
-        counts = (usage.prompt_tokens or 0, usage.completion_tokens or 0) if usage else _guess_tokens(ask, text)
+        text = _text_of(choice.message.content)
+        has_reasoned = any(getattr(choice.message, name, None) for name in ("reasoning", "reasoning_content"))
+        if usage:
+            read, written = usage.prompt_tokens or 0, usage.completion_tokens or 0
+            hidden = max((usage.total_tokens or 0) - read - written, 0)  # some count reasoning in the total alone
+            has_reasoned |= bool(hidden or getattr(usage.completion_tokens_details, "reasoning_tokens", 0))
+            written += hidden
+        else:
+            read, written = _guess_tokens(ask, text)
         refusal = choice.message.refusal or ("a content filter" if choice.finish_reason == "content_filter" else None)
-        return Reply(text, choice.finish_reason == "length", *counts, refusal)
+        return Reply(text, choice.finish_reason == "length", read, written, refusal), has_reasoned
 
 
 class AnthropicEndpoint(Endpoint):
@@ -176,7 +256,7 @@ class AnthropicEndpoint(Endpoint):
     def client_class(self) -> Any:
         return self._sdk.Anthropic
 
-    def send(self, ask: Ask) -> Reply:
+    def send(self, ask: Ask, dialect: Dialect) -> tuple[Reply, bool]:
         body = {
             "model": self.name,
             "max_tokens": ask.max_tokens or 4096,
@@ -185,13 +265,26 @@ class AnthropicEndpoint(Endpoint):
             "output_config": ask.schema and {"format": {"type": "json_schema", "schema": ask.schema}},
         }
         response = self.create(self._client.messages.create, body)
-        return Reply(
+        reply = Reply(
             "".join(block.text for block in response.content if block.type == "text"),
             response.stop_reason in ("max_tokens", "model_context_window_exceeded"),
             response.usage.input_tokens,
             response.usage.output_tokens,
             "the model declined" if response.stop_reason == "refusal" else None,
         )
+        return reply, any(block.type in ("thinking", "redacted_thinking") for block in response.content)
+
+
+def is_all_reasoning(reply: Reply) -> bool:
+    is_thought = reply.text.lstrip().startswith("<think>") and "</think>" not in reply.text
+    return reply.is_cut and (is_thought or not reply.text.strip())
+
+
+def _text_of(content: Any) -> str:
+    """Some services give a reasoning model's reply as parts, of which one is its thinking."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part["type"] == "text")
+    return content if isinstance(content, str) else ""
 
 
 def _for_anthropic(message: dict[str, Any]) -> dict[str, Any]:

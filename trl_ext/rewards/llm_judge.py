@@ -5,7 +5,7 @@ import re
 from itertools import chain
 from typing import Any
 
-from trl_ext.errors import InputError, logger
+from trl_ext.errors import InputError, logger, printable
 from trl_ext.generation.chat import Ask, ChatModel
 from trl_ext.generation.endpoints import OpenAIEndpoint
 from trl_ext.rewards.calling import Scores
@@ -33,7 +33,7 @@ class LLMJudge:
         base_url: An OpenAI-compatible endpoint, such as http://localhost:8000/v1.
         rubric: What makes a response good.
         api_key_env: The environment variable that holds the key. Without it, none is sent.
-        endpoint_options: `workers` (8 requests at a time), `timeout` (120 seconds), `retries` (4), and
+        endpoint_options: `workers` (8 requests at a time), `timeout` (600 seconds), `retries` (4), and
             `request_options`, which are more fields for each request. One set to None is left out.
     """
 
@@ -98,15 +98,17 @@ class LLMJudge:
         distinct = list(dict.fromkeys(materials))  # so that equal completions get equal scores
         asks = [Ask([instructions, {"role": "user", "content": material}]) for material in distinct]
         batches = map_in_threads(self._model.reply, batched(asks, self._model.batch_size), self._model.workers)
-        verdicts = {}
+        verdicts, refusal = {}, None
         for material, reply in zip(distinct, chain(*batches), strict=True):
             self.input_tokens += reply.input_tokens
             self.output_tokens += reply.output_tokens
+            refusal = refusal or reply.refusal
             # Only the end counts, since the reasons may quote a verdict that a completion wrote for itself.
             match = re.search(rf"\b{label}: *{value}\.?\Z", reply.text.replace("**", "").rstrip(), re.IGNORECASE)
             verdicts[material] = match[1] if match and not reply.is_cut else None
         if bad := list(verdicts.values()).count(None):
+            cause = f" The first without an answer: {printable(refusal)}" if refusal else ""
             logger.warning(
-                f"{bad} of the judge's {len(distinct)} replies do not end with `{label}: N`, and give no score."
+                f"{bad} of the judge's {len(distinct)} replies do not end with `{label}: N`, and give no score.{cause}"
             )
         return [verdicts[material] for material in materials]

@@ -12,7 +12,7 @@ from queue import Empty, PriorityQueue
 import xxhash
 
 from trl_ext.generation.chat import Ask, ChatModel, Reply
-from trl_ext.generation.endpoints import PROBE, Endpoint, EndpointError
+from trl_ext.generation.endpoints import PROBE, Endpoint, EndpointError, is_all_reasoning
 from trl_ext.synthesis.journal import Journal
 from trl_ext.synthesis.progress import Progress
 
@@ -47,14 +47,18 @@ class Caller:
 
     def submit(self, ask: Ask, attempt: int, urgency: int) -> Future[Reply]:
         """Each `attempt` at one request is a call of its own."""
-        key = xxhash.xxh3_128_digest(json.dumps([self._identity, vars(ask), attempt], sort_keys=True).encode())
+        key = _digest([self._identity, vars(ask), attempt])
         future: Future[Reply] = Future()
         with self._lock:
             if self._is_closed:
                 raise Stopped
+            saved = self._journal.get(key)
+            while saved and self._deserves_more_room(ask, saved):
+                key = _digest(key.hex())
+                saved = self._journal.get(key)
             if key in self._open:
                 return self._open[key]
-            if saved := self._journal.get(key):
+            if saved:
                 self._progress.count_call(saved, is_reused=True)
                 future.set_result(saved)
             else:
@@ -90,6 +94,11 @@ class Caller:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
+    def _deserves_more_room(self, ask: Ask, saved: Reply) -> bool:
+        """`reasoning_tokens` is no part of a key, so that raising it repeats only the calls that it cut short."""
+        room = self.model.reasoning_tokens
+        return bool(room) and is_all_reasoning(saved) and saved.output_tokens < (ask.max_tokens or 0) + room
+
     def _work(self) -> None:
         while (waiting := self._waiting.get()) and not self._is_closed:
             self._call([waiting])
@@ -122,3 +131,7 @@ class Caller:
             for key, outcome in outcomes.items():
                 if future := self._open.pop(key, None):
                     future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+
+
+def _digest(value: object) -> bytes:
+    return xxhash.xxh3_128_digest(json.dumps(value, sort_keys=True).encode())

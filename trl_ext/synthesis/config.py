@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trl_ext.errors import InputError
+from trl_ext.generation.endpoints import REASONING_TOKENS, TIMEOUT
 from trl_ext.options import (
     BELOW_ONE,
     NOT_NEGATIVE,
@@ -77,8 +78,11 @@ class SynthConfig:
     translator: str | None = option(None, "A model to load here, to translate in place of the teacher.")
     temperature: float = option(0.8, "For drafts.", NOT_NEGATIVE)
     max_tokens: int = option(512, "The longest reply.", POSITIVE)
+    reasoning_tokens: int = option(
+        REASONING_TOKENS, "Added to `max_tokens` for a model at an endpoint that is seen to reason.", NOT_NEGATIVE
+    )
     workers: int = option(16, "Calls in flight at an endpoint, or in one batch of a local model.", POSITIVE)
-    timeout: float = option(120.0, "Seconds for one request.", POSITIVE)
+    timeout: float = option(TIMEOUT, "Seconds for one request.", POSITIVE)
     retries: int = option(8, "Further tries of a request that fails.", NOT_NEGATIVE)
     token_budget: int | None = option(None, "Stop once the calls saved in `output_dir` have used this many.", POSITIVE)
     seed: int = option(0, "For every draw.")
@@ -110,7 +114,8 @@ class SynthConfig:
         refuse_idle(
             self, not self.teacher_url, "needs `teacher_url`", "teacher_api", "teacher_key_env", "request_options"
         )
-        refuse_idle(self, not (self.teacher_url or self.student_url), "is for an endpoint", "timeout", "retries")
+        for_endpoints = "timeout", "retries", "reasoning_tokens"
+        refuse_idle(self, not (self.teacher_url or self.student_url), "is for an endpoint", *for_endpoints)
         refuse_idle(self, not self.student, "needs a `student`", "student_url")
         refuse_idle(self, not self.student_url, "needs `student_url`", "student_key_env")
         refuse_idle(self, not self.language, "needs a `language`", "translator")

@@ -159,8 +159,8 @@ class Job:
                     request.result = result
                     continue
                 self.progress.count(unreadable_replies=1)
-                if reply.refusal and not any(it.startswith(f"The {role} refused") for it in self._notes):
-                    self._notes.add(f"The {role} refused one request or more. The first: {reply.refusal}")
+                if reply.refusal and not any(it.startswith(f"The {role} left") for it in self._notes):
+                    self._notes.add(f"The {role} left one request or more unanswered. The first: {reply.refusal}")
                 request.bad.append(reply)
                 keeps_coming = [it.text for it in request.bad[-4:]] == [reply.text] * 4
                 request.seeds_used += seeds if reply.refusal else keeps_coming or self._is_the_models_own(role, reply)

@@ -6,15 +6,17 @@ from trl_ext.synthesis.config import SynthConfig
 
 
 def models_of(config: SynthConfig) -> dict[str, ChatModel]:
-    patience = config.workers, config.timeout, config.retries
+    limits = {name: getattr(config, name) for name in ("workers", "timeout", "retries", "reasoning_tokens")}
     models: dict[str, ChatModel] = {}
     if url := config.teacher_url:
         kind = AnthropicEndpoint if config.teacher_api == "anthropic" else OpenAIEndpoint
-        models["teacher"] = kind(config.teacher, url, config.teacher_key_env, *patience, config.request_options)
+        models["teacher"] = kind(
+            config.teacher, url, config.teacher_key_env, request_options=config.request_options, **limits
+        )
     else:
         models["teacher"] = _local(config.teacher, config)
     if config.student and config.student_url:
-        models["student"] = OpenAIEndpoint(config.student, config.student_url, config.student_key_env, *patience)
+        models["student"] = OpenAIEndpoint(config.student, config.student_url, config.student_key_env, **limits)
     elif config.student:
         models["student"] = _local(config.student, config)
     if config.translator:
