@@ -13,12 +13,13 @@ from tests.tiny import (
     assert_matches_plain,
     random_tree,
     relative_error,
+    take_gradient,
     through_engine,
     through_plain_model,
     tiny_model,
 )
 from trl_ext.engine import Engine
-from trl_ext.engine.attention import portable
+from trl_ext.engine.attention import TreeAttention, portable
 from trl_ext.sequences import TokenSequence
 
 
@@ -55,6 +56,23 @@ def test_the_self_check_notices_a_leak_that_no_config_declares(autocast):
         lambda _, inputs: inputs[0] + torch.nn.functional.pad(inputs[0], (0, 0, 1, -1))
     )
     assert not Engine(model, autocast=autocast).uses_trees
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_the_self_check_notices_a_wrong_gradient_behind_right_values(autocast, monkeypatch, caplog):
+    attend = TreeAttention.attend
+    monkeypatch.setattr(TreeAttention, "attend", lambda self, q, k, v, layer: attend(self, q, k, v.detach(), layer))
+    assert Engine(tiny_model(), autocast=autocast, trains=False).uses_trees
+    assert not Engine(tiny_model(), autocast=autocast).uses_trees
+    assert "a tree's gradient differs" in caplog.text
+
+
+def test_the_self_check_leaves_gradients_alone():
+    model = tiny_model(tie_word_embeddings=True)
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    Engine(model)
+    assert (take_gradient(model) == 1).all()
 
 
 def test_an_encoder_decoder_matches_its_own_loss():

@@ -11,7 +11,7 @@ from trl_ext.engine import Engine, Request, logprobs
 def small_tiles(monkeypatch):
     monkeypatch.setattr(logprobs, "CPU_TILE", 1)
     monkeypatch.setattr(logprobs, "KEPT_LOGITS", 20_000)
-    monkeypatch.setattr("trl_ext.engine.engine.LOGITS_PER_CHUNK", 10 * VOCABULARY)
+    monkeypatch.setattr("trl_ext.engine.head.CPU_LOGITS_PER_CHUNK", 10 * VOCABULARY)
 
 
 def with_head(name, kind):

@@ -40,7 +40,10 @@ def generate(model, asked, sampling, max_rows=64, budget=None):
 @pytest.mark.parametrize("name", [*ON_TREES, *ON_PADDED_ROWS])
 def test_logps_are_those_of_the_plain_model_at_the_temperature(name, monkeypatch):
     monkeypatch.setattr(keys, "FIRST_STEPS", 2)
-    model, asked = tiny_model(name), prompts()
+    assert_logps_are_plain(tiny_model(name), prompts())
+
+
+def assert_logps_are_plain(model, asked):
     completions = generate(model, asked, Sampling(0.6, top_p=0.8, stop_tokens=STOPS), budget=30)
     assert {completion.stop_reason for completion in completions} == {"stop", "length"}
     for prompt, completion in zip(asked, completions, strict=True):

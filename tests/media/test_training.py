@@ -200,7 +200,7 @@ def test_a_model_learns_what_only_the_medium_says_and_fails_when_they_are_shuffl
 def test_the_self_check_finds_how_an_image_attends_in_half_precision(name, looks_ahead):
     model, processor = tiny_multimodal(name)
     engine = Engine(model, autocast=torch.bfloat16, processor=MediaProcessor.of(processor))
-    assert engine.uses_trees and engine.media.looks_ahead is looks_ahead
+    assert engine.uses_trees and engine.path.images_look_ahead is looks_ahead
 
 
 @EVERY_FAMILY

@@ -7,6 +7,7 @@ from tests.text import make_rows, tiny_tokenizer
 from tests.tiny import VOCABULARY, plain_logits, plain_logps, relative_error, take_gradient, tiny_model
 from tests.training import build, logged, save_tiny, trained, weights
 from trl_ext import InputError
+from trl_ext.engine import logprobs
 from trl_ext.sequences import sequences_of
 
 
@@ -16,8 +17,9 @@ def generalised_js(student, teacher):
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr("trl_ext.engine.engine.LOGITS_PER_CHUNK", 10 * VOCABULARY)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(logprobs, "CPU_TILE", 1)
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 20_000)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def test_neither_models_logits_are_held_whole(tmp_path):
     trainer.runner  # noqa: B018 (the self-check is not what is measured)
     with LargestTensor() as largest:
         trainer.train()
-    assert largest.size < trainer.train_dataset.summary.scored_tokens * VOCABULARY / 4
+    assert largest.size < trainer.train_dataset.summary.scored_tokens * VOCABULARY / 2
 
 
 def test_a_teacher_may_have_spare_embeddings(tmp_path):

@@ -2,8 +2,8 @@
 
 from trl_ext.engine.engine import Engine
 from trl_ext.engine.packs import Plan
-from trl_ext.engine.request import Request, Teacher
+from trl_ext.engine.request import Divergence, Request, Teacher
 from trl_ext.engine.scalar import ScalarEngine
 from trl_ext.engine.scores import Scores
 
-__all__ = ["Engine", "Plan", "Request", "ScalarEngine", "Scores", "Teacher"]
+__all__ = ["Divergence", "Engine", "Plan", "Request", "ScalarEngine", "Scores", "Teacher"]

@@ -1,37 +1,38 @@
 """Score token sequences with a model, as cheaply as that model allows."""
 
+import copy
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
-from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trl_ext.engine import layouts, limits, recompute, sharding
-from trl_ext.engine.attention import tree_attention_in
+from trl_ext.engine.attention import tree_attention_in, without_cudnn
 from trl_ext.engine.attention.spans import to_device
-from trl_ext.engine.head import Project, head_replaced, measure_transform, sparse_embedding_gradient
-from trl_ext.engine.logprobs import LogitTransform, score_in_chunks, score_linear
+from trl_ext.engine.fusions.compiled import Compiler
+from trl_ext.engine.head import Head, Scoring, count_chunks
+from trl_ext.engine.head_hooks import Project, head_replaced, measure_transform, sparse_embedding_gradient
 from trl_ext.engine.media import MediaInputs
 from trl_ext.engine.packs import Plan
+from trl_ext.engine.path import Path
 from trl_ext.engine.planning import Planner
 from trl_ext.engine.probes import plain_logps
 from trl_ext.engine.request import LOGPS_ALONE, Request
 from trl_ext.engine.scores import VALUES, Scores
 from trl_ext.engine.self_check import choose_path
-from trl_ext.errors import InputError, logger
+from trl_ext.engine.tiles import LogitTransform
+from trl_ext.errors import InputError
 from trl_ext.sequences import TokenSequence
 
 if TYPE_CHECKING:
     from trl_ext.media.processing import MediaProcessor
 
 SCORING_PACK_TOKENS = 16384  # on an accelerator, without gradients
-LOGITS_PER_CHUNK = 2**24
 
 
 class Engine:
@@ -43,6 +44,8 @@ class Engine:
             together, and call `score` equally often.
         autocast: The half-precision dtype to compute in, if any.
         processor: For the images and clips of sequences.
+        trains: If not, the self-check spares itself a backward pass.
+        compiler: Compile the model's layers, in place of fusing their parts.
     """
 
     def __init__(
@@ -51,6 +54,9 @@ class Engine:
         wrapped: nn.Module | None = None,
         autocast: torch.dtype | None = None,
         processor: "MediaProcessor | None" = None,
+        *,
+        trains: bool = True,
+        compiler: Compiler | None = None,
     ) -> None:
         self.model = model
         self.wrapped = model if wrapped is None else wrapped
@@ -58,14 +64,16 @@ class Engine:
         self.is_wrapped = self.wrapped is not model or sharding.is_fully_sharded(model)
         self.device = sharding.compute_device(model)
         self.config = model.config.get_text_config(decoder=True)
-        self._longest_shared_row = limits.longest_shared_row(self.config)
-        self.uses_trees = self.keeps_no_attention_weights = False
-        self.may_fuse = self.device.type == "cuda"
         self.media = MediaInputs(model, processor, self.device) if processor else None
-        with torch.no_grad(), in_eval_mode(model), self.keeping_casts():
-            fault = choose_path(self)
-        if fault:
-            logger.warning(f"{type(model).__name__} runs on padded rows, with equal results but slower: {fault}.")
+        self._longest_shared_row = limits.longest_shared_row(self.config)
+        self._may_add_in_place = not self.is_wrapped  # wrappers must see each gradient
+        self.path = Path()
+        with in_eval_mode(model):
+            self.path = choose_path(self, trains, compiler)
+
+    @property
+    def uses_trees(self) -> bool:
+        return self.path.uses_trees
 
     def runs(self, wrapped: nn.Module) -> bool:
         """Whether it was built for this, as it is now."""
@@ -85,9 +93,19 @@ class Engine:
         )
         return planner.plan(sequences, groups, **options)
 
-    def active(self) -> AbstractContextManager[None]:
-        """The context for `score` and its backward pass. Outside it the model is as it was found."""
-        return tree_attention_in(self.model) if self.uses_trees else nullcontext()
+    @contextmanager
+    def active(self, on_trees: bool = True) -> Iterator[None]:
+        """The context for `score` and its backward pass. Outside it the model is as it was found.
+
+        With `on_trees` false the model keeps its own attention, to be run by other code.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(without_cudnn())
+            if self.uses_trees and on_trees:
+                stack.enter_context(tree_attention_in(self.model))
+            for fusion in self.path.fusions:
+                stack.enter_context(fusion.applied())
+            yield
 
     def keeping_casts(self) -> AbstractContextManager[Any]:
         """Cast each weight to half precision once for several packs. Weights and grad mode must stay as they are."""
@@ -120,7 +138,7 @@ class Engine:
 
     @torch.no_grad()
     def head_inputs(self, sequences: list[TokenSequence]) -> Tensor:
-        """For each scored token, what `logits_of` needs to give the logits that predict it."""
+        """For each scored token, what `head` needs to give the logits that predict it."""
         parts: dict[int, Tensor] = {}
         with self.active():
             for (pack,) in self.plan(sequences, [list(range(len(sequences)))], budget=sys.maxsize).rounds:
@@ -132,24 +150,30 @@ class Engine:
 
     def states_at(self, layout: layouts.Layout) -> Tensor:
         """Run a layout, and return the head's inputs at its nodes."""
-        with head_replaced(self.model, self._head, to_device(layout.nodes, self.device), lambda _, states: states):
-            return self._forward(**layout.inputs).logits
+        return self.run_to_head(layout.inputs, to_device(layout.nodes, self.device))
+
+    def run_to_head(self, inputs: dict[str, Any], nodes: Tensor) -> Tensor:
+        """`states_at`, for nodes that are on the device already."""
+        with head_replaced(self.model, self._head, nodes, lambda _, states: states):
+            return self._forward(**inputs).logits
 
     @property
     def exposes_states(self) -> bool:
         """If not, the model's own logits stand in for its head's inputs."""
-        return self._head is not None
+        return self.path.transform is not None
+
+    @property
+    def head(self) -> Head:
+        return Head(self._head, self.path.transform or LogitTransform(), self.autocast)
+
+    @property
+    def _head(self) -> Any:
+        return self.model.get_output_embeddings() if self.exposes_states else None
 
     def decodes_on_trees(self, length: int) -> bool:
         """Whether a row of this length can be computed a token at a time, from its position and the earlier keys."""
         limit = min(filter(None, (self._longest_shared_row, limits.largest_pack(self.config))), default=length)
         return self.uses_trees and length <= limit
-
-    def logits_of(self, states: Tensor, project: Project | None = None) -> Tensor:
-        if self._head is None:
-            return states.float()
-        with self.casting():
-            return self._transform((project or self._head)(states).float())
 
     def casting(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
@@ -179,35 +203,33 @@ class Engine:
         targets = np.concatenate([sequence.tokens[sequence.scored] for sequence in sequences]).astype(np.int64)
         # A token that several sequences score after the same prefix goes through the head once.
         distinct, firsts, copies = np.unique(layout.nodes << 32 | targets, return_index=True, return_inverse=True)
-        teacher_states = request.teacher.engine.head_inputs(sequences)[firsts] if request.teacher else None
-        chunks = ceil(max(most_scored, len(distinct)) * self.config.vocab_size / LOGITS_PER_CHUNK)
-        head = self._head
-        is_tiled = type(head) is nn.Linear and "forward" not in vars(head)
-        is_tiled &= not (request.teacher or request.entropy_gradient)
-        # On a CPU, fresh memory for vocabulary-sized gradients is a tenth of a step. Wrappers must see each gradient.
-        in_place = self.device.type == "cpu" and not self.is_wrapped
+        teacher = None
+        if request.teacher:
+            states = request.teacher.engine.head_inputs(sequences)
+            teacher = request.teacher.engine.head, states.index_select(0, to_device(firsts, states.device))
+        # Made here, since the head cannot be told for a plain linear one once its `forward` is replaced.
+        scoring = Scoring.of(self.head, teacher, request)
+        chunks = count_chunks(max(most_scored, len(distinct)), self.config.vocab_size, self.device)
 
         def compute(project: Project, states: Tensor) -> Tensor:
             tokens = to_device(targets[firsts], states.device)
-            if is_tiled:
-                table = score_linear(
-                    head, states, tokens, self._transform.at(request.temperature), request.stats, in_place
-                )
-            else:
-                logits_of = partial(self.logits_of, project=project)
-                table = score_in_chunks(logits_of, states, tokens, request, teacher_states, chunks)
+            table = scoring.table(project, states, tokens, chunks, self._may_add_in_place)
             if request.critic is None:
                 return table
-            return torch.cat([table[:, :VALUES], request.critic(states[copies], sequences)[firsts, None].to(table)], 1)
+            values = request.critic(states.index_select(0, to_device(copies, states.device)), sequences)
+            values = values.index_select(0, to_device(firsts, values.device))
+            return torch.cat([table[:, :VALUES], values[:, None].to(table)], 1)
 
+        # On a CPU, fresh memory for vocabulary-sized gradients is a tenth of a step.
+        is_sparse = self._may_add_in_place and self.device.type == "cpu"
         with (
-            head_replaced(self.model, head, to_device(layout.nodes[firsts], self.device), compute),
-            sparse_embedding_gradient(self.model) if in_place else nullcontext(),
+            head_replaced(self.model, self._head, to_device(layout.nodes[firsts], self.device), compute),
+            sparse_embedding_gradient(self.model) if is_sparse else nullcontext(),
         ):
             yield copies
 
     def _keeping(self, layout: layouts.Layout, request: Request) -> AbstractContextManager[None]:
-        if not (request.spare_bytes and self.keeps_no_attention_weights and torch.is_grad_enabled()):
+        if self.path.keeps_attention_weights or not (request.spare_bytes and torch.is_grad_enabled()):
             return nullcontext()
         decoder = self.model.get_decoder() if self.media else self.model
         tree = layout.inputs["tree_attention"].tree
@@ -232,17 +254,21 @@ class Engine:
             limits.forget_longest_row(self.model, self.device)
         rows = [self._row(sequence) for sequence in sequences]
         if self.uses_trees:
-            return layouts.as_tree(rows, sequences, self.device, self.may_fuse, self.media)
+            return layouts.as_tree(rows, sequences, self.device, self.media, self.path.images_look_ahead)
         return layouts.as_padded_rows(rows, sequences, self.device, media=self.media)
 
     # What the self-check asks
 
-    def find_head(self, plain: dict[str, Any]) -> None:
-        """`_head` is `None` where the model does more to its head's output than scale and cap it."""
+    def trying(self, path: Path, unwrapped: bool = False) -> Self:
+        """A copy that takes this path. A backward pass through an `unwrapped` one is not seen by DDP or DeepSpeed."""
+        trial = copy.copy(self)
+        trial.path, trial._may_add_in_place = path, False
+        trial.wrapped = self.model if unwrapped else self.wrapped
+        return trial
+
+    def find_transform(self, plain: dict[str, Any]) -> LogitTransform | None:
         positions = plain.get("decoder_input_ids", plain["input_ids"]).numel()
-        transform = measure_transform(self.model, lambda: self._forward(**plain), positions)
-        self._head: Any = transform and self.model.get_output_embeddings()
-        self._transform = transform or LogitTransform()
+        return measure_transform(self.model, lambda: self._forward(**plain), positions)
 
     def plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
         """What the probe should give, and the spread of such values."""

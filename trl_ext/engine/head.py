@@ -1,105 +1,106 @@
-"""Make a model's forward pass return scores in place of logits, and then leave it as it was."""
+"""A language model's head, and the two ways to score with it: in tiles of its weight, or in chunks of positions."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from trl_ext.engine.logprobs import LogitTransform
+from trl_ext.engine import logprobs
+from trl_ext.engine.head_hooks import Project
+from trl_ext.engine.logprobs import Logits
+from trl_ext.engine.request import Request
+from trl_ext.engine.tiles import Formula, LogitTransform
 
-Project = Callable[[Tensor], Tensor]
-
-
-@contextmanager
-def head_replaced(
-    model: Any, head: nn.Module | None, nodes: Tensor, compute: Callable[[Project, Tensor], Tensor]
-) -> Iterator[None]:
-    """While open, `model(...).logits` is `compute` of the head's own function and its inputs at the flat `nodes`.
-
-    The work happens inside the head's call, where ZeRO-3 and FSDP have gathered its weight. Without a `head`,
-    `compute` is given the identity and the model's own logits.
-    """
-    results: list[Tensor] = []
-    blanks: list[Tensor] = []
-
-    def select(states: Tensor) -> Tensor:
-        return states.flatten(0, -2).index_select(0, nodes.to(states.device))
-
-    def set_aside(module: nn.Module, inputs: Any, result: Tensor) -> Tensor:
-        results.append(result)
-        return blanks.pop()  # for the model to scale, cap or pool in vain
-
-    def forward(hidden: Tensor) -> Tensor:
-        blanks.append(hidden.new_zeros(*hidden.shape[:-1], 1))
-        return compute(project, select(hidden))
-
-    def hand_back(module: nn.Module, inputs: Any, output: Any) -> None:
-        output["logits"] = compute(nn.Identity(), select(output.logits)) if head is None else results.pop()
-
-    with ExitStack() as stack:
-        # First among the hooks, since DDP and DeepSpeed find the backward graph through the output.
-        stack.enter_context(model.register_forward_hook(hand_back, prepend=True))
-        if head is not None:
-            project = head.forward
-            stack.enter_context(_replaced_forward(head, forward))
-            stack.enter_context(head.register_forward_hook(set_aside))
-        yield
+CPU_LOGITS_PER_CHUNK = 2**24
+DEVICE_LOGITS_PER_CHUNK = 2**27  # a thousand positions of a large vocabulary, which keep its multiply efficient
 
 
-@contextmanager
-def sparse_embedding_gradient(model: Any) -> Iterator[None]:
-    """Spare a vocabulary-sized gradient of zeros, where there is a dense one for the few rows to be added to."""
-    embedding = model.get_input_embeddings()
-    if not isinstance(embedding, nn.Embedding) or embedding.sparse:
-        yield
-        return
-    is_tied = embedding.weight is getattr(model.get_output_embeddings(), "weight", None)
-    embedding.sparse = is_tied or embedding.weight.grad is not None
-    try:
-        yield
-    finally:
-        embedding.sparse = False
+@dataclass(frozen=True)
+class Head:
+    module: Any  # None where the model's own logits stand in for the head's inputs
+    transform: LogitTransform
+    autocast: torch.dtype | None
+
+    @property
+    def is_linear(self) -> bool:
+        return type(self.module) is nn.Linear and "forward" not in vars(self.module)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Those that the model would give, in float32."""
+        return self.transform(self._project(states).float())
+
+    @torch.no_grad()
+    def as_teacher(self, states: Tensor, device: torch.device, in_tiles: bool) -> Logits:
+        if not in_tiles:
+            return Logits(self._project(states).to(device))
+        return Logits(states.to(self.autocast or self.module.weight.dtype), self.module.weight, self.module.bias)
+
+    def _project(self, states: Tensor) -> Tensor:
+        with torch.autocast(states.device.type, self.autocast, enabled=bool(self.autocast)):
+            return states if self.module is None else self.module(states)
 
 
-@contextmanager
-def _replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
-    earlier = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        if earlier is None:
-            del module.forward
-        else:
-            module.forward = earlier
+def count_chunks(positions: int, vocabulary: int, device: torch.device) -> int:
+    return ceil(positions * vocabulary / (CPU_LOGITS_PER_CHUNK if device.type == "cpu" else DEVICE_LOGITS_PER_CHUNK))
 
 
-def measure_transform(model: Any, run: Callable[[], Any], positions: int) -> LogitTransform | None:
-    """Find what the model does to its head's output by feeding it known values. `run` is a plain forward pass.
+@dataclass(frozen=True)
+class Scoring:
+    """How one pack's positions go through the head."""
 
-    Models keep their scale and cap under many config names, and some in none. Returns `None` if it is anything else.
-    """
-    head = model.get_output_embeddings()
-    if head is None:
-        return None
-    small, huge = 2.0**-10, 2.0**20
-    ramps: list[Tensor] = []
+    head: Head
+    formula: Formula
+    teacher: tuple[Head, Tensor] | None  # with its inputs at the same positions
+    in_tiles: bool
 
-    def feed_ramp(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
-        ramp = torch.linspace(-100, 100, logits.shape[-1], device=logits.device)
-        ramp[0], ramp[1] = small, huge
-        ramps.append(ramp.expand(logits.shape))
-        return ramps[-1].clone()
+    @classmethod
+    def of(cls, head: Head, teacher: tuple[Head, Tensor] | None, request: Request) -> "Scoring":
+        formula = Formula(
+            head.transform.at(request.temperature),
+            request.stats or request.entropy_gradient,
+            request.entropy_gradient,
+            request.teacher.divergence if request.teacher else None,
+            teacher[0].transform if teacher else LogitTransform(),
+        )
+        return cls(head, formula, teacher, head.is_linear and (teacher is None or _can_read(teacher[0], head)))
 
-    with head.register_forward_hook(feed_ramp):
-        logits = run().logits.float()
-    if len(ramps) != 1 or logits.shape != ramps[0].shape or logits.shape[:-1].numel() != positions:
-        return None
-    at_small, at_huge = logits.flatten()[:2].tolist()
-    scale = float(f"{at_small / small:.7g}")
-    if abs(scale - 1) < 1e-6:
-        scale = 1.0
-    transform = LogitTransform(scale, cap=at_huge if 0 < at_huge < scale * huge / 2 else None)
-    return transform if torch.allclose(transform(ramps[0]), logits, rtol=1e-5, atol=1e-5) else None
+    def table(self, project: Project, states: Tensor, targets: Tensor, chunks: int, may_add_in_place: bool) -> Tensor:
+        """Call this inside the head's own call, where ZeRO-3 and FSDP have gathered its weight."""
+        if not self.in_tiles:
+            return self._in_chunks(project, states, targets, chunks)
+        weight, bias = self.head.module.weight, self.head.module.bias
+        # A half-precision gradient is left to autograd, whose hooks may sum it more exactly.
+        in_place = may_add_in_place and weight.dtype == torch.float32
+        teacher = self._teacher_at(slice(None), states.device)
+        return logprobs.score(Logits(states, weight, bias), teacher, targets, self.formula, in_place)
+
+    def _in_chunks(self, project: Project, states: Tensor, targets: Tensor, chunks: int) -> Tensor:
+        """Each head is called equally often on all processes, however few their positions."""
+
+        def score(states: Tensor, rows: Tensor) -> Tensor:
+            logits = Logits(project(states))
+            teacher = self._teacher_at(rows, logits.values.device)
+            return logprobs.score(logits, teacher, targets[rows].to(logits.values.device), self.formula)
+
+        count = len(targets)
+        rows = torch.arange(max(count, chunks), device=states.device).clamp(max=count - 1)
+        parts = zip(states.index_select(0, rows).tensor_split(chunks), rows.tensor_split(chunks), strict=True)
+        return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])[:count]
+
+    def _teacher_at(self, rows: Tensor | slice, device: torch.device) -> logprobs.TeacherLogits | None:
+        if self.teacher is None:
+            return None
+        head, states = self.teacher
+        rows = rows.to(states.device) if isinstance(rows, Tensor) else rows
+        return partial(head.as_teacher, states[rows], device, self.in_tiles)
+
+
+def _can_read(teacher: Head, student: Head) -> bool:
+    """Whether a teacher's weight is at hand outside its own call. ZeRO-3 holds it in pieces until then."""
+    if not teacher.is_linear or hasattr(teacher.module.weight, "ds_id"):
+        return False
+    return teacher.module.weight.device == student.module.weight.device

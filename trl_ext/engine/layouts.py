@@ -23,17 +23,16 @@ def as_tree(
     rows: list[np.ndarray],
     sequences: list[TokenSequence],
     device: torch.device,
-    may_fuse: bool,
     media: MediaInputs | None = None,
+    images_look_ahead: bool = False,
 ) -> Layout:
     tree = fold([sequence.identities(len(row)) for row, sequence in zip(rows, sequences, strict=True)])
     tokens = tree.tokens.copy()
     for path, row in zip(tree.paths, rows, strict=True):
         tokens[path] = row
     input_ids, position_ids = to_device(tokens, device)[None], to_device(tree.positions, device)[None]
-    inputs = tree_inputs(
-        input_ids, position_ids, TreeAttention(tree, may_fuse, media.open_nodes(tokens) if media else None)
-    )
+    open_nodes = media.is_placeholder(tokens) if media and images_look_ahead else None
+    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, open_nodes))
     inputs |= media.for_tree(tree, tokens, sequences) if media else {}
     nodes = [path[sequence.scored_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
     return Layout(inputs, np.concatenate(nodes))

@@ -1,206 +1,203 @@
 """Log-probabilities from hidden states, without ever holding all the logits.
 
-Shapes: N positions, H hidden size, V vocabulary, W width of a tile.
+Shapes: N positions, H hidden size, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
-from trl_ext.engine.request import Request
-from trl_ext.engine.scores import COLUMNS
+from trl_ext.engine import kernels
+from trl_ext.engine.precision import add_product, compute_dtype
+from trl_ext.engine.scores import COLUMNS, DIVERGENCES, ENTROPIES, LOGPS
+from trl_ext.engine.tiles import Formula, Tile, TileArithmetic, Upstream
 
 # Logits held at once: within the cache on a CPU, and enough to keep an accelerator busy.
 CPU_TILE = 2**20
 DEVICE_TILE = 2**26
 # Logits kept for the backward pass, which computes the others again.
 KEPT_LOGITS = 2**26
+TRIAL_SHAPE = (9, 4800)  # positions, and a vocabulary that takes a kernel more than two blocks
 
 
 @dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its head's output: `cap * tanh(scale * logits / cap)`."""
+class Logits:
+    """A head's output, before its transform. With a `weight`, it is computed a slice at a time from `values`."""
 
-    scale: float = 1.0
-    cap: float | None = None
+    values: Tensor  # [N, H] with a weight, and [N, V] without
+    weight: Tensor | None = None
+    bias: Tensor | None = None
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        if self.cap is not None:
-            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
-        return logits if self.scale == 1 else logits * self.scale
+    @property
+    def vocabulary(self) -> int:
+        return self.values.shape[1] if self.weight is None else len(self.weight)
 
-    def at(self, temperature: float) -> "LogitTransform":
-        return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
-
-    def slope(self, transformed: Tensor) -> Tensor | float:
-        return self.scale if self.cap is None else self.scale * (1 - (transformed / self.cap) ** 2)
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix multiply with this tensor would run."""
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    def columns(self, part: slice) -> Tensor:
+        if self.weight is None:
+            return self.values[:, part]
+        bias = None if self.bias is None else self.bias[part].to(self.values.dtype)
+        return nn.functional.linear(self.values, self.weight[part].to(self.values.dtype), bias)
 
 
-def score_linear(
-    head: torch.nn.Linear, hidden: Tensor, targets: Tensor, transform: LogitTransform, stats: bool, in_place: bool
+# Called anew for each pass over the tiles, so that a teacher's logits are not held until the backward pass.
+TeacherLogits = Callable[[], Logits]
+
+
+def score(
+    student: Logits, teacher: TeacherLogits | None, targets: Tensor, formula: Formula, in_place: bool = False
 ) -> Tensor:
-    """The score table of a plain linear head, one slice of the vocabulary at a time.
+    """The table of `Scores`. Call this under the model's autocast.
 
     With `in_place`, the weight's gradient is added straight to any that it has, unseen by autograd's hooks.
     """
-    kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
-    return _LinearScores.apply(hidden, head.weight, head.bias, targets, transform, stats, in_place, kept)
+    device = targets.device
+    dtype = student.values.dtype if student.weight is None else compute_dtype(student.weight)
+    is_fused = kernels.run_on(device) and kernels.passes("head", _trial, device, dtype, formula)
+    job = _Job(formula, targets, teacher, dtype, is_fused, in_place, KEPT_LOGITS if torch.is_grad_enabled() else 0)
+    return _Scores.apply(student.values, student.weight, student.bias, job)
 
 
-def score_in_chunks(
-    logits_of: Callable[[Tensor], Tensor],
-    hidden: Tensor,
-    targets: Tensor,
-    request: Request,
-    teacher_hidden: Tensor | None,
-    chunks: int,
-) -> Tensor:
-    """The score table of any other head, and of losses that need whole rows of logits.
+@dataclass(frozen=True)
+class _Job:
+    """All that `_Scores` takes which has no gradient."""
 
-    Each head is called exactly `chunks` times, however few the positions.
-    """
+    formula: Formula
+    targets: Tensor
+    teacher: TeacherLogits | None
+    dtype: torch.dtype
+    is_fused: bool
+    in_place: bool = False
+    kept_logits: int = 0
 
-    def score(hidden: Tensor, rows: Tensor) -> Tensor:
-        logits = logits_of(hidden)
-        logits = logits if request.temperature == 1 else logits / request.temperature
-        target_logits = logits.gather(1, targets[rows].to(logits.device)[:, None])[:, 0]
-        summary = _summarise(logits.detach().clone(), request.stats)
-        _, entropies, *stats, divergences, values = _table([summary], target_logits.detach(), logits.shape[1]).T
-        if request.entropy_gradient:
-            entropies = -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
-        if request.teacher and teacher_hidden is not None:
-            with torch.no_grad():
-                teacher_logits = request.teacher.engine.logits_of(teacher_hidden[rows]).to(logits.device)
-            divergences = request.teacher.divergence(logits, teacher_logits)
-        return torch.stack([target_logits - logits.logsumexp(1), entropies, *stats, divergences, values], dim=1)
+    def arithmetic(self, target_logits: Tensor) -> TileArithmetic:
+        if self.is_fused:
+            from trl_ext.engine.kernels.head import FusedTileArithmetic
 
-    count = len(targets)
-    rows = torch.arange(max(count, chunks), device=hidden.device).clamp(max=count - 1)
-    parts = zip(hidden[rows].tensor_split(chunks), rows.tensor_split(chunks), strict=True)
-    return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])[:count]
+            return FusedTileArithmetic(self.formula, self.targets, target_logits)
+        return TileArithmetic(self.formula, self.targets, target_logits)
+
+    def tiles(self, student: Logits, kept: list[Tensor]) -> Iterator[Tile]:
+        """Tiles run over the vocabulary, not the positions, so each row of the weight's gradient is written once."""
+        width = student.vocabulary if student.weight is None else _tile_width(self.targets)
+        teacher = self.teacher() if self.teacher else None
+        for number, start in enumerate(range(0, student.vocabulary, width)):
+            part = slice(start, min(start + width, student.vocabulary))
+            logits = kept[number] if number < len(kept) else student.columns(part)
+            yield Tile(start, logits, teacher.columns(part) if teacher else None)
 
 
-def _summarise(logits_NW: Tensor, stats: bool, scratch_NW: Tensor | None = None) -> Tensor:
-    """Sums over one tile, from which `_table` derives those over the vocabulary. Overwrites the tile."""
-    peak = logits_NW.amax(1)
-    if not stats:
-        return torch.stack([peak, logits_NW.sub_(peak[:, None]).exp_().sum(1)])
-    total = logits_NW.sum(1)
-    weights = torch.exp(logits_NW.sub_(peak[:, None]), out=scratch_NW)
-    squares = torch.linalg.vector_norm(weights, dim=1).square()
-    return torch.stack([peak, weights.sum(1), logits_NW.mul_(weights).sum(1), squares, total])
-
-
-def _table(summaries: list[Tensor], target_logits: Tensor, vocabulary: int) -> Tensor:
-    peaks, masses, *others = torch.stack(summaries, dim=1)  # each [tiles, N]
-    peak = peaks.amax(0)
-    offsets = peaks - peak
-    rescale = offsets.exp()
-    mass = (masses * rescale).sum(0)
-    logps = target_logits - peak - mass.log()
-    if not others:
-        return F.pad(logps[:, None], (0, COLUMNS - 1))
-    weighted, squares, totals = others
-    entropies = mass.log() - ((weighted + masses * offsets) * rescale).sum(0) / mass
-    log_sum_sq = (squares * rescale.square()).sum(0).log() - 2 * mass.log()
-    columns = [logps, entropies, (target_logits >= peak).float(), totals.sum(0) / vocabulary, log_sum_sq]
-    return F.pad(torch.stack(columns, 1), (0, COLUMNS - len(columns)))
-
-
-def _tiles(positions: int, vocabulary: int, device: torch.device) -> list[slice]:
+def _tile_width(targets: Tensor) -> int:
     """Each tile adds to the gradient of all positions, so many positions need wider ones."""
-    width = max(
-        128 if positions <= 2048 else 512, (CPU_TILE if device.type == "cpu" else DEVICE_TILE) // positions // 128 * 128
-    )
-    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
+    logits = CPU_TILE if targets.device.type == "cpu" else DEVICE_TILE
+    return max(128 if len(targets) <= 2048 else 512, logits // len(targets) // 128 * 128)
 
 
-def _buffer_for(tiles: list[slice], hidden_NH: Tensor) -> Callable[[slice], Tensor]:
-    """One float32 buffer for all tiles. Fresh ones between those that are kept would each take new pages."""
-    rows, buffer = len(hidden_NH), hidden_NH.new_empty(len(hidden_NH) * tiles[0].stop, dtype=torch.float32)
-    return lambda tile: buffer[: rows * (tile.stop - tile.start)].view(rows, -1)
-
-
-def _put_targets(values_NW: Tensor, tile: slice, targets: Tensor, target_values: Tensor) -> Tensor:
-    """Overwrite each row's target column, where it lies in this tile."""
-    columns = (targets - tile.start).clamp(0, values_NW.shape[1] - 1)[:, None]
-    inside = columns == (targets - tile.start)[:, None]
-    return values_NW.scatter_(1, columns, torch.where(inside, target_values[:, None], values_NW.gather(1, columns)))
-
-
-def _project(hidden_NH: Tensor, weight_WH: Tensor, bias_V: Tensor | None, tile: slice) -> Tensor:
-    return F.linear(hidden_NH, weight_WH, None if bias_V is None else bias_V[tile].to(hidden_NH.dtype))
-
-
-class _LinearScores(torch.autograd.Function):
-    """Tiles run over the vocabulary, not the positions, so each row of the weight's gradient is written once."""
-
+class _Scores(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        transform: LogitTransform,
-        stats: bool,
-        in_place: bool,
-        kept: int,
-    ) -> Tensor:
-        dtype = compute_dtype(weight)
-        with torch.autocast(hidden.device.type, enabled=False):
-            # The target's logit matters most and is cheap, so it is spared the rounding of half precision.
-            exact = (hidden.float() * weight[targets].float()).sum(1)
-            target_logits = transform(exact if bias is None else exact + bias[targets].float())
-            ctx.hidden_dtype, hidden = hidden.dtype, hidden.to(dtype)
-            summaries, kept_tiles = [], []
-            tiles = _tiles(len(hidden), len(weight), hidden.device)
-            buffer, scratch = _buffer_for(tiles, hidden), _buffer_for(tiles, hidden)
-            for tile in tiles:
-                raw = _project(hidden, weight[tile].to(dtype), bias, tile)
-                if tile.stop * len(hidden) <= kept:
-                    kept_tiles.append(raw)
-                logits = transform(buffer(tile).copy_(raw))
-                summaries.append(_summarise(_put_targets(logits, tile, targets, target_logits), stats, scratch(tile)))
-            table = _table(summaries, target_logits, len(weight))
-        ctx.transform, ctx.in_place = transform, in_place
-        ctx.save_for_backward(hidden, weight, bias, targets, target_logits, table[:, 0].clone(), *kept_tiles)
+    def forward(ctx: Any, values: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> Tensor:
+        with torch.autocast(values.device.type, enabled=False):
+            target_logits = job.formula.transform(_at_targets(Logits(values, weight, bias), job.targets))
+            student, arithmetic = Logits(values.to(job.dtype), weight, bias), job.arithmetic(target_logits)
+            summaries, kept = [], []
+            for tile in job.tiles(student, []):
+                summaries.append(arithmetic.summarise(tile))
+                if weight is not None and (tile.start + tile.student.shape[1]) * len(values) <= job.kept_logits:
+                    kept.append(tile.student)
+            sums = torch.stack(summaries, dim=1)  # [8, tiles, N]
+            table = _table(sums[:5], target_logits, student.vocabulary, job.formula.stats)
+            for_divergence = table.new_zeros(3, len(table))
+            if job.formula.divergence:
+                table[:, DIVERGENCES], for_divergence = _divergences(sums[5:], arithmetic, job.tiles(student, kept))
+        ctx.job, ctx.dtype = job, values.dtype
+        ctx.save_for_backward(student.values, weight, bias, target_logits, table.clone(), for_divergence, *kept)
         return table
 
     @staticmethod
     def backward(ctx: Any, grad_table: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, target_logits, logps, *kept_tiles = ctx.saved_tensors
-        transform, grad = ctx.transform, grad_table[:, 0]
-        log_norms = (target_logits - logps)[:, None]
-        grad_targets = -grad * logps.expm1() * transform.slope(target_logits)
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        adds_in_place = ctx.in_place and ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
+        values, weight, bias, target_logits, table, for_divergence, *kept = ctx.saved_tensors
+        job: _Job = ctx.job
+        logps, grad_logps = table[:, LOGPS], grad_table[:, LOGPS]
+        upstream = Upstream(
+            target_logits - logps,
+            grad_logps,
+            -grad_logps * logps.expm1(),
+            table[:, ENTROPIES],
+            grad_table[:, ENTROPIES],
+            *for_divergence,
+            grad_table[:, DIVERGENCES],  # type: ignore[call-arg]
+        )
+        arithmetic, tiles = job.arithmetic(target_logits), job.tiles(Logits(values, weight, bias), kept)
+        if weight is None:
+            return arithmetic.gradient(next(tiles), upstream), None, None, None
+        adds_in_place = job.in_place and ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
+        grad_values = torch.zeros_like(values, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and not adds_in_place else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        buffer = _buffer_for(tiles := _tiles(len(hidden), len(weight), hidden.device), hidden)
-        for number, tile in enumerate(tiles):
-            weight_WH = weight[tile].to(hidden.dtype)
-            raw = kept_tiles[number] if number < len(kept_tiles) else _project(hidden, weight_WH, bias, tile)
-            logits = transform(buffer(tile).copy_(raw))
-            factor = -grad[:, None] * transform.slope(logits)
-            grad_logits = _put_targets(logits.sub_(log_norms).exp_().mul_(factor), tile, targets, grad_targets)
-            if grad_bias is not None:
-                grad_bias[tile] = grad_logits.sum(0)
-            grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += grad_logits @ weight_WH
-            if adds_in_place:
-                weight.grad[tile].add_(grad_logits.T @ hidden)
-            elif grad_weight is not None:
-                grad_weight[tile] = grad_logits.T @ hidden
-        return grad_hidden.to(ctx.hidden_dtype), grad_weight, grad_bias, None, None, None, None, None
+        with torch.autocast(values.device.type, enabled=False):
+            for tile in tiles:
+                grad_logits = arithmetic.gradient(tile, upstream)
+                part = slice(tile.start, tile.start + grad_logits.shape[1])
+                add_product(grad_values, grad_logits, weight[part].to(values.dtype))
+                if adds_in_place:
+                    add_product(weight.grad[part], grad_logits.T, values)
+                elif grad_weight is not None:
+                    add_product(grad_weight[part], grad_logits.T, values, overwrite=True)
+                if grad_bias is not None:
+                    grad_bias[part] = grad_logits.sum(0, dtype=torch.float32)
+        return grad_values.to(ctx.dtype), grad_weight, grad_bias, None
+
+
+def _at_targets(logits: Logits, targets: Tensor) -> Tensor:
+    """The target's logit matters most and is cheap, so it is spared the rounding of half precision."""
+    if logits.weight is None:
+        return logits.values.gather(1, targets[:, None])[:, 0].float()
+    exact = (logits.values.float() * logits.weight[targets]).sum(1)
+    return exact if logits.bias is None else exact + logits.bias[targets]
+
+
+def _table(sums: Tensor, target_logits: Tensor, vocabulary: int, stats: bool) -> Tensor:
+    peaks, masses, weighted, squares, totals = sums  # each [tiles, N]
+    peak = peaks.amax(0)
+    offsets = peaks - peak
+    rescale = offsets.exp()
+    mass = (masses * rescale).sum(0)
+    columns = [target_logits - peak - mass.log()]
+    if stats:
+        entropies = mass.log() - ((weighted + masses * offsets) * rescale).sum(0) / mass
+        log_sum_sq = (squares * rescale.square()).sum(0).log() - 2 * mass.log()
+        columns += [entropies, (target_logits >= peak).float(), totals.sum(0) / vocabulary, log_sum_sq]
+    return nn.functional.pad(torch.stack(columns, 1), (0, COLUMNS - len(columns)))
+
+
+def _divergences(sums: Tensor, arithmetic: TileArithmetic, tiles: Iterator[Tile]) -> tuple[Tensor, Tensor]:
+    """Also returns the three fields of `Upstream` that their gradient needs. Only js goes over the tiles again."""
+    divergence = arithmetic.formula.divergence
+    assert divergence
+    student_norms, teacher_norms, gaps = sums  # each [tiles, N]
+    student_norm, teacher_norm = student_norms.logsumexp(0), teacher_norms.logsumexp(0)
+    if divergence.kind == "forward_kl":
+        values = (teacher_norms.softmax(0) * gaps).sum(0) - (teacher_norm - student_norm)
+        student_term = torch.zeros_like(values)
+    elif divergence.kind == "reverse_kl":
+        values = student_term = (student_norms.softmax(0) * gaps).sum(0) - (student_norm - teacher_norm)
+    else:
+        terms = torch.stack([arithmetic.js_terms(tile, student_norm, teacher_norm) for tile in tiles]).sum(0)
+        student_term = (1 - divergence.js_weight) * terms[0]
+        values = student_term + divergence.js_weight * terms[1]
+    return values, torch.stack([student_norm, teacher_norm, student_term])
+
+
+def _trial(device: torch.device, dtype: torch.dtype, formula: Formula) -> tuple[list[Tensor], list[Tensor]]:
+    student, teacher = (3 * logits for logits in kernels.noise(device, dtype, TRIAL_SHAPE, TRIAL_SHAPE))
+    targets = student.argsort(1, descending=True).diagonal().contiguous()
+    given = (lambda: Logits(teacher)) if formula.divergence else None
+
+    def results(is_fused: bool) -> list[Tensor]:
+        job = _Job(formula, targets, given, dtype, is_fused)
+        table, gradient = kernels.with_gradients(lambda logits: _Scores.apply(logits, None, None, job), [student])
+        return [*table.T, gradient]
+
+    return results(is_fused=True), results(is_fused=False)

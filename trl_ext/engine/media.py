@@ -21,7 +21,6 @@ class MediaInputs:
     model: Any
     processor: "MediaProcessor"
     device: torch.device
-    looks_ahead: bool = False  # an image's tokens see each other, as in Gemma 3
 
     def for_rows(self, media: list[tuple[Attachment, ...]], input_ids: Tensor) -> dict[str, Any]:
         """Keywords for a plain forward pass, beside the ids and the mask."""
@@ -48,14 +47,14 @@ class MediaInputs:
             inputs |= self._grid_positions(tree, tokens, sequences, grids, marks["mm_token_type_ids"])
         return inputs
 
-    def open_nodes(self, tokens: np.ndarray) -> np.ndarray | None:
-        return np.isin(tokens, self.processor.placeholders) if self.looks_ahead else None
+    def is_placeholder(self, tokens: np.ndarray) -> np.ndarray:
+        return np.isin(tokens, self.processor.placeholders)
 
     def probe(self, kind: str) -> TokenSequence:
         """A sequence with noise of this kind, of which only the last token is scored."""
         medium = self.processor.probes[kind]
         tokens = np.array([0, *self.processor.tokens_of(medium), 0, 0])
-        first, last = np.flatnonzero(np.isin(tokens, self.processor.placeholders))[[0, -1]].tolist()
+        first, last = np.flatnonzero(self.is_placeholder(tokens))[[0, -1]].tolist()
         return TokenSequence.of(
             tokens, np.arange(len(tokens)) == len(tokens) - 1, (Attachment(first, last + 1, medium),)
         )

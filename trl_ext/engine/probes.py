@@ -1,4 +1,4 @@
-"""A tiny tree, and whether a model gives on it what it gives on plain rows."""
+"""A tiny tree, and how far what a model gives on it lies from what it gives on plain rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_ext.engine.kernels import noise
 from trl_ext.engine.layouts import Layout
 from trl_ext.engine.tree import MIN_SHARED_PREFIX
 from trl_ext.sequences import TokenSequence
@@ -15,6 +16,9 @@ from trl_ext.sequences import TokenSequence
 # The typical error allowed, as a share of the spread of the outputs.
 FLOAT32_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.06
+# The same for a gradient, as a share of its norm.
+FLOAT32_GRADIENT_TOLERANCE = 0.01
+HALF_GRADIENT_TOLERANCE = 0.1
 
 
 def probe_sequences(vocabulary: int) -> list[TokenSequence]:
@@ -53,8 +57,45 @@ def misfit(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> flo
     return error / ((HALF_TOLERANCE if in_half else FLOAT32_TOLERANCE) * spread + 1e-6)
 
 
-def disagreement(misfit: float) -> str | None:
-    return None if misfit <= 1 else f"a tree's outputs differ from plain rows' by {misfit:.2g} times what rounding does"
+class PrefixGradient:
+    """The gradient at the embeddings of the probe's shared prefixes, which has come back through every branch.
+
+    It is taken by token, so that a tree's one node and the same token in several plain rows add up alike.
+
+    Args:
+        jitter: Disturb the embeddings by this share, to see how far rounding alone moves the gradient.
+    """
+
+    def __init__(self, sequences: list[TokenSequence], jitter: float = 0.0) -> None:
+        self._tokens = np.unique([sequence.tokens[:MIN_SHARED_PREFIX] for sequence in sequences])
+        self._jitter = jitter
+        self._offsets: Tensor | None = None
+
+    def hook(self, module: Any, inputs: tuple[Tensor, ...], embeddings: Tensor) -> Tensor:
+        """A forward hook for the embeddings. It adds zeros, whose gradient is then asked for."""
+        device = embeddings.device
+        if self._offsets is None:
+            self._offsets = torch.zeros(len(self._tokens), embeddings.shape[-1], device=device, requires_grad=True)
+        is_token = inputs[0].to(device)[..., None, None] == torch.from_numpy(self._tokens).to(device)[:, None]
+        if self._jitter:
+            embeddings = embeddings * (1 + self._jitter * noise(device, embeddings.dtype, embeddings.shape)[0])
+        return embeddings + (is_token * self._offsets).sum(-2).to(embeddings.dtype)
+
+    def of(self, outputs: Tensor) -> Tensor | None:
+        """[tokens, width]. No weight's `grad` is touched. `None` if the model did not call its embeddings."""
+        if self._offsets is None or not outputs.requires_grad:
+            return None
+        (weights,) = noise(outputs.device, outputs.dtype, outputs.shape)
+        return torch.autograd.grad(outputs, self._offsets, weights, materialize_grads=True)[0]
+
+
+def gradient_error(got: Tensor | None, wanted: Tensor | None) -> float:
+    """The typical token's, as a share of its gradient's norm. It is 0 where the plain model gives nothing to go by."""
+    if wanted is None or not wanted.isfinite().all():
+        return 0.0
+    if got is None:
+        return torch.inf
+    return ((got - wanted).norm(dim=1) / (wanted.norm(dim=1) + 1e-12)).nan_to_num(torch.inf).median().item()
 
 
 @contextmanager

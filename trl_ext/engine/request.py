@@ -2,20 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
 from trl_ext.sequences import TokenSequence
 
-if TYPE_CHECKING:
-    from trl_ext.engine.engine import Engine
+
+@dataclass(frozen=True)
+class Divergence:
+    """Between a student's and a teacher's next token, as `objectives.teacher_divergence` defines it.
+
+    It is taken over the logits that both have: sizes of one model family round their vocabulary up differently.
+    """
+
+    kind: str = "forward_kl"  # or reverse_kl, or js
+    temperature: float = 1.0
+    js_weight: float = 0.5
 
 
 @dataclass(frozen=True)
 class Teacher:
-    engine: "Engine"
-    divergence: Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's logits, one value a position
+    engine: Any  # the `Engine` of its model
+    divergence: Divergence
 
 
 @dataclass(frozen=True)

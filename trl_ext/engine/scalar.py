@@ -12,9 +12,10 @@ from torch import Tensor
 from trl_ext.engine import layouts
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.engine import Engine
-from trl_ext.engine.head import Project, head_replaced
+from trl_ext.engine.head_hooks import Project, head_replaced
 from trl_ext.engine.request import LOGPS_ALONE, Request
 from trl_ext.engine.scores import COLUMNS, VALUES
+from trl_ext.engine.tiles import LogitTransform
 from trl_ext.sequences import END, TokenSequence
 
 
@@ -51,10 +52,14 @@ class ScalarEngine(Engine):
         rows = [self._row(sequence) for sequence in sequences]
         return layouts.as_padded_rows(rows, sequences, self.device, self.config.pad_token_id or 0)
 
-    def find_head(self, plain: dict[str, Any]) -> None:
-        self._head = None if self.model.config.is_encoder_decoder else getattr(self.model, "score", None)
-        if self._head is not None and self._head_outputs(plain).shape[:-1] != plain["input_ids"].shape:
-            self._head = None
+    @property
+    def _head(self) -> Any:
+        return self.model.score if self.exposes_states else None
+
+    def find_transform(self, plain: dict[str, Any]) -> LogitTransform | None:
+        if self.model.config.is_encoder_decoder or not hasattr(self.model, "score"):
+            return None
+        return LogitTransform() if self._head_outputs(plain).shape[:-1] == plain["input_ids"].shape else None
 
     def evident_fault(self) -> str | None:
         return super().evident_fault() if self.exposes_states else "it pools the states of a text"
@@ -71,6 +76,6 @@ class ScalarEngine(Engine):
 
     def _head_outputs(self, plain: dict[str, Any]) -> Tensor:
         outputs = []
-        with self._head.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        with self.model.score.register_forward_hook(lambda _, __, output: outputs.append(output)):
             self._forward(**plain)
         return outputs[0]

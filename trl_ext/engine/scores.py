@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 COLUMNS = 7
-VALUES = 6  # the column
+LOGPS, ENTROPIES, IS_TOP1, MEAN_LOGITS, LOG_SUM_SQ, DIVERGENCES, VALUES = range(COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -21,29 +21,29 @@ class Scores:
 
     @property
     def logps(self) -> Tensor:
-        return self.table[:, 0]
+        return self.table[:, LOGPS]
 
     @property
     def entropies(self) -> Tensor:
-        return self.table[:, 1]
+        return self.table[:, ENTROPIES]
 
     @property
     def is_top1(self) -> Tensor:
-        return self.table[:, 2].detach()
+        return self.table[:, IS_TOP1].detach()
 
     @property
     def mean_logits(self) -> Tensor:
-        return self.table[:, 3].detach()
+        return self.table[:, MEAN_LOGITS].detach()
 
     @property
     def log_sum_sq(self) -> Tensor:
         """The log of the summed squared probabilities over the vocabulary."""
-        return self.table[:, 4].detach()
+        return self.table[:, LOG_SUM_SQ].detach()
 
     @property
     def divergences(self) -> Tensor:
         """From a teacher."""
-        return self.table[:, 5]
+        return self.table[:, DIVERGENCES]
 
     @property
     def values(self) -> Tensor:

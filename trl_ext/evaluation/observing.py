@@ -6,12 +6,9 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
-
 from trl_ext.cache import Store
 from trl_ext.data.encoding import EncodedRow
-from trl_ext.engine import Request
-from trl_ext.engine.request import Teacher
+from trl_ext.engine import Divergence, Request, Teacher
 from trl_ext.evaluation.cases import Case
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.generation.interface import Sampling
@@ -48,9 +45,10 @@ class Observer:
     def _likelihoods(self, cases: list[Case], base: LocalModel | None) -> list[Any]:
         encoded = self.model.encoder.encode([case.values for case in cases])
         groups = [row.sequences for row in encoded if isinstance(row, EncodedRow)]
-        scores = self.model.engine.score_groups(groups, Request(teacher=Teacher(base.engine, _kl) if base else None))
+        teacher = Teacher(base.engine, Divergence("reverse_kl")) if base else None
         found = (
-            {"logp": it.logps.sum().item(), "tokens": len(it.logps), "kl": it.divergences.sum().item()} for it in scores
+            {"logp": row.logps.sum().item(), "tokens": len(row.logps), "kl": row.divergences.clamp(min=0).sum().item()}
+            for row in self.model.engine.score_groups(groups, Request(teacher=teacher))
         )
         return [[next(found) for _ in group] for group in groups]
 
@@ -62,8 +60,3 @@ class Observer:
             results = compute([cases[place] for place in missing])
             store.put([keys[place] for place in missing], [json.dumps(result).encode() for result in results])
         return [json.loads(found or b"") for found in store.get(keys)]
-
-
-def _kl(logits: Tensor, base_logits: Tensor) -> Tensor:
-    logps = logits.log_softmax(-1)
-    return (logps.exp() * (logps - base_logits.log_softmax(-1))).sum(-1).clamp(min=0)

@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from trl_ext.engine.attention.spans import to_device
 from trl_ext.generation.interface import Completion, Prompt, Sampling, StopReason
 
 Watcher = Callable[[list[int]], None]  # is shown a completion each time that it grows
+
+DRAWS_AHEAD = 64  # random numbers that each row draws at once
+BLOCK = 256  # tokens whose weights are summed together
 
 
 class Drawer:
@@ -22,18 +28,30 @@ class Drawer:
         self._reasons: dict[int, StopReason] = {}
         self._generators = [torch.Generator().manual_seed(prompt.seed) for prompt in prompts]
         self._tail = max((len(text.encode()) + 1 for text in sampling.stop_strings), default=0)  # in tokens
+        self._steps = 0
+        self._draws = np.empty((len(prompts), DRAWS_AHEAD))
+        self._banned: Tensor | None = None
+        self._seen: Tensor | None = None  # [rows still going, vocabulary], for the repetition penalty
 
     def draw(self, logits: Tensor) -> tuple[Tensor, list[int]]:
-        """Given logits for the rows still going, returns their tokens, and the places of the rows that go on."""
+        """Given logits for the rows still going, returns their tokens, and the places of the rows that go on.
+
+        It waits for the device once.
+        """
         temperature = self.sampling.temperature
-        logps = (logits / (temperature or 1)).log_softmax(-1)
+        logps = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
         adjusted = self._penalised(logits)
         if temperature:
             tokens = self._pick(logps if adjusted is logits else (adjusted / temperature).log_softmax(-1))
         else:
             tokens = adjusted.argmax(-1)
-        drawn = zip(self.going, tokens.tolist(), logps.gather(1, tokens[:, None])[:, 0].tolist(), strict=True)
-        for row, token, logp in drawn:
+        # Float32 holds any token's number exactly.
+        numbers, token_logps = torch.stack([tokens.float(), logps.gather(1, tokens[:, None])[:, 0]]).tolist()
+        if not np.isfinite(token_logps).all():
+            raise FloatingPointError(
+                "The model's logits are not finite. Lower the learning rate, or use bf16 for fp16."
+            )
+        for row, token, logp in zip(self.going, map(int, numbers), token_logps, strict=True):
             self._tokens[row].append(token)
             self._logps[row].append(logp)
             if self._watch:
@@ -44,20 +62,28 @@ class Drawer:
                 self._reasons[row] = "length"
         places = [place for place, row in enumerate(self.going) if row not in self._reasons]
         self.going = [self.going[place] for place in places]
+        self._steps += 1
+        if self._seen is not None:
+            self._seen.scatter_(1, tokens[:, None], True)
+            if len(places) < len(tokens):
+                self._seen = self._seen[to_device(np.array(places, int), tokens.device)]
         return tokens, places
 
     def completions(self) -> list[Completion]:
         return [Completion(self._tokens[row], self._logps[row], self._reasons[row]) for row in range(len(self.prompts))]
 
     def _penalised(self, logits: Tensor) -> Tensor:
-        if banned := self.sampling.banned_tokens:
-            logits = logits.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf)
+        if self.sampling.banned_tokens:
+            if self._banned is None:
+                self._banned = to_device(np.array(self.sampling.banned_tokens), logits.device)
+            logits = logits.index_fill(1, self._banned, -torch.inf)
         if (penalty := self.sampling.repetition_penalty) == 1:
             return logits
-        seen = torch.zeros(logits.shape, dtype=torch.bool)
-        for place, row in enumerate(self.going):
-            seen[place, [*self.prompts[row].tokens, *self._tokens[row]]] = True
-        return torch.where(seen.to(logits.device), torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        if self._seen is None:
+            longest = max(len(prompt.tokens) for prompt in self.prompts)
+            prompts = to_device(np.stack([np.resize(prompt.tokens, longest) for prompt in self.prompts]), logits.device)
+            self._seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, prompts, True)
+        return torch.where(self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
     def _pick(self, logps: Tensor) -> Tensor:
         sampling, weights = self.sampling, logps.exp()
@@ -69,15 +95,32 @@ class Drawer:
             weights = weights * (weights >= ranked.gather(1, needed.clamp(max=ranked.shape[1] - 1)))
         if sampling.min_p:
             weights = weights * (weights >= sampling.min_p * weights.amax(-1, keepdim=True))
-        # In float32, a long tail of small weights would vanish from the running sum.
-        totals = (weights.cpu() if weights.is_mps else weights).cumsum(-1, dtype=torch.float64)
-        if not totals[:, -1].isfinite().all():
-            raise FloatingPointError(
-                "The model's logits are not finite. Lower the learning rate, or use bf16 for fp16."
-            )
-        draws = torch.stack([torch.rand(1, generator=self._generators[row], dtype=torch.float64) for row in self.going])
-        return torch.searchsorted(totals, (1 - draws.to(totals.device)) * totals[:, -1:])[:, 0].to(logps.device)
+        if self._steps % DRAWS_AHEAD == 0:
+            for row in self.going:
+                torch.from_numpy(self._draws[row]).uniform_(generator=self._generators[row])
+        shares = 1 - self._draws[self.going, self._steps % DRAWS_AHEAD]
+        weights = weights.cpu() if weights.is_mps else weights  # it has no float64
+        return _at_share(weights, to_device(shares, weights.device, torch.float64)).to(logps.device)
 
     def _has_stop_string(self, tokens: list[int]) -> bool:
         text = self.tokenizer.decode(tokens[-self._tail :]) if self._tail else ""
         return any(stop in text for stop in self.sampling.stop_strings)
+
+
+def _at_share(weights: Tensor, shares: Tensor) -> Tensor:
+    """In each row, the first token at which the running sum of weights reaches this share of the whole.
+
+    The block is found first, and then the token in it. A running sum of the whole vocabulary would be slow, and in
+    float32 would lose its long tail of small weights.
+    """
+    rows, vocabulary = weights.shape
+    blocks = (F.pad(weights, (0, -vocabulary % BLOCK)) if vocabulary % BLOCK else weights).view(rows, -1, BLOCK)
+    masses = blocks.sum(2).double()
+    totals = masses.cumsum(1)
+    wanted = shares[:, None] * totals[:, -1:]
+    block = torch.searchsorted(totals, wanted).clamp(max=blocks.shape[1] - 1)
+    share_of_block = 1 - (totals.gather(1, block) - wanted) / masses.gather(1, block)
+    inner = blocks.take_along_dim(block[:, :, None], 1)[:, 0].double().cumsum(1)
+    # Never 0 and never past the end, so rounding cannot pick a token that has no weight.
+    place = torch.searchsorted(inner, share_of_block.clamp(1e-30, 1) * inner[:, -1:])
+    return (block * BLOCK + place)[:, 0].clamp(max=vocabulary - 1)

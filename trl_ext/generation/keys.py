@@ -1,19 +1,35 @@
 """The keys and values of rows being generated, with each prompt's held once for all its rows.
 
-Shapes: B rows still going, P prompts, S slots (rows) a prompt, K key heads, G query heads a key head, L keys, D size.
+Shapes: B rows in the batch, P prompts, S slots (rows) a prompt, K key heads, G query heads a key head, L keys, D size.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trl_ext.engine import kernels
 from trl_ext.engine.attention.portable import attend_block
-from trl_ext.engine.attention.spans import Layer, Reach
+from trl_ext.engine.attention.spans import Layer, Reach, to_device
 
-FIRST_STEPS = 32  # there is room for these at first, and for twice as many each time it runs out
+# There is room for these steps at first, and for twice as many each time it runs out.
+FIRST_STEPS = 32
+FIRST_STEADY_STEPS = 256  # growing costs a new graph
 SHARED, UNUSED = -1, -2  # in place of a slot, as the owner of a key
+TRIAL_LENGTHS, TRIAL_STEPS, TRIAL_REACH = (700, 130), 90, 300
+
+
+@dataclass(frozen=True)
+class _Places:
+    """Where the rows' keys lie, on one device."""
+
+    lengths: Tensor  # [P], those of the prompts
+    owners: Tensor  # [B], each row's prompt
+    slots: Tensor  # [B], each row's number among its prompt's
+    rows: Tensor  # [P, S], the row in each slot, or -1
+    step: Tensor  # how many tokens each row has added
 
 
 class GroupKeys:
@@ -24,66 +40,128 @@ class GroupKeys:
 
     Args:
         prefilled: For each layer, the prompts' keys and values, [P, K, longest prompt, D].
-        lengths: [P], those of the prompts.
-        owners: [B], each row's prompt.
-        slots: [B], each row's number among its prompt's.
+        lengths, owners, slots: As in `_Places`.
+        is_steady: Keep each step's launches the same, so that they can be recorded once and replayed.
     """
 
-    def __init__(self, prefilled: list[list[Tensor]], lengths: Tensor, owners: Tensor, slots: Tensor) -> None:
+    def __init__(
+        self, prefilled: list[list[Tensor]], lengths: np.ndarray, owners: np.ndarray, slots: np.ndarray, is_steady: bool
+    ) -> None:
         self._buffers, self._lengths, self._owners, self._slots = prefilled, lengths, owners, slots
         self._width, self._start = int(slots.max()) + 1, prefilled[0][0].shape[2]
+        self._is_steady = is_steady
         self._steps = self._layer = 0
-        self._masks: dict[tuple[Reach, torch.device], Tensor] = {}
+        self._places = self._place()
+        self._for_this_step: dict[object, Tensor] = {}
 
-    def advance(self) -> Tensor:
-        """Make room for one more token in each row. Returns its positions, [B]."""
-        self._steps, self._layer, self._masks = self._steps + 1, 0, {}
-        if self._buffers[0][0].shape[2] < self._end:
-            room = max(FIRST_STEPS, self._steps) * self._width
-            for pair in self._buffers:
-                pair[:] = [F.pad(buffer, (0, 0, 0, room)) for buffer in pair]
-        return self._lengths[self._owners] + self._steps - 1
+    def advance(self) -> bool:
+        """Make room for one more token in each row. Returns whether the buffers have moved for that."""
+        self._steps += 1
+        for places in self._places.values():
+            places.step.fill_(self._steps)
+        if self._buffers[0][0].shape[2] >= self._start + self._steps * self._width:
+            return False
+        room = max(FIRST_STEADY_STEPS if self._is_steady else FIRST_STEPS, self._steps - 1) * self._width
+        for pair in self._buffers:
+            pair[:] = [F.pad(buffer, (0, 0, 0, room)) for buffer in pair]
+        return True
 
-    def keep(self, rows: Tensor) -> None:
+    def begin_pass(self) -> Tensor:
+        """Call this before each forward pass. Returns the positions of the rows' new tokens, [B]."""
+        self._layer, self._for_this_step = 0, {}
+        places = next(iter(self._places.values()))
+        return places.lengths[places.owners] + places.step - 1
+
+    def keep(self, rows: np.ndarray) -> None:
         """Go on with these rows alone. A prompt whose rows have all ended frees its buffer."""
-        prompts, self._owners = self._owners[rows].unique(return_inverse=True)
+        prompts, self._owners = np.unique(self._owners[rows], return_inverse=True)
         self._slots = self._slots[rows]
         if len(prompts) < len(self._lengths):
             self._lengths = self._lengths[prompts]
             for pair in self._buffers:
-                pair[:] = [buffer[prompts.to(buffer.device)] for buffer in pair]
+                pair[:] = [buffer.index_select(0, to_device(prompts, buffer.device)) for buffer in pair]
+        self._places = self._place()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """`query`, `key` and `value` are [1, heads, B, D]. The result is [1, B, heads, D]."""
         keys, values = self._buffers[self._layer]
         self._layer += 1
-        owners, slots, end = self._owners.to(query.device), self._slots.to(query.device), self._end
-        keys[owners, :, end - self._width + slots] = key[0].transpose(0, 1)
-        values[owners, :, end - self._width + slots] = value[0].transpose(0, 1)
-        prompts, heads, groups = len(keys), key.shape[1], query.shape[1] // key.shape[1]
+        device, places = query.device, self._places[query.device]
+        if device not in self._for_this_step:
+            self._for_this_step[device] = (places.step - 1) * self._width + self._start + places.slots
+        keys[places.owners, :, self._for_this_step[device]] = key[0].transpose(0, 1)
+        values[places.owners, :, self._for_this_step[device]] = value[0].transpose(0, 1)
+        attend = self._attend_fused if _can_fuse(query, key, value, layer) else self._attend_masked
+        return attend(query[0].transpose(0, 1), keys, values, layer)[None]
+
+    def _attend_fused(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
+        from trl_ext.engine.kernels import decode
+
+        places = self._places[query.device]
+        return decode.attend(query, keys, values, places.rows, places.lengths, places.step, self._start, layer)
+
+    def _attend_masked(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
+        places = self._places[query.device]
+        prompts, heads, groups = len(keys), keys.shape[1], query.shape[1] // keys.shape[1]
+        end = keys.shape[2] if self._is_steady else self._start + self._steps * self._width
         queries_PKSGD = query.new_zeros(prompts, heads, self._width, groups, query.shape[-1])
-        queries_PKSGD[owners, :, slots] = query[0].transpose(0, 1).unflatten(1, (heads, groups))
+        queries_PKSGD[places.owners, :, places.slots] = query.unflatten(1, (heads, groups))
         if layer.sinks is not None:
             layer = replace(layer, sinks=layer.sinks.view(heads, 1, groups).expand(-1, self._width, -1))
-        mask = self._mask(layer.reach, groups, query)
+        if (name := (layer.reach, groups, query.device)) not in self._for_this_step:
+            self._for_this_step[name] = self._mask(layer.reach, groups, end, query)
+        mask = self._for_this_step[name]
         output = attend_block(queries_PKSGD.flatten(2, 3), keys[:, :, :end], values[:, :, :end], mask, layer)
-        return output.unflatten(2, (self._width, groups))[owners, :, slots].flatten(1, 2)[None]
+        return output.unflatten(2, (self._width, groups))[places.owners, :, places.slots].flatten(1, 2)
 
-    @property
-    def _end(self) -> int:
-        return self._start + self._steps * self._width
-
-    def _mask(self, reach: Reach, groups: int, like: Tensor) -> Tensor:
+    def _mask(self, reach: Reach, groups: int, end: int, like: Tensor) -> Tensor:
         """[P, 1, S * G, L], to be added."""
-        if (reach, like.device) not in self._masks:
-            lengths, places = self._lengths.to(like.device)[:, None], torch.arange(self._end, device=like.device)
-            added = places - self._start
-            holders_PL = torch.where(added >= 0, added % self._width, torch.where(places < lengths, SHARED, UNUSED))
-            positions_PL = torch.where(added >= 0, lengths + added // self._width, places)
-            newest = lengths + self._steps - 1
-            first = newest - newest % reach.chunk if reach.chunk else newest - (reach.window or self._end) + 1
-            holders = holders_PL.masked_fill(positions_PL < first, UNUSED)[:, None, None]
-            slots = torch.arange(self._width, device=like.device).repeat_interleave(groups)[:, None]
-            hidden = (holders != SHARED) & (holders != slots)
-            self._masks[reach, like.device] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return self._masks[reach, like.device]
+        places, columns = self._places[like.device], torch.arange(end, device=like.device)
+        lengths, added = places.lengths[:, None], columns - self._start
+        holders_PL = torch.where(added >= 0, added % self._width, torch.where(columns < lengths, SHARED, UNUSED))
+        positions_PL = torch.where(added >= 0, lengths + added // self._width, columns)
+        newest = lengths + places.step - 1
+        first = newest - newest % reach.chunk if reach.chunk else newest - (reach.window or end) + 1
+        holders = holders_PL.masked_fill((positions_PL < first) | (positions_PL > newest), UNUSED)[:, None, None]
+        slots = (torch.arange(self._width * groups, device=like.device) // groups)[:, None]
+        hidden = (holders != SHARED) & (holders != slots)
+        return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+    def _place(self) -> dict[torch.device, _Places]:
+        rows = np.full((len(self._lengths), self._width), -1)
+        rows[self._owners, self._slots] = np.arange(len(self._owners))
+        arrays = self._lengths, self._owners, self._slots, rows, np.array(self._steps)
+        devices = dict.fromkeys(keys.device for keys, _ in self._buffers)
+        return {device: _Places(*(to_device(array, device) for array in arrays)) for device in devices}
+
+
+def _can_fuse(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> bool:
+    if not kernels.run_on(query.device):
+        return False
+    window, chunk = (size and min(size, TRIAL_REACH) for size in (layer.reach.window, layer.reach.chunk))
+    like = replace(layer, reach=Reach(window, chunk), sinks=None)
+    sizes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+    return kernels.passes("decoding kernel", _trial, query.device, query.dtype, like, layer.sinks is not None, *sizes)
+
+
+def _trial(
+    device: torch.device,
+    dtype: torch.dtype,
+    layer: Layer,
+    has_sinks: bool,
+    heads: int,
+    key_heads: int,
+    size: int,
+    value_size: int,
+) -> tuple[list[Tensor], list[Tensor]]:
+    owners, slots = np.array([0, 0, 0, 1, 1]), np.array([0, 1, 7, 2, 5])
+    start, end = max(TRIAL_LENGTHS), max(TRIAL_LENGTHS) + 8 * TRIAL_STEPS
+    shapes = (5, heads, size), (2, key_heads, end, size), (2, key_heads, end, value_size), (heads,)
+    query, keys, values, sinks = kernels.noise(device, dtype, *shapes)
+    query *= 2 / (layer.scale * size**0.5)  # so that attention is neither even nor one-hot
+    layer = replace(layer, sinks=sinks + 4 if has_sinks else None)
+    group = GroupKeys([[keys[:, :, :start], values[:, :, :start]]], np.array(TRIAL_LENGTHS), owners, slots, False)
+    for _ in range(TRIAL_STEPS):
+        group.advance()
+    wanted = group._attend_masked(query.float(), keys.float(), values.float(), layer)
+    return [group._attend_fused(query, keys, values, layer)], [wanted]

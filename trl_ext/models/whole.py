@@ -1,27 +1,53 @@
 """A whole copy of a sharded model."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from trl_ext.errors import InputError
 from trl_ext.models import loading, trainable, weights
 
 
-def whole_copy(model: Any, args: Any) -> Any:
-    """All processes call this together. Each gets a frozen model that it can run alone."""
-    if getattr(model, "is_quantized", False):
-        raise InputError("A model that is both quantised and sharded cannot generate locally. Use DDP or ZeRO-2.")
-    loader = loading.language_model_loader(model.config)
-    with loading.unsharded(args), torch.device("meta"):
-        twin = loader.from_config(copy.deepcopy(model.config), trust_remote_code=args.trust_remote_code)
-        if loading.has_adapter(model):
-            twin = trainable.add_adapter(twin, copy.deepcopy(model.active_peft_config), [])
-    twin.generation_config = model.generation_config
-    for name, empty in list(twin.named_parameters()):  # swapped in place, so that tied weights stay tied
-        (values,) = weights.read(model, [name]).values()
-        torch.utils.swap_tensors(empty, torch.nn.Parameter(values, requires_grad=False))
-    for name, empty in list(twin.named_buffers()):
-        torch.utils.swap_tensors(empty, model.get_buffer(name).clone())
-    return twin
+class WholeCopy:
+    """A frozen model that each process can run alone. It holds weights only while it is `filled`.
+
+    Args:
+        autocast: The dtype that it will compute in, if any. Matrices are then held in that dtype alone.
+    """
+
+    def __init__(self, original: Any, args: Any, autocast: torch.dtype | None) -> None:
+        if getattr(original, "is_quantized", False):
+            raise InputError("A model that is both quantised and sharded cannot generate locally. Use DDP or ZeRO-2.")
+        self.original, self._autocast = original, autocast
+        loader = loading.language_model_loader(original.config)
+        with loading.unsharded(args), torch.device("meta"):
+            twin = loader.from_config(copy.deepcopy(original.config), trust_remote_code=args.trust_remote_code)
+            if loading.has_adapter(original):
+                twin = trainable.add_adapter(twin, copy.deepcopy(original.active_peft_config), [])
+        self._twin = twin
+
+    @contextmanager
+    def filled(self) -> Iterator[Any]:
+        """All processes enter this together."""
+        twin = self._twin
+        twin.generation_config = self.original.generation_config
+        try:
+            for name, parameter in list(twin.named_parameters()):
+                (values,) = weights.read(self.original, [name]).values()
+                is_cast = self._autocast and values.ndim > 1 and values.is_floating_point()
+                _replace(parameter, values.to(self._autocast) if is_cast else values)
+            for name, buffer in list(twin.named_buffers()):
+                torch.utils.swap_tensors(buffer, self.original.get_buffer(name).clone())
+            yield twin
+        finally:
+            for parameter in twin.parameters():
+                _replace(parameter, torch.empty_like(parameter, device="meta"))
+
+
+def _replace(parameter: nn.Parameter, values: Tensor) -> None:
+    """In place, so that tied weights stay tied."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))

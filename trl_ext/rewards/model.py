@@ -56,7 +56,7 @@ class RewardModel(UsesConfig):
         vocabulary = self.model.config.get_text_config().vocab_size
         self._encoder = WholeTextEncoder(self.tokenizer, EncodingOptions(self.max_length, vocabulary=vocabulary))
         self._template_options = (args and args.chat_template_kwargs) or {}
-        self._engine = ScalarEngine(self.model.eval(), autocast=half)
+        self._engine = ScalarEngine(self.model.eval(), autocast=half, trains=False)
 
     def __call__(self, prompts: list[Text], completions: list[Text], **_: Any) -> Scores:
         from trl_ext.data.problems import RowError, UnusableRow

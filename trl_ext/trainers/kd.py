@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from trl_ext import objectives
-from trl_ext.engine import Request, Teacher
+from trl_ext.engine import Divergence, Request, Teacher
 from trl_ext.errors import InputError
 from trl_ext.models import loading, tokenizing
 from trl_ext.objectives.distillation import DIVERGENCES
@@ -62,7 +62,8 @@ class TeacherTrainer(TokenTrainer):
         self._teacher: Teacher | None = None
 
     def request(self) -> Request:
-        self._teacher = self._teacher or Teacher(self.frozen_engine(self.teacher_model), self._divergence)
+        divergence = Divergence(self.args.divergence, self.args.temperature, self.args.js_weight)
+        self._teacher = self._teacher or Teacher(self.frozen_engine(self.teacher_model), divergence)
         return Request(teacher=self._teacher)
 
     def batch_loss(self, batch: Batch) -> Tensor:
@@ -71,13 +72,6 @@ class TeacherTrainer(TokenTrainer):
 
     def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
         return super().batch_metrics(batch) | {"divergence": batch.scores.divergences, "nll": -batch.scores.logps}
-
-    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
-        # Sizes of one model family round their embeddings up differently, with rows that are no tokens.
-        size, args = min(student.shape[1], teacher.shape[1]), self.args
-        return objectives.teacher_divergence(
-            student[:, :size], teacher[:, :size], args.divergence, args.temperature, args.js_weight
-        )
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trl_ext.engine.attention import fused, portable
+from trl_ext.engine.attention.routes import PORTABLE, Route, fused_route
 from trl_ext.engine.attention.spans import Layer, Reach, Spans
 from trl_ext.engine.heap import release_freed_memory
-from trl_ext.engine.logprobs import compute_dtype
+from trl_ext.engine.precision import compute_dtype
 from trl_ext.engine.tree import Tree
 
 NAME = "trl_ext_tree"
@@ -21,32 +22,36 @@ NAME = "trl_ext_tree"
 class TreeAttention:
     """One pack's tree. It reaches the layers as a forward keyword, which survives gradient checkpointing."""
 
-    def __init__(self, tree: Tree, may_fuse: bool, open_nodes: np.ndarray | None = None) -> None:
+    def __init__(self, tree: Tree, open_nodes: np.ndarray | None = None) -> None:
         self.tree = tree
         self.open_nodes = open_nodes if open_nodes is not None and open_nodes.any() else None
-        self.may_fuse = may_fuse and self.open_nodes is None
+        self.may_fuse = self.open_nodes is None
         self.calls = 0
         self.was_eager = False
         self.recorded: list[tuple[Tensor, Tensor]] | None = None  # given a list, each layer adds its keys and values
-        self._spans: dict[tuple[Reach, torch.device], Spans] = {}
+        self._indices: dict[tuple[Route, Reach, torch.device], Any] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
         self.calls += 1
-        self.was_eager |= layer.needs_eager
         if query.device.type == "cpu":  # here, since it also runs when a layer is computed again
             release_freed_memory(len(self.tree.tokens))
         if self.recorded is not None:
             self.recorded.append((key[0], value[0]))
-        place = layer.reach, query.device
-        spans = self._spans.get(place) or self._spans.setdefault(place, Spans(self.tree, *place, self.open_nodes))
-        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        key, value = spans.gather(key), spans.gather(value)
-        if self.may_fuse and not (layer.dropout or layer.needs_eager) and fused.supports(query, value):
-            return fused.attend(query, key, value, spans, layer.scale)[None]
-        return portable.attend(query, key, value, spans, layer)[None]
+        # The backward pass of `squeeze` is a view, where that of an index would fill and copy a whole tensor.
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        route = (self.may_fuse and fused_route(query, key, value, layer)) or PORTABLE
+        self.was_eager |= route is PORTABLE and layer.needs_eager
+        return route.attend(query, key, value, self._index(route, layer.reach, query.device), layer)[None]
+
+    def _index(self, route: Route, reach: Reach, device: torch.device) -> Any:
+        if (route, reach, device) not in self._indices:
+            build = route.index if self.open_nodes is None else partial(Spans, open_nodes=self.open_nodes)
+            self._indices[route, reach, device] = build(self.tree, reach, device)
+        return self._indices[route, reach, device]
 
 
+@torch.compiler.disable  # a compiled layer then depends on the number of tokens alone, and not on the tree
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -95,3 +100,14 @@ def tree_attention_in(model: Any) -> Iterator[None]:
         yield
     finally:
         model.set_attn_implementation(earlier)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """On recent cards SDPA prefers cuDNN, which spends tens of milliseconds planning each shape that it meets."""
+    earlier = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(earlier)

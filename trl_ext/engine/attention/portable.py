@@ -15,10 +15,15 @@ FLOAT32_KEYS = 1024
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer: Layer) -> Tensor:
-    """Tensors are [tokens, heads, size]."""
+    """Tensors are [nodes, heads, size]."""
+    key, value = spans.gather(key), spans.gather(value)
     if query.device.type == "cpu" and query.dtype.itemsize < 4 and max(spans.key_sizes) <= FLOAT32_KEYS:
         with torch.autocast("cpu", enabled=False):
-            return attend(query.float(), key.float(), value.float(), spans, layer).to(query.dtype)
+            return _attend_spans(query.float(), key.float(), value.float(), spans, layer).to(query.dtype)
+    return _attend_spans(query, key, value, spans, layer)
+
+
+def _attend_spans(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer: Layer) -> Tensor:
     needs_eager = layer.needs_eager
     # With grouped keys, CUDA has no memory-efficient kernel that takes a mask.
     if (groups := query.shape[1] // key.shape[1]) > 1 and (needs_eager or query.device.type != "cpu"):

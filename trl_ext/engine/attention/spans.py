@@ -1,4 +1,4 @@
-"""The index logic that both attention paths share."""
+"""How a layer attends, and a tree as the ordinary causal problems that FlashAttention and SDPA take."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -24,10 +24,11 @@ class Reach:
     def __hash__(self) -> int:
         return hash((self.window, self.chunk))
 
-    def first_visible(self, position: int) -> int:
+    def first_visible(self, position: Any) -> Any:
+        """For a position, or an array of them."""
         if self.chunk:
             return position - position % self.chunk
-        return max(0, position - self.window + 1) if self.window else 0
+        return np.maximum(0, position - self.window + 1) if self.window else 0 * position
 
 
 @dataclass(frozen=True)

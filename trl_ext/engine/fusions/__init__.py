@@ -1,0 +1,40 @@
+"""Fused stand-ins for a model's elementwise layers. Each serves only calls that it has been seen to equal."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from trl_ext.engine.fusions import gates, norms, rotary
+from trl_ext.engine.patching import patched
+
+
+@dataclass(frozen=True)
+class Fusion:
+    name: str
+    patches: list[tuple[Any, str, Any]]  # an object, the name of its attribute, and the stand-in for that
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for patch in self.patches:
+                stack.enter_context(patched(*patch))
+            yield
+
+
+def find_fusions(model: nn.Module) -> tuple[Fusion, ...]:
+    """Those that our own kernels serve."""
+    found = (
+        Fusion("fused norms", norms.patches(model)),
+        Fusion("fused rotary embeddings", rotary.patches(model)),
+        Fusion("fused gated activations", gates.patches(model)),
+    )
+    return tuple(fusion for fusion in found if fusion.patches)
+
+
+def sparing_adapter_casts(model: nn.Module) -> Fusion:
+    """PEFT raises each input of a LoRA layer to float32, only for autocast to lower it again."""
+    layers = [module for module in model.modules() if getattr(module, "lora_variant", None) == {}]
+    return Fusion("uncast adapter inputs", [(layer, "cast_input_dtype_enabled", False) for layer in layers])

@@ -1,0 +1,93 @@
+"""Make a model's forward pass return scores in place of logits, and then leave it as it was."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_ext.engine.patching import patched
+from trl_ext.engine.tiles import LogitTransform
+
+Project = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def head_replaced(
+    model: Any, head: nn.Module | None, nodes: Tensor, compute: Callable[[Project, Tensor], Tensor]
+) -> Iterator[None]:
+    """While open, `model(...).logits` is `compute` of the head's own function and its inputs at the flat `nodes`.
+
+    The work happens inside the head's call, where ZeRO-3 and FSDP have gathered its weight. Without a `head`,
+    `compute` is given the identity and the model's own logits.
+    """
+    results: list[Tensor] = []
+    blanks: list[Tensor] = []
+
+    def select(states: Tensor) -> Tensor:
+        return states.flatten(0, -2).index_select(0, nodes.to(states.device))
+
+    def set_aside(module: nn.Module, inputs: Any, result: Tensor) -> Tensor:
+        results.append(result)
+        return blanks.pop()  # the model goes on to scale, cap or pool its logits, so it is given cheap stand-ins
+
+    def forward(hidden: Tensor) -> Tensor:
+        blanks.append(hidden.new_zeros(*hidden.shape[:-1], 1))
+        return compute(project, select(hidden))
+
+    def hand_back(module: nn.Module, inputs: Any, output: Any) -> None:
+        output["logits"] = compute(nn.Identity(), select(output.logits)) if head is None else results.pop()
+
+    with ExitStack() as stack:
+        # First among the hooks, since DDP and DeepSpeed find the backward graph through the output.
+        stack.enter_context(model.register_forward_hook(hand_back, prepend=True))
+        if head is not None:
+            project = head.forward
+            stack.enter_context(patched(head, "forward", forward))
+            stack.enter_context(head.register_forward_hook(set_aside))
+        yield
+
+
+@contextmanager
+def sparse_embedding_gradient(model: Any) -> Iterator[None]:
+    """Spare a vocabulary-sized gradient of zeros, where there is a dense one for the few rows to be added to."""
+    embedding = model.get_input_embeddings()
+    if not isinstance(embedding, nn.Embedding) or embedding.sparse:
+        yield
+        return
+    is_tied = embedding.weight is getattr(model.get_output_embeddings(), "weight", None)
+    embedding.sparse = is_tied or embedding.weight.grad is not None
+    try:
+        yield
+    finally:
+        embedding.sparse = False
+
+
+def measure_transform(model: Any, run: Callable[[], Any], positions: int) -> LogitTransform | None:
+    """Find what the model does to its head's output by feeding it known values. `run` is a plain forward pass.
+
+    Models keep their scale and cap under many config names, and some in none. Returns `None` if it is anything else.
+    """
+    head = model.get_output_embeddings()
+    if head is None:
+        return None
+    small, huge = 2.0**-10, 2.0**20
+    ramps: list[Tensor] = []
+
+    def feed_ramp(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+        ramp = torch.linspace(-100, 100, logits.shape[-1], device=logits.device)
+        ramp[0], ramp[1] = small, huge
+        ramps.append(ramp.expand(logits.shape))
+        return ramps[-1].clone()
+
+    with head.register_forward_hook(feed_ramp):
+        logits = run().logits.float()
+    if len(ramps) != 1 or logits.shape != ramps[0].shape or logits.shape[:-1].numel() != positions:
+        return None
+    at_small, at_huge = logits.flatten()[:2].tolist()
+    scale = float(f"{at_small / small:.7g}")
+    if abs(scale - 1) < 1e-6:
+        scale = 1.0
+    transform = LogitTransform(scale, cap=at_huge if 0 < at_huge < scale * huge / 2 else None)
+    return transform if torch.allclose(transform(ramps[0]), logits, rtol=1e-5, atol=1e-5) else None

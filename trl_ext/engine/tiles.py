@@ -1,0 +1,157 @@
+"""The arithmetic on one tile of logits, in plain torch. `kernels/head.py` does the same in one pass.
+
+Shapes: N positions, W width of a tile.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trl_ext.engine.request import Divergence
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: `cap * tanh(scale * logits / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+    def at(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
+
+    def derivative(self, transformed: Tensor) -> Tensor | float:
+        return self.scale if self.cap is None else self.scale * (1 - (transformed / self.cap) ** 2)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """What is computed from the logits."""
+
+    transform: LogitTransform
+    stats: bool = False
+    entropy_gradient: bool = False  # needs `stats`
+    divergence: Divergence | None = None
+    teacher_transform: LogitTransform = LogitTransform()
+
+
+class Tile(NamedTuple):
+    """A head's output for a slice of the vocabulary, before its transform."""
+
+    start: int
+    student: Tensor  # [N, W]
+    teacher: Tensor | None  # narrower where its vocabulary ends first
+
+
+class Upstream(NamedTuple):
+    """For each position, what the gradient of its logits is made from. Parts that the formula lacks are 0."""
+
+    log_norm: Tensor
+    grad_logp: Tensor
+    grad_target: Tensor  # of the target's logit through its log-probability, free of cancellation near certainty
+    entropy: Tensor
+    grad_entropy: Tensor
+    student_norm: Tensor  # both at the divergence's temperature
+    teacher_norm: Tensor
+    student_term: Tensor  # the part of the divergence that is an expectation under the student
+    grad_divergence: Tensor
+
+
+class TileArithmetic:
+    """For one batch of positions. The target's logit, which is known more exactly, replaces the tile's own."""
+
+    def __init__(self, formula: Formula, targets: Tensor, target_logits: Tensor) -> None:
+        self.formula, self.targets, self.target_logits = formula, targets, target_logits
+        self._buffers: dict[str, Tensor] = {}
+
+    def summarise(self, tile: Tile) -> Tensor:
+        """[8, N]. With `e = exp(logit - peak)`: the peak, the sums of `e`, `e (logit - peak)`, `e²` and the logits;
+        then the student's and the teacher's log-sum-exp, and a KL's mean difference of logits within this tile."""
+        logits = self._logits(tile)
+        peak = logits.amax(1)
+        sums = [peak, *peak.new_zeros(7, len(peak))]
+        if self.formula.stats:
+            sums[4] = logits.sum(1)
+            weights = torch.exp(logits.sub_(peak[:, None]), out=self._buffer("weights", tile))
+            sums[1:4] = weights.sum(1), logits.mul_(weights).sum(1), torch.linalg.vector_norm(weights, dim=1).square()
+        else:
+            sums[1] = logits.sub_(peak[:, None]).exp_().sum(1)
+        if divergence := self.formula.divergence:
+            student, teacher = self._softened(tile)
+            first, second = (teacher, student) if divergence.kind == "forward_kl" else (student, teacher)
+            sums[5:] = student.logsumexp(1), teacher.logsumexp(1), (first.softmax(1) * (first - second)).sum(1)
+        return torch.stack(sums)
+
+    def js_terms(self, tile: Tile, student_norm: Tensor, teacher_norm: Tensor) -> Tensor:
+        """[2, N]: this tile's share of the student's and the teacher's KL from their mixture."""
+        student, teacher = self._softened(tile)
+        student, teacher = student - student_norm[:, None], teacher - teacher_norm[:, None]
+        mixture = self._mixture(student, teacher)
+        return torch.stack([(logps.exp() * (logps - mixture)).sum(1) for logps in (student, teacher)])
+
+    def gradient(self, tile: Tile, upstream: Upstream) -> Tensor:
+        """With respect to `tile.student`, and in its dtype. It is valid until the next call."""
+        logits = self._logits(tile)
+        derivative = self.formula.transform.derivative(logits)
+        logps = logits.sub_(upstream.log_norm[:, None])
+        by_entropy = logps.exp() * (logps + upstream.entropy[:, None]) if self.formula.entropy_gradient else None
+        grad = self._with_targets(logps.exp_().mul_(-upstream.grad_logp[:, None]), tile, upstream.grad_target)
+        if by_entropy is not None:
+            grad.addcmul_(by_entropy, upstream.grad_entropy[:, None], value=-1)
+        if self.formula.divergence:
+            by_divergence = self._divergence_gradient(tile, upstream)
+            grad[:, : by_divergence.shape[1]].addcmul_(by_divergence, upstream.grad_divergence[:, None])
+        if self.formula.transform != LogitTransform():
+            grad.mul_(derivative)
+        return grad.to(tile.student.dtype)
+
+    def _divergence_gradient(self, tile: Tile, upstream: Upstream) -> Tensor:
+        divergence = self.formula.divergence
+        assert divergence
+        student, teacher = self._softened(tile)
+        student, teacher = student - upstream.student_norm[:, None], teacher - upstream.teacher_norm[:, None]
+        if divergence.kind == "forward_kl":
+            return (student.exp() - teacher.exp()) / divergence.temperature
+        if divergence.kind == "reverse_kl":
+            gaps = student - teacher
+        else:
+            gaps = (1 - divergence.js_weight) * (student - self._mixture(student, teacher))
+        return student.exp() * (gaps - upstream.student_term[:, None]) / divergence.temperature
+
+    def _mixture(self, student: Tensor, teacher: Tensor) -> Tensor:
+        assert self.formula.divergence
+        weight = self.formula.divergence.js_weight
+        return torch.logaddexp(teacher + math.log(weight), student + math.log1p(-weight))
+
+    def _softened(self, tile: Tile) -> tuple[Tensor, Tensor]:
+        """Both models' logits at the divergence's temperature, over the columns that both have."""
+        formula = self.formula
+        assert formula.divergence and tile.teacher is not None
+        temperature, width = formula.divergence.temperature, tile.teacher.shape[1]
+        student = formula.transform.at(temperature)(tile.student[:, :width].float())
+        return student, formula.teacher_transform.at(temperature)(tile.teacher.float())
+
+    def _logits(self, tile: Tile) -> Tensor:
+        logits = self.formula.transform(self._buffer("logits", tile).copy_(tile.student))
+        return self._with_targets(logits, tile, self.target_logits)
+
+    def _with_targets(self, values_NW: Tensor, tile: Tile, replacements: Tensor) -> Tensor:
+        """Overwrite each row's target column, where it lies in this tile."""
+        wanted = (self.targets - tile.start)[:, None]
+        columns = wanted.clamp(0, values_NW.shape[1] - 1)
+        values = torch.where(columns == wanted, replacements[:, None], values_NW.gather(1, columns))
+        return values_NW.scatter_(1, columns, values)
+
+    def _buffer(self, name: str, tile: Tile) -> Tensor:
+        """One for all tiles, of which the first is the widest. Fresh ones would each take new pages on a CPU."""
+        if name not in self._buffers:
+            self._buffers[name] = tile.student.new_empty(tile.student.numel(), dtype=torch.float32)
+        return self._buffers[name][: tile.student.numel()].view(tile.student.shape)
