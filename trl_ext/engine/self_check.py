@@ -18,7 +18,7 @@ from trl_ext.engine.attention import without_cudnn
 from trl_ext.engine.fusions import Fusion, find_fusions, sparing_adapter_casts
 from trl_ext.engine.fusions.compiled import Compiler
 from trl_ext.engine.path import Path
-from trl_ext.errors import logger
+from trl_ext.errors import InputError, logger
 from trl_ext.sequences import TokenSequence
 
 HALF_ROUNDING = 2.0**-8
@@ -32,13 +32,19 @@ class _Outcome(NamedTuple):
 
 def choose_path(engine: Any, trains: bool, compiler: Compiler | None) -> Path:
     """All processes of a wrapped model call this together, and get the same path. Each fallback is logged."""
-    with torch.no_grad(), without_cudnn():
-        check = _SelfCheck(engine, trains)
-        path, fault = check.trees()
-        if fault:
-            name = type(engine.model).__name__
-            logger.warning(f"{name} runs on padded rows, with equal results but slower: {fault}.")
-        return check.with_fusions(path, compiler)
+    name = type(engine.model).__name__
+    try:
+        with torch.no_grad(), without_cudnn():
+            check = _SelfCheck(engine, trains)
+            path, fault = check.trees()
+            if fault:
+                logger.warning(f"{name} runs on padded rows, with equal results but slower: {fault}.")
+            return check.with_fusions(path, compiler)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"Out of memory while {name} ran on under a hundred tokens, so no lower batch size or `max_length` helps. "
+            "Free the device, or use an adapter, quantisation or sharding."
+        ) from error
 
 
 class _SelfCheck:
