@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.work import Race, Row, encode
 from trl_ext.automation import drills
 from trl_ext.cache import cache_folder
 from trl_ext.models.devices import cpu_has_bf16
@@ -20,9 +21,7 @@ BF16 = torch.cuda.is_available() or cpu_has_bf16()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_LENGTH = 1024
-GROUP, NEW_TOKENS = 8, 128
-
-Row = dict[str, Any]
+NEW_TOKENS = 128
 
 
 def say(role: str, content: str) -> Row:
@@ -110,13 +109,20 @@ class Workload:
         """The first rows that fit whole."""
         if self.length:
             return list(islice(self.read(folder / self.file, tokenizer, self.length), self.steps * self.rows_per_step))
-        fitting = (row for row in self.read(folder / self.file) if max(lengths(row, tokenizer)) <= MAX_LENGTH)
+        fitting = (row for row in self.read(folder / self.file) if encode(row, tokenizer).longest <= MAX_LENGTH)
         return list(islice(fitting, self.steps * self.rows_per_step))
 
-
-def lengths(row: Row, tokenizer: Any) -> list[int]:
-    answers = [value for name, value in row.items() if name not in ("prompt", "label", "images")] or [[]]
-    return [len(tokenizer.apply_chat_template(row["prompt"] + answer, return_dict=False)) for answer in answers]
+    def race(self, folder: Path, tokenizer: Any) -> Race:
+        return Race(
+            self.method,
+            self.model,
+            self.rows(folder, tokenizer),
+            self.rows_per_step,
+            self.bf16,
+            lora_targets="all-linear" if self.lora else None,
+            max_length=None if self.length else MAX_LENGTH,
+            new_tokens=NEW_TOKENS,
+        )
 
 
 WORKLOADS = {

@@ -12,6 +12,28 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 
+# A GPU machine may lack these. `-m gpu` skips what needs one, where any other run fails.
+EXTRAS = {
+    *("anthropic", "bitsandbytes", "bm25s", "bs4", "deepspeed", "diffusers", "docx", "fastapi", "fpdf", "liger_kernel"),
+    *("openai", "PIL", "playwright", "pydantic", "pypdfium2", "schemathesis", "sentence_transformers", "soundfile"),
+    *("soxr", "starlette", "uvicorn", "vllm"),
+}
+
+
+def skip_for_a_missing_extra(report, call, node):
+    error = call.excinfo.value if report.failed and call.excinfo and node.config.option.markexpr == "gpu" else None
+    while error and not isinstance(error, ModuleNotFoundError):
+        error = error.__cause__
+    if error and error.name in EXTRAS:
+        report.outcome, report.longrepr = "skipped", (str(node.path), None, f"needs {error.name}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    skip_for_a_missing_extra(report, report.call, collector)
+    return report
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -22,8 +44,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport(item, call):
     report = yield
+    skip_for_a_missing_extra(report, call, item)
     if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI: {report.longrepr}"
     return report

@@ -1,12 +1,16 @@
 """What a release promises."""
 
+import subprocess
+import sys
 import tomllib
 from dataclasses import dataclass
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 from transformers import HfArgumentParser
 
 import trl_ext
@@ -21,14 +25,60 @@ def test_the_public_surface_is_the_pinned_one():
     assert not now - promised, "If these are meant to be public for good, run `python -m tests.surface`."
 
 
+def project():
+    return tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
+
+
+def requirements(*left_out):
+    extras = [lines for name, lines in project()["optional-dependencies"].items() if name not in left_out]
+    return [Requirement(line) for lines in (project()["dependencies"], *extras) for line in lines]
+
+
+def pins(file):
+    lines = (line.partition("#")[0].strip() for line in Path(file).read_text(encoding="utf-8").splitlines())
+    return {canonicalize_name(name): Version(version) for name, version in (line.split("==") for line in lines if line)}
+
+
 def test_each_lower_bound_is_the_version_that_is_tested():
-    project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
-    extras = [own for name, own in project["optional-dependencies"].items() if name not in ("dev", "vllm")]
-    lines = Path("constraints.txt").read_text(encoding="utf-8").splitlines()[1:]
-    pins = {canonicalize_name(it.name): it.specifier for it in map(Requirement, lines)}
-    for it in map(Requirement, (line for group in (project["dependencies"], *extras) for line in group)):
-        (lowest,) = (bound.version for bound in it.specifier if bound.operator == ">=")
-        assert lowest in pins[canonicalize_name(it.name)], it
+    lowest = pins("constraints-lowest.txt")
+    for requirement in requirements("dev", "vllm"):
+        (bound,) = (bound.version for bound in requirement.specifier if bound.operator == ">=")
+        assert Version(bound) == lowest[canonicalize_name(requirement.name)], requirement
+
+
+def test_each_requirement_is_pinned_within_its_bounds():
+    pinned_versions = pins("constraints.txt")
+    for requirement in requirements("dev", "vllm"):
+        assert pinned_versions[canonicalize_name(requirement.name)] in requirement.specifier, requirement
+
+
+def wheels():
+    lines = Path("benchmarks/wheels.txt").read_text(encoding="utf-8").splitlines()
+    return {canonicalize_name(line) for line in lines if not line.startswith("#")}
+
+
+def test_each_wheel_to_carry_is_pinned():
+    assert wheels() <= pins("constraints.txt").keys()
+
+
+def gpu_tests(*hidden_modules):
+    flags = ["-m", "gpu", "--collect-only", "-q", "--disable-plugin-autoload"]
+    hide = f"import sys, pytest; sys.modules.update(dict.fromkeys({hidden_modules}))"
+    command = [sys.executable, "-c", f"{hide}; sys.exit(pytest.main({flags}))"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return [line for line in done.stdout.splitlines() if line.startswith("tests/") and "::" in line]
+
+
+@pytest.mark.jobs
+def test_the_gpu_tests_are_all_found_without_the_extras():
+    named = {canonicalize_name(requirement.name) for requirement in requirements()}
+    needed = {canonicalize_name(Requirement(line).name) for line in project()["dependencies"]}
+    on_the_image = {"pillow", "pytest", "pytest-xdist", "tensorboard", "triton"}
+    absent = named - needed - wheels() - on_the_image
+    modules = [name for name, owners in packages_distributions().items() if canonicalize_name(owners[0]) in absent]
+    assert "diffusers" in modules
+    assert gpu_tests(*modules) == gpu_tests()
 
 
 def test_a_trl_script_keeps_an_option_that_the_config_has_too(tmp_path):

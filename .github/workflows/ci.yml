@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs, test, test-jobs, test-real]
+        targets: [lint docs resolve, test, test-jobs, test-real]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
