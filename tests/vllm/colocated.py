@@ -15,6 +15,7 @@ from trl_ext.data.examples import Reader
 from trl_ext.data.problems import BadRows
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import Prompt, Sampling
+from trl_ext.generation.vllm import Demand
 
 
 def check_media(name, folder):
@@ -36,14 +37,51 @@ def check_media(name, folder):
     assert len(set(seen)) > 4
 
 
+def check_stream(folder):
+    """Its prompts are not known, and 1 GiB of cache cannot hold this model's context."""
+    model = servable(max_position_embeddings=2**21)
+    generator = connect(None, folder, model, demand=Demand(8))
+    assert_follows_updates(generator, model)
+    with generator.serving(model, 2), pytest.raises(InputError, match=r"vLLM's limit of \d{6,7}\."):
+        generator.generate([Prompt((5,), 0, 2**21 - 1)], GREEDY)
+
+
+def pretend_to_sleep():
+    """The CPU build ignores a call to sleep. This wipes its weights at one, as a GPU's discards them."""
+    from vllm import LLM
+    from vllm.platforms import current_platform
+
+    def sleep(llm, level, sleep=LLM.sleep):
+        assert level == 2
+        llm.collective_rpc("reset_weights")
+        sleep(llm, level)
+
+    def start(llm, start=LLM.__init__, **options):
+        start(llm, **options | {"enable_sleep_mode": False})
+
+    LLM.sleep, LLM.__init__ = sleep, start
+    type(current_platform).is_sleep_mode_available = lambda _: True
+
+
 def main(kind, folder):
     if kind in FAMILIES:
         return check_media(kind, folder)
-    model = with_lora(servable()) if kind == "lora" else servable()
+    if kind == "stream":
+        return check_stream(folder)
+    if kind == "experts":  # which transformers fuses, and a checkpoint holds apart. This needs a GPU.
+        model = servable("qwen3_moe", moe_intermediate_size=64)
+    else:
+        model = servable(tie_word_embeddings="untied" not in kind)
+    model = with_lora(model) if "lora" in kind else model
+    if torch.cuda.is_available():
+        model.cuda()
+    else:
+        pretend_to_sleep()
     sampling, before = Sampling(temperature=0.6), torch.get_rng_state()
-    generator = connect(None, folder, model, sampling, vllm_max_model_length=256)
+    generator = connect(None, folder, model, sampling)
     assert torch.equal(torch.get_rng_state(), before)
     assert_follows_updates(generator, model)
+    assert_logps_agree(generator, model, sampling, version=2)  # the same weights, after another sleep
     generator.close()
     assert not list(Path(folder).iterdir())
     assert_logps_agree(generator, model, sampling, version=2)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tests.text import tiny_tokenizer
+from tests.text import make_rows, tiny_tokenizer
+from tests.vllm.servers import servable
 from trl_ext.generation.interface import Prompt, Sampling
-from trl_ext.generation.vllm import open_vllm
+from trl_ext.generation.vllm import Demand, open_vllm
 from trl_ext.generation.vllm.options import VLLMOptions
 
+GAP = "sampling/sampling_logp_difference/max"
+DEMAND = Demand(8, 256, 256)
 GREEDY = Sampling(temperature=0)
 # The second fills a block of vLLM's prefix cache, so that a stale cache shows.
 PROMPTS = [Prompt((5, 6, 7), 1, 8), Prompt(tuple(range(10, 210)), 2, 8)]
@@ -25,15 +28,28 @@ class Arguments(VLLMOptions):
     fp16: bool = False
     tf32: bool = False
     use_cpu: bool = True
+    device: torch.device = None
     trust_remote_code: bool = False
 
 
-def connect(url, folder, model, sampling=GREEDY, needs_logps=True, tokenizer=None, media=None, **options):
+def connect(
+    url, folder, model, sampling=GREEDY, needs_logps=True, tokenizer=None, media=None, demand=DEMAND, **options
+):
     """Without a `url`, vLLM is colocated."""
     where = {"vllm_mode": "server", "vllm_server_base_url": url} if url else {}
-    args = Arguments(use_vllm=True, output_dir=str(folder), **where | options)
+    place = {"device": model.device, "use_cpu": model.device.type == "cpu"}
+    args = Arguments(use_vllm=True, output_dir=str(folder), **where | place | options)
     args.validate_vllm()
-    return open_vllm(args, model, tokenizer or tiny_tokenizer(), sampling, needs_logps, media)
+    return open_vllm(args, model, tokenizer or tiny_tokenizer(), sampling, needs_logps, demand, media)
+
+
+def through(server, **options):
+    """Settings under which GRPO learns in a few steps."""
+    settings = {"optim": "adamw_torch", "learning_rate": 0.01, "per_device_train_batch_size": 32, "max_steps": 12}
+    where = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
+    return {"rows": make_rows("chat_prompt", 1) * 48, "model": servable(), "max_completion_length": 2} | (
+        settings | where | options
+    )
 
 
 def with_lora(model, **options):
@@ -45,20 +61,21 @@ def update(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+            parameter += 0.1 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
 @torch.no_grad()
 def plain_greedy(model, prompt):
     tokens = list(prompt.tokens)
     for _ in range(prompt.max_new_tokens):
-        tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
+        tokens.append(model(torch.tensor([tokens], device=model.device)).logits[0, -1].argmax().item())
     return tokens[len(prompt.tokens) :]
 
 
 @torch.no_grad()
 def plain_logps(model, prompt, tokens, temperature=1.0):
-    logits = model(torch.tensor([[*prompt.tokens, *tokens]])).logits[0, len(prompt.tokens) - 1 : -1]
+    ids = torch.tensor([[*prompt.tokens, *tokens]], device=model.device)
+    logits = model(ids).logits[0, len(prompt.tokens) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 

@@ -1,11 +1,13 @@
-import os
-
 import pytest
 
-from tests.vllm.servers import real_server, save_servable
+from tests.vllm.servers import NCCL, PYTHON, real_server, save_servable
 
-# These tests need a Python that has vLLM, which `make test-vllm` provides.
-collect_ignore_glob = [] if os.environ.get("VLLM_PYTHON") else ["test_*.py"]
+FLAGS = ("--dtype=float32", "--enable-lora", "--logprobs-mode=processed_logprobs")
+
+
+def pytest_runtest_setup(item):
+    if not PYTHON:  # in CI, a skip is a failure
+        pytest.skip("needs vLLM, or `VLLM_PYTHON` set to a Python that has it; `make test-vllm` provides one")
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +15,8 @@ def checkpoint(tmp_path_factory):
     return save_servable(tmp_path_factory.mktemp("served"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def server(checkpoint):
-    with real_server(checkpoint, "--dtype=float32", "--enable-lora", "--logprobs-mode=processed_logprobs") as started:
+    extension = "--worker-extension-cls=tests.vllm.without_cuda.WorkerExtension"
+    with real_server(checkpoint, *FLAGS, NCCL, extension) as started:
         yield started

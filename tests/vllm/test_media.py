@@ -5,11 +5,11 @@ from peft import LoraConfig
 
 from tests.media.models import media_rows, save_multimodal
 from tests.training import SETTINGS, logged, low_tokens
-from tests.vllm.servers import SIZES, real_server, run_colocated
+from tests.vllm.comparing import GAP
+from tests.vllm.servers import SIZES, real_server, run_beside_vllm
 from trl_ext import GRPOConfig, GRPOTrainer
 
 pytestmark = pytest.mark.vllm
-GAP = "sampling/sampling_logp_difference/max"
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("smolvlm", {}), ("qwen_audio", {"seconds": 30})])
@@ -29,4 +29,4 @@ def test_a_server_samples_what_the_trainer_scores(family, sizes, tmp_path):
 
 def test_colocated_outputs_depend_on_the_image_as_the_models_do(tmp_path):
     """The older transformers of vLLM's environment misnames Qwen2-Audio's weights."""
-    run_colocated("smolvlm", tmp_path / "run")
+    run_beside_vllm("colocated", "smolvlm", tmp_path / "run")

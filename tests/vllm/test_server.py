@@ -1,12 +1,12 @@
 """A real server with a tiny model. The tests share it, so each also meets what the one before left there."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests.distributed.launching import launch
 from tests.text import tiny_tokenizer
 from tests.vllm.comparing import (
     GREEDY,
@@ -17,7 +17,7 @@ from tests.vllm.comparing import (
     update,
     with_lora,
 )
-from tests.vllm.servers import servable
+from tests.vllm.servers import run_beside_vllm, servable
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import GenerationError, Prompt, Sampling
 from trl_ext.generation.vllm import export
@@ -96,6 +96,8 @@ def test_another_model_or_tokenizer_is_refused(server, tmp_path):
         connect(server.url, tmp_path, servable(num_hidden_layers=3))
     with pytest.raises(InputError, match="another model: `rope_parameters`"):
         connect(server.url, tmp_path, servable(rope_parameters={"rope_type": "default", "rope_theta": 5.0}))
+    with pytest.raises(InputError, match="On a CPU.*mixture of experts"):
+        connect(server.url, tmp_path, servable("qwen3_moe"))
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<new>"])
     with pytest.raises(InputError, match="tokenizer"):
@@ -114,13 +116,23 @@ def test_a_run_learns_that_another_took_its_server(server, tmp_path):
 def test_a_folder_that_the_server_cannot_read_is_named_and_leaves_it_usable(server, tmp_path, monkeypatch):
     generator = connect(server.url, tmp_path, model := servable(), vllm_max_retries=0)
     with monkeypatch.context() as patch:
-        patch.setattr(export, "save_base", lambda model, gathered, folder: folder.mkdir(parents=True))
+        patch.setattr(export, "save_base", lambda layers, folder: folder.mkdir(parents=True))
         with pytest.raises(GenerationError, match="vllm_weights_dir"), generator.serving(model, 0):
             pass
     assert_follows_updates(generator, model)
 
 
-def test_two_processes_send_sharded_weights_and_share_a_failure(server, checkpoint, tmp_path):
-    result = launch("-m", "tests.vllm.sharded", server.url, checkpoint, tmp_path, cache=tmp_path)
-    assert result.returncode == 0, result.stderr[-4000:]
-    assert result.stdout.count("passed") == 2
+def test_waiting_behind_other_requests_is_no_timeout(server, tmp_path):
+    """The server runs 32 at a time, and a single try must do."""
+    generator = connect(server.url, tmp_path, model := servable(), vllm_max_retries=0)
+    with generator.serving(model, 0):
+        generator._client.timeout, began = 1.0, time.monotonic()
+        completions = generator.generate([Prompt((5,), seed, 250) for seed in range(96)], Sampling())
+    assert {len(completion.tokens) for completion in completions} == {250}
+    assert time.monotonic() - began > 1, "this shows nothing unless the round outlasts the timeout"
+
+
+@pytest.mark.parametrize("route", ["folder", "nccl"])
+def test_two_processes_send_sharded_weights_and_share_a_failure(route, server, checkpoint, tmp_path):
+    output = run_beside_vllm("sharded", route, checkpoint, tmp_path, server.url, in_two_processes=True)
+    assert output.count("passed") == 2

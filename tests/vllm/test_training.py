@@ -6,26 +6,15 @@ import pytest
 from peft import LoraConfig
 from transformers import TrainerCallback
 
-from tests.text import make_rows
 from tests.training import build, logged, trained
-from tests.vllm.comparing import GREEDY, plain_greedy
-from tests.vllm.servers import real_server, run_colocated, save_servable, servable
+from tests.vllm.comparing import GAP, GREEDY, plain_greedy, through
+from tests.vllm.servers import real_server, run_beside_vllm, save_servable
 from trl_ext.generation.interface import GenerationError, Prompt
 from trl_ext.generation.vllm.client import Client
 from trl_ext.generation.vllm.sampling import parameters
 from trl_ext.runs.export import export
 
 pytestmark = pytest.mark.vllm
-
-GAP = "sampling/sampling_logp_difference/max"
-
-
-def through(server, **options):
-    settings = {"optim": "adamw_torch", "learning_rate": 0.01, "per_device_train_batch_size": 32, "max_steps": 12}
-    where = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
-    return {"rows": make_rows("chat_prompt", 1) * 48, "model": servable(), "max_completion_length": 2} | (
-        settings | where | options
-    )
 
 
 @pytest.mark.parametrize("adapter", [None, LoraConfig(target_modules="all-linear")], ids=["full", "lora"])
@@ -60,9 +49,14 @@ def test_a_killed_server_leaves_a_checkpoint_to_go_on_from(server, checkpoint, t
     assert len(logged(resumed, GAP)) == 3 and max(logged(resumed, GAP)) < 0.01
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.parametrize("kind", ["full", "lora", "untied lora", "stream"])
 def test_colocated_outputs_follow_the_weights(kind, tmp_path):
-    run_colocated(kind, tmp_path / "run")
+    run_beside_vllm("colocated", kind, tmp_path / "run")
+
+
+@pytest.mark.parametrize("sharding", ["fsdp", "zero"])
+def test_two_colocated_engines_get_sharded_weights_and_share_a_failure(sharding, checkpoint, tmp_path):
+    assert run_beside_vllm("sharded", sharding, checkpoint, tmp_path, in_two_processes=True).count("passed") == 2
 
 
 def test_an_export_is_served_as_it_was_trained(tmp_path):

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from trl_ext.errors import InputError
 from trl_ext.generation.vllm.client import Client, Refusal
-from trl_ext.generation.vllm.export import adapter_rank
+from trl_ext.generation.vllm.export import adapter_rank, check_device
 from trl_ext.models.loading import has_adapter
 
 # Weights are sent, so they need no comparing. These decide what the server computes with them.
@@ -42,6 +42,7 @@ class Served:
     max_length: int
     dtype: str
     logprobs_mode: str
+    transfer_backend: str | None  # how it takes weights other than from a folder
 
 
 def inspect_server(client: Client, model: Any, tokenizer: Any) -> Served:
@@ -56,7 +57,9 @@ def inspect_server(client: Client, model: Any, tokenizer: Any) -> Served:
         max_length=card["max_model_len"],
         dtype=settings["dtype"].removeprefix("torch."),
         logprobs_mode=settings["logprobs_mode"],
+        transfer_backend=(config["weight_transfer_config"] or {}).get("backend"),
     )
+    check_device(model, config["device_config"].get("device"))  # vLLM means to drop this field
     _check_model(served, settings, model)
     _check_tokenizer(client, served, tokenizer)
     if has_adapter(model):

@@ -3,16 +3,17 @@
 import json
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+
+import httpx2
 
 from trl_ext.errors import InputError, logger, printable
 from trl_ext.generation.interface import GenerationError
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # seconds between tries
+IDLE = 3.0  # seconds that an unused connection is kept. vLLM closes it after 5, which could cross with a request.
 BUSY = (408, 429)
 
 
@@ -24,42 +25,50 @@ class Refusal(InputError):
         self.status = status
 
 
-class _Failure(Exception):
+class Failure(Exception):
     """Another try may go better."""
 
 
-@dataclass(frozen=True)
 class Client:
-    """Holds no connection, so any thread may use it. It follows no redirect, and uses no proxy."""
+    """Any thread may use it. It follows no redirect, and uses no proxy."""
 
-    url: str
-    timeout: float
-    retries: int
+    def __init__(self, url: str, timeout: float, retries: int) -> None:
+        self.url, self.timeout, self.retries = url, timeout, retries
+        key = os.environ.get("VLLM_API_KEY", "").strip()
+        self.connection_options: dict[str, Any] = {
+            "base_url": url,
+            "headers": {"Authorization": f"Bearer {key}"} if key else {},
+            "limits": httpx2.Limits(keepalive_expiry=IDLE),
+            "verify": httpx2.create_ssl_context(),  # made once, as that is slow
+            "trust_env": False,
+        }
+        self._http = httpx2.Client(**self.connection_options)
 
     def call(self, route: str, body: Any = None, is_done: Callable[[Any], bool] = lambda _: True) -> Any:
         """POST `body`, or GET without one. A reply that fails `is_done` counts as a failed try."""
-        for attempt in range(self.retries + 1):
-            if attempt:
-                time.sleep(min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE))
+        for pause in self.pauses():
+            time.sleep(pause)
             try:
-                if is_done(reply := self._send(route, body, self.timeout)):
-                    return reply
-                reason = f"it answered {_excerpt(json.dumps(reply))}"
-            except TimeoutError:
-                reason = f"no answer within `vllm_request_timeout`, {self.timeout:g} seconds"
-            except _Failure as failure:
+                return self.read(route, self._send(route, body, self.timeout), is_done)
+            except Failure as failure:
                 reason = str(failure)
-        raise GenerationError(
-            f"The vLLM server at {self.url} failed `{route}` {self.retries + 1} time(s): {reason}. See its log."
-        )
+        raise self.gave_up(route, reason)
+
+    def call_once(self, route: str, body: Any) -> Any:
+        """POST what must not be repeated. It has a new connection, as vLLM drops one unannounced after an error."""
+        try:
+            with as_failure(self.timeout), httpx2.Client(**self.connection_options) as http:
+                return self.read(route, http.post(route, json=body, timeout=self.timeout))
+        except Failure as failure:
+            raise GenerationError(f"The vLLM server at {self.url} failed `{route}`: {failure}. See its log.") from None
 
     def wait_until_up(self, seconds: float) -> None:
         deadline, has_spoken = time.monotonic() + seconds, False
         while True:
             try:
-                self._send("/health", None, max(deadline - time.monotonic(), FIRST_PAUSE))
+                self.read("/health", self._send("/health", None, max(deadline - time.monotonic(), FIRST_PAUSE)))
                 return
-            except (TimeoutError, _Failure) as failure:
+            except Failure as failure:
                 if time.monotonic() >= deadline:
                     raise InputError(
                         f"No vLLM server answered at {self.url} within {seconds:g} seconds ({failure}). Start one with "
@@ -71,33 +80,49 @@ class Client:
                 has_spoken = True
             time.sleep(FIRST_PAUSE)
 
-    def _send(self, route: str, body: Any, timeout: float) -> Any:
-        address = urlsplit(self.url)
-        kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
-        connection = kind(address.hostname or "", address.port or kind.default_port, timeout=timeout)
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("VLLM_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
-        try:
-            method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-            connection.request(method, address.path + route, content, headers)
-            response = connection.getresponse()
-            status, text = response.status, response.read().decode(errors="replace")
-        except TimeoutError:
-            raise
-        except (OSError, HTTPException) as error:
-            raise _Failure(_excerpt(str(error))) from error
-        finally:
-            connection.close()  # which also makes vLLM drop a request that timed out
+    def close(self) -> None:
+        """Drop the connections. It may be used again."""
+        self._http.close()
+        self._http = httpx2.Client(**self.connection_options)
+
+    def pauses(self) -> list[float]:
+        """The seconds to wait before each try."""
+        return [0.0, *(min(FIRST_PAUSE * 2**retry, LONGEST_PAUSE) for retry in range(self.retries))]
+
+    def read(self, route: str, response: httpx2.Response, is_done: Callable[[Any], bool] = lambda _: True) -> Any:
+        status = response.status_code
         if status >= 500 or status in BUSY:
-            raise _Failure(f"status {status}, {_excerpt(text)}")
+            raise Failure(f"status {status}, {_excerpt(response.text)}")
         if status >= 300:
             hint = " Set `VLLM_API_KEY` to the server's key." if status == 401 else ""
-            raise Refusal(f"The server at {self.url} refused `{route}` with {status}: {_excerpt(text)}{hint}", status)
+            text = _excerpt(response.text)
+            raise Refusal(f"The server at {self.url} refused `{route}` with {status}: {text}{hint}", status)
         try:
-            return json.loads(text)
+            reply = response.json()
         except ValueError:
-            return text  # some routes answer in plain words, or not at all
+            reply = response.text  # some routes answer in plain words, or not at all
+        if not is_done(reply):
+            raise Failure(f"it answered {_excerpt(json.dumps(reply))}")
+        return reply
+
+    def gave_up(self, route: str, reason: str) -> GenerationError:
+        return GenerationError(
+            f"The vLLM server at {self.url} failed `{route}` {self.retries + 1} time(s): {reason}. See its log."
+        )
+
+    def _send(self, route: str, body: Any, timeout: float) -> httpx2.Response:
+        with as_failure(timeout):
+            return self._http.request("GET" if body is None else "POST", route, json=body, timeout=timeout)
+
+
+@contextmanager
+def as_failure(timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except httpx2.TimeoutException as error:
+        raise Failure(f"no answer within {timeout:g} seconds, which `vllm_request_timeout` sets") from error
+    except httpx2.RequestError as error:
+        raise Failure(_excerpt(str(error) or type(error).__name__)) from error
 
 
 def _excerpt(text: str) -> str:

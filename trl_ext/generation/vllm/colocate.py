@@ -6,6 +6,7 @@ import random
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,12 +18,13 @@ from trl_ext.generation.interface import Completion, GenerationError, Generator,
 from trl_ext.generation.vllm import export
 from trl_ext.generation.vllm.media import MediaRequests, check_expanded
 from trl_ext.generation.vllm.sampling import RAW, check_lengths, check_sampling, fitting_modes, parameters
+from trl_ext.generation.vllm.sizing import Demand, engine_limits
 from trl_ext.generation.vllm.together import on_each
 from trl_ext.models.loading import has_adapter, unsharded
 from trl_ext.models.weights import Weights
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be given
-OFFLOAD, DISCARD = 1, 2  # vLLM's sleep levels: what becomes of its weights
+DISCARD = 2  # vLLM's level of sleep at which it keeps no copy of its weights in main memory
 
 
 class ColocatedGenerator(Generator):
@@ -31,13 +33,24 @@ class ColocatedGenerator(Generator):
     _one_sleeps: ClassVar[bool] = False
 
     def __init__(
-        self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool, media: MediaRequests | None
+        self,
+        args: Any,
+        model: Any,
+        tokenizer: Any,
+        sampling: Sampling,
+        needs_logps: bool,
+        media: MediaRequests | None,
+        demand: Demand,
     ) -> None:
         self._logprobs_mode = next(iter(fitting_modes(sampling)), RAW)
         check_sampling(sampling, self._logprobs_mode, needs_logps)
         self._args, self._media = args, media
         self._vllm = import_extra("vllm", "vllm")
-        can_sleep = import_extra("vllm.platforms", "vllm").current_platform.is_sleep_mode_available()
+        platform = import_extra("vllm.platforms", "vllm").current_platform
+        export.check_device(model, platform.device_type)
+        if platform.device_type == "cpu":  # where vLLM's packed layers refuse its other, direct way to reload
+            os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+        can_sleep = platform.is_sleep_mode_available()
         if args.vllm_enable_sleep_mode and not can_sleep:
             raise InputError("vLLM cannot sleep on this device. Leave out `vllm_enable_sleep_mode`.")
         self._sleeps = can_sleep and args.vllm_enable_sleep_mode is not False
@@ -53,19 +66,20 @@ class ColocatedGenerator(Generator):
         self._adapter: Any = None
         self._adapters_made = 0
         self._adapter_folder: tempfile.TemporaryDirectory[str] | None = None
-        on_each(args, lambda: self._start(model, tokenizer))
+        on_each(args, lambda: self._start(model, tokenizer, demand))
 
     @contextmanager
     def serving(self, model: Any, version: int) -> Iterator[None]:
         is_new = version != self._version
         needs_base = not self._has_base or (is_new and not self._has_adapter)
         self._version = None
-        base = export.gather_base(model, self._dtype) if needs_base else None
-        adapter = export.gather_adapter(model) if is_new and self._has_adapter else None
+        base = export.BaseWeights(model, self._dtype) if needs_base else None
+        # vLLM may forget its adapters when the base is loaded.
+        adapter = export.gather_adapter(model) if self._has_adapter and (is_new or needs_base) else None
         try:
-            on_each(self._args, lambda: self._wake(model, base, adapter))
+            on_each(self._args, lambda: self._wake(model, base, adapter), base.finish if base else None)
             self._version = version
-            base = adapter = None  # or they stay in memory while this is open
+            adapter = None  # or it stays in memory while this is open
             yield
         finally:
             self._sleep()
@@ -90,23 +104,26 @@ class ColocatedGenerator(Generator):
             self._version = None
             self._drop_adapter()
 
-    def _start(self, model: Any, tokenizer: Any) -> None:
+    def _start(self, model: Any, tokenizer: Any, demand: Demand) -> None:
         args = self._args
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights pass as tensors
         if args.tf32:  # vLLM sets this for the whole process
             os.environ.setdefault("VLLM_FLOAT32_MATMUL_PRECISION", "high")
-        options: dict[str, Any] = {}
+        options = engine_limits(demand, model.config, args.vllm_max_model_length)
+        if hasattr(self._vllm.EngineArgs, "enable_extensible_kv_cache"):
+            options["enable_extensible_kv_cache"] = False  # it caps torch's memory for the process, asleep or not
         if self._has_adapter:
             rank = export.adapter_rank(model)
             if rank > LORA_RANKS[-1]:
                 raise InputError(f"The adapter has rank {rank}, and vLLM takes at most {LORA_RANKS[-1]}.")
             options |= {"enable_lora": True, "max_lora_rank": min(limit for limit in LORA_RANKS if limit >= rank)}
-        if args.vllm_max_model_length:
-            options["max_model_len"] = args.vllm_max_model_length
-        with self._new_folder() as folder, _random_state_kept(), unsharded(args):
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()  # vLLM refuses to start unless its share is free
+        with self._new_folder() as folder, _random_state_kept(), unsharded(args), _naming_our_options():
             # The model may be in memory only, or have grown new tokens, so vLLM is built from what it is now.
             config = copy.deepcopy(model.config)
-            config.architectures = [type(model.get_base_model() if self._has_adapter else model).__name__]
+            kind = type(model.get_base_model() if self._has_adapter else model)
+            config.architectures = [kind.__name__.removeprefix("FSDP")]  # FSDP2 gives a model a class of its own
             vars(config).pop("quantization_config", None)
             config.save_pretrained(folder)
             (self._media.processor.processor if self._media else tokenizer).save_pretrained(folder)
@@ -127,15 +144,18 @@ class ColocatedGenerator(Generator):
             )
         self._sleep()
 
-    def _wake(self, model: Any, base: Weights | None, adapter: Weights | None) -> None:
+    def _wake(self, model: Any, base: export.BaseWeights | None, adapter: Weights | None) -> None:
         if self._sleeps:
             torch.accelerator.empty_cache()  # vLLM cannot use what torch holds in reserve
-            self._llm.wake_up()
+            self._llm.wake_up(["weights"])
         if base is not None:
-            tensors = iter(export.as_on_disk(model, base).items())
+            tensors = chain.from_iterable(layer.items() for layer in base)
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
             self._llm.llm_engine.reset_encoder_cache()  # the worker has dropped its own, unknown to the scheduler
             self._has_base = True
+        if self._sleeps:
+            torch.accelerator.empty_cache()  # of the layers that were passed
+            self._llm.wake_up(["kv_cache"])
         if adapter is not None:
             self._drop_adapter()
             self._adapter_folder = self._new_folder()
@@ -149,9 +169,8 @@ class ColocatedGenerator(Generator):
 
     def _sleep(self) -> None:
         if self._sleeps:
-            # A frozen base is worth keeping in main memory. Trained weights will be out of date.
-            self._llm.sleep(OFFLOAD if self._has_adapter else DISCARD)
-            self._has_base &= self._has_adapter
+            self._llm.sleep(DISCARD)  # even a frozen base comes back faster from the trainer's device
+            self._has_base = False
 
     def _drop_adapter(self) -> None:
         """vLLM evicts its own copy when the next one comes."""
@@ -173,6 +192,21 @@ def _completion(output: Any) -> Completion:
         [step[token].logprob for token, step in zip(tokens, output.logprobs, strict=True)] if output.logprobs else []
     )
     return Completion(tokens, logps, output.finish_reason)
+
+
+@contextmanager
+def _naming_our_options() -> Iterator[None]:
+    """vLLM's errors have no type for a lack of memory, and advise options under its own names."""
+    try:
+        yield
+    except (ValueError, torch.OutOfMemoryError) as error:
+        if "memory" not in str(error):
+            raise
+        raise InputError(
+            "vLLM does not fit beside the model. Its share, `vllm_gpu_memory_utilization`, must be free and must hold "
+            "the weights and one whole sequence. Change it, lower `vllm_max_model_length`, or use a server. "
+            f"vLLM says: {error}"
+        ) from error
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 import copy
 import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from trl_ext.models.loading import has_adapter, is_multimodal
 from trl_ext.models.weights import CRITIC, Weights
 
 PEFT_PREFIX = "base_model.model."
+IN_A_LAYER = re.compile(r".*?\.\d+\.")
 LORA_MATRIX = re.compile(r"(.*\.lora_[AB])\.([^.]+)\.weight")  # the second group is the adapter's name
 # Each trains weights that vLLM has no place for, or changes what the two matrices mean.
 BEYOND_LORA = (
@@ -38,6 +42,12 @@ def check_model(model: Any) -> None:
         raise InputError("Of quantised weights, only bitsandbytes' can be sent to vLLM. Set `use_vllm=False`.")
     if has_adapter(model):
         _check_adapter(model)
+
+
+def check_device(model: Any, device_type: str | None) -> None:
+    """On a CPU, vLLM packs experts for its kernels at start-up alone, and misreads any that it loads later."""
+    if device_type == "cpu" and any(".experts." in name for name, _ in model.named_parameters()):
+        raise InputError("On a CPU, vLLM cannot take new weights for a mixture of experts. Set `use_vllm=False`.")
 
 
 def _check_adapter(model: Any) -> None:
@@ -75,27 +85,64 @@ def gather_adapter(model: Any) -> Weights:
     return {saved_as[name]: value for name, value in weights.read(model, saved_as, "cpu").items()}
 
 
-def gather_base(model: Any, dtype: torch.dtype, keep: bool = True) -> Weights:
-    """All weights but the adapter's, unquantised, in main memory and named as in the plain model.
+class BaseWeights:
+    """All weights but the adapter's, as a checkpoint has them: unquantised, and under its names.
 
-    A tied head is there under its own name too: vLLM on a CPU keeps a packed copy of it, which would go stale.
-    All processes call this together. One that does not `keep` the weights only helps to gather, and gets nothing.
+    They come a layer at a time, on the model's device, and can be read once. Under ZeRO-3 and FSDP a layer is gathered
+    by all processes, so each must call `finish`, whether it has read all layers, some or none.
     """
-    parameters, buffers = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_buffers())
-    gathered = {}
-    for name, value in model.state_dict().items():
-        is_base = not name.startswith(f"{CRITIC}.") and not (has_adapter(model) and ".lora_" in name)
-        if not is_base or not (name in parameters or name in buffers):
-            continue
-        if name in parameters:
-            value = weights.read(model, [name])[name]
-        if keep:
-            value = _unquantised(model.get_submodule(name.rpartition(".")[0]), parameters.get(name), value)
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self._model, self._dtype, self._has_adapter = model, dtype, has_adapter(model)
+        # A tied head comes under its own name too: vLLM on a CPU keeps a packed copy of it, which would go stale.
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._buffers = dict(model.named_buffers())
+        names = filter(self._is_base, model.state_dict())
+        self._left = deque(list(layer) for _, layer in groupby(names, _layer_of))
+        self._failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[Weights]:
+        plain = self._model.get_base_model() if self._has_adapter else self._model
+        while self._left:
+            # transformers renames and fuses some weights as it loads them (experts, for one), always within a layer.
+            yield revert_weight_conversion(plain, self._converted(self._gather_next()))
+
+    def finish(self) -> None:
+        """Raises if gathering has failed here, after which the processes are out of step and cannot share an error."""
+        if self._failure:
+            raise self._failure
+        while self._left and weights.is_partitioned(self._model):
+            self._gather_next()
+
+    def _is_base(self, name: str) -> bool:
+        is_added = name.startswith(f"{CRITIC}.") or (self._has_adapter and ".lora_" in name)
+        return not is_added and (name in self._parameters or name in self._buffers)
+
+    def _gather_next(self) -> Weights:
+        names = self._left.popleft()
+        try:
+            gathered = weights.read(self._model, [name for name in names if name in self._parameters])
+        except Exception as error:
+            self._failure = error
+            raise
+        return gathered | {name: self._buffers[name] for name in names if name not in gathered}
+
+    def _converted(self, gathered: Weights) -> Weights:
+        converted = {}
+        for name in list(gathered):
+            module = self._model.get_submodule(name.rpartition(".")[0])
+            value = _unquantised(module, self._parameters.get(name), gathered.pop(name))
             # Vectors are small, and vLLM holds some of them in float32 whatever its dtype.
             is_matrix = value.is_floating_point() and value.ndim > 1
-            plain_name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".") if has_adapter(model) else name
-            gathered[plain_name] = value.to("cpu", dtype if is_matrix else value.dtype)
-    return gathered
+            plain_name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".") if self._has_adapter else name
+            converted[plain_name] = value.to(self._dtype) if is_matrix else value
+        return converted
+
+
+def _layer_of(name: str) -> str | None:
+    """Such as `model.layers.3.`. What stands between layers, such as the last norm and the head, goes together."""
+    match = IN_A_LAYER.match(name)
+    return match[0] if match else None
 
 
 def _unquantised(module: Any, parameter: Any, value: Tensor) -> Tensor:
@@ -108,13 +155,9 @@ def _unquantised(module: Any, parameter: Any, value: Tensor) -> Tensor:
     return value
 
 
-def as_on_disk(model: Any, gathered: Weights) -> Weights:
-    """transformers renames and fuses some weights as it loads them (experts, for one), and vLLM reads the originals."""
-    return revert_weight_conversion(model.get_base_model() if has_adapter(model) else model, gathered)
-
-
-def save_base(model: Any, gathered: Weights, folder: Path) -> None:
-    _save(as_on_disk(model, gathered), folder / "model.safetensors")
+def save_base(layers: Iterable[Weights], folder: Path) -> None:
+    for number, layer in enumerate(layers):
+        _save(layer, folder / f"model-{number:05}.safetensors")
 
 
 def save_adapter(model: Any, gathered: Weights, folder: Path) -> None:

@@ -7,6 +7,7 @@ from trl_ext.errors import InputError
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, Help, one_of, option, refused
 
 ANY_HOST = "0.0.0.0"
+A_PORT = (lambda port: 0 < port < 2**16, "from 1 to 65535")
 ONLY_IN = {
     "server": (
         "vllm_server_base_url",
@@ -16,6 +17,7 @@ ONLY_IN = {
         "vllm_request_timeout",
         "vllm_max_retries",
         "vllm_overlap",
+        "vllm_group_port",
     ),
     "colocate": ("vllm_model_impl", "vllm_enable_sleep_mode", "vllm_gpu_memory_utilization", "vllm_max_model_length"),
 }
@@ -28,17 +30,16 @@ class VLLMOptions:
         "colocate", "Run vLLM in each training process (colocate), or use a server.", one_of(*ONLY_IN)
     )
     vllm_weights_dir: str | None = option(
-        None, "Where weights are handed over. A server must see it under the same path. None is `output_dir`."
+        None, "For adapters, and weights without NCCL. A server must see it at the same path. None is `output_dir`."
     )
 
     vllm_server_base_url: str | None = option(None, "The server's address, such as http://127.0.0.1:8000.")
     vllm_server_host: str = option(ANY_HOST, "The server's host, if no URL is given. 0.0.0.0 is this machine.")
-    vllm_server_port: int = option(
-        8000, "The server's port, if no URL is given.", (lambda port: 0 < port < 2**16, "from 1 to 65535")
-    )
+    vllm_server_port: int = option(8000, "The server's port, if no URL is given.", A_PORT)
+    vllm_group_port: int = option(51216, "The trainer's port, at which the server joins it for NCCL.", A_PORT)
     vllm_server_timeout: float = option(240.0, "Seconds to wait at start-up for the server to come up.", POSITIVE)
     # Three tries of this length end before the 30 minutes for which the other processes wait in a collective.
-    vllm_request_timeout: float = option(480.0, "Seconds to wait for one completion, or one weight update.", POSITIVE)
+    vllm_request_timeout: float = option(480.0, "Seconds to wait for a server that makes no progress.", POSITIVE)
     vllm_max_retries: int = option(2, "How often a failed request is sent again before the run stops.", NOT_NEGATIVE)
     vllm_overlap: bool = option(False, "Generate the next round during the update. Samples are one round stale.")
 
@@ -52,10 +53,9 @@ class VLLMOptions:
         0.3, "Colocated vLLM's share of the device's memory.", (lambda share: 0 < share <= 1, "above 0 and at most 1")
     )
     vllm_max_model_length: int | None = option(
-        None, "Colocated vLLM's limit on prompt plus completion. None takes the model's.", POSITIVE
+        None, "Colocated vLLM's limit on prompt plus completion. None takes what the run needs.", POSITIVE
     )
 
-    vllm_group_port: int = refused(51216, "Weights travel through `vllm_weights_dir`, not through NCCL.")
     vllm_tensor_parallel_size: int = refused(1, "Start a server with `--tensor-parallel-size`, and use server mode.")
     vllm_structured_outputs_regex: str | None = refused(
         None, "The update would not know which tokens the grammar ruled out. Reward the format instead."

@@ -25,6 +25,7 @@ def parameters(prompt: Prompt, sampling: Sampling, logprobs_mode: str) -> dict[s
         "repetition_penalty": sampling.repetition_penalty,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
+        "watermarking": False,  # a server's watermark would bend the distribution
         "logit_bias": dict.fromkeys(sampling.banned_tokens, -100.0) or None,  # the lowest that vLLM takes
         "ignore_eos": True,  # only the listed tokens stop it
         "stop_token_ids": list(sampling.stop_tokens),

@@ -1,11 +1,10 @@
-"""Generate on a vLLM server, which reads each version of the weights from a shared folder."""
+"""Generate on a vLLM server, which gets each version of the weights over NCCL or from a shared folder."""
 
 import shutil
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ import torch
 
 from trl_ext.errors import InputError, logger
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Prompt, Sampling
-from trl_ext.generation.vllm import export
+from trl_ext.generation.vllm import export, nccl
 from trl_ext.generation.vllm.checks import Served, inspect_server
 from trl_ext.generation.vllm.client import Client, Refusal
+from trl_ext.generation.vllm.crowd import call_all
 from trl_ext.generation.vllm.media import MediaRequests, check_expanded
 from trl_ext.generation.vllm.sampling import check_lengths, check_sampling, parameters
 from trl_ext.generation.vllm.together import on_main, wait_for_all
@@ -23,7 +23,6 @@ from trl_ext.models.loading import has_adapter
 from trl_ext.models.weights import Weights
 
 PREFIX = "trl-ext-"  # of the folders, adapters and weight versions that are ours
-MOST_REQUESTS = 256  # in flight from one process; as many as vLLM batches by default
 CLOSING_TIMEOUT = 5.0
 
 
@@ -44,6 +43,8 @@ class ServerGenerator(Generator):
         self._has_adapter = has_adapter(model)
         self._version: int | None = None
         self._pushes = 0
+        self._link: nccl.Link | None = None
+        self._may_link = True
 
     @property
     def _stamp(self) -> str:
@@ -57,47 +58,48 @@ class ServerGenerator(Generator):
             needs_base = not self._has_adapter or self._version is None
             self._version = None
             wait_for_all(self._args)  # none is still generating with the old weights
-            dtype, is_main = getattr(torch, self._served.dtype), self._args.process_index == 0
-            base = export.gather_base(model, dtype, keep=is_main) if needs_base else None
+            base = export.BaseWeights(model, getattr(torch, self._served.dtype)) if needs_base else None
             adapter = export.gather_adapter(model) if self._has_adapter else None
             self._pushes += 1
-            on_main(self._args, lambda: self._push(model, base, adapter))
+            on_main(self._args, lambda: self._push(model, base, adapter), base.finish if base else None)
             self._version = version
-            base = adapter = None  # or they stay in memory while this is open
+            adapter = None  # or it stays in memory while this is open
         yield
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
         assert self._version is not None, "`serving` has pushed no weights"
         check_lengths(prompts, self._served.max_length, "--max-model-len")
-        pool = ThreadPoolExecutor(MOST_REQUESTS)
+        # A request has one seed, so each prompt is its own. The prefix cache shares a group's prefill.
+        requests = [partial(self._request, prompt, sampling) for prompt in prompts]
         try:
-            # A request has one seed, so each prompt is its own. The prefix cache shares a group's prefill.
-            futures = [pool.submit(self._complete, prompt, sampling) for prompt in prompts]
-            for future in as_completed(futures):
-                future.result()
+            replies = call_all(self._client, requests, _is_complete)
         except Refusal:
             self._check_stamp()  # a server that was restarted refuses the adapter's name
             raise
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
         self._check_stamp()
-        return [future.result() for future in futures]
+        return list(map(self._completion, prompts, replies))
 
     def close(self) -> None:
         if self._args.process_index == 0 and self._pushes:
             if self._has_adapter:
                 with suppress(GenerationError, Refusal):  # the server may be gone, and the next run tidies up too
-                    _unload_adapters(replace(self._client, timeout=CLOSING_TIMEOUT, retries=0), self._run)
+                    _unload_adapters(Client(self._client.url, CLOSING_TIMEOUT, retries=0), self._run)
             shutil.rmtree(self._folder, ignore_errors=True)
+        if self._link:
+            self._link.close()
+        self._client.close()
         self._version = None
 
     def _connect(self, model: Any, tokenizer: Any) -> tuple[Served, str]:
         self._client.wait_until_up(self._args.vllm_server_timeout)
         return inspect_server(self._client, model, tokenizer), f"{PREFIX}{uuid.uuid4().hex[:12]}"
 
-    def _push(self, model: Any, base: Weights | None, adapter: Weights | None) -> None:
+    def _push(self, model: Any, base: export.BaseWeights | None, adapter: Weights | None) -> None:
+        previous = f"{self._run}-{self._pushes - 1}"
         if base is None:
-            self._check_stamp(f"{self._run}-{self._pushes - 1}")
+            self._check_stamp(previous)
+        elif self._link and self._servers_stamp() != previous:
+            self._link.close()  # the server has left the group, and would not come to a broadcast
         # Stamped first, so that another trainer on this server learns of even half an update.
         self._client.call("/update_weight_version", {"new_version": self._stamp})
         if adapter is not None:
@@ -105,19 +107,32 @@ class ServerGenerator(Generator):
         shutil.rmtree(self._folder, ignore_errors=True)
         folder = self._folder / str(self._pushes)
         if base is not None:
-            export.save_base(model, base, folder)
-            self._load_base(str(folder))
+            self._send_base(base, folder)
             if self._media:  # the workers have dropped their encoder's outputs, and the scheduler still counts on them
                 self._client.call("/reset_encoder_cache", {})
-            shutil.rmtree(folder)
         if adapter is not None:
             export.save_adapter(model, adapter, folder)  # it stays, since vLLM reads it again after an eviction
             self._load_adapter(str(folder))
         self._client.call("/reset_prefix_cache?reset_running_requests=true", {}, lambda reply: reply["success"])
 
-    def _load_base(self, path: str) -> None:
-        with _reading(path):
-            self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+    def _send_base(self, base: export.BaseWeights, folder: Path) -> None:
+        if link := self._open_link():
+            link.send(base)
+            return
+        export.save_base(base, folder)
+        with _reading(str(folder)):
+            self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        shutil.rmtree(folder)
+
+    def _open_link(self) -> nccl.Link | None:
+        if self._may_link and not (self._link and self._link.is_open):
+            args = self._args
+            try:
+                self._link = nccl.Link(self._client, self._served.transfer_backend, args.device, args.vllm_group_port)
+            except nccl.Unavailable as reason:
+                logger.warning(f"Weights go to vLLM through {self._folder.parent}, not the faster NCCL, as {reason}")
+                self._link, self._may_link = None, False
+        return self._link
 
     def _load_adapter(self, path: str) -> None:
         with _reading(path):
@@ -127,25 +142,29 @@ class ServerGenerator(Generator):
                 if self._stamp not in _adapters(self._client):  # else a try that timed out went through after all
                     raise
 
+    def _servers_stamp(self) -> str:
+        return self._client.call("/weight_info")["weight_version"]
+
     def _check_stamp(self, expected: str | None = None) -> None:
-        if self._client.call("/weight_info")["weight_version"] != (expected or self._stamp):
+        if self._servers_stamp() != (expected or self._stamp):
             raise GenerationError(
                 f"The vLLM server at {self._client.url} no longer has this run's weights: it was restarted, or "
                 "another trainer uses it. Give each run its own server."
             )
 
-    def _complete(self, prompt: Prompt, sampling: Sampling) -> Completion:
+    def _request(self, prompt: Prompt, sampling: Sampling) -> tuple[str, dict[str, Any]]:
         settings = parameters(prompt, sampling, self._served.logprobs_mode)
         request = {"model": self._stamp if self._has_adapter else self._served.name, "return_token_ids": True}
         if self._media and prompt.media:  # only this route takes both tokens and media
-            request |= self._media.for_server(prompt) | {"sampling_params": settings}
-            reply = self._client.call("/inference/v1/generate", request, _is_complete)
+            return "/inference/v1/generate", request | self._media.for_server(prompt) | {"sampling_params": settings}
+        return "/v1/completions", request | settings | {"prompt": list(prompt.tokens)}
+
+    def _completion(self, prompt: Prompt, reply: dict[str, Any]) -> Completion:
+        choice = reply["choices"][0]
+        if self._media and prompt.media:
             check_expanded(prompt, reply["prompt_token_ids"])
-            choice = reply["choices"][0]
             logps = [token["logprob"] for token in choice["logprobs"]["content"]] if choice["logprobs"] else []
         else:
-            request |= settings | {"prompt": list(prompt.tokens)}
-            choice = self._client.call("/v1/completions", request, _is_complete)["choices"][0]
             logps = choice["logprobs"]["token_logprobs"] if choice["logprobs"] else []
         tokens, reason = choice["token_ids"], choice["finish_reason"]
         if reason == "length" and len(tokens) < prompt.max_new_tokens:

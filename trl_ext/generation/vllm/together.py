@@ -11,8 +11,12 @@ from trl_ext.generation.interface import GenerationError
 T = TypeVar("T")
 
 
-def on_each(args: Any, work: Callable[[], T]) -> list[T]:
-    """Every process's result. If any fails, all raise its error, as an `InputError` or a `GenerationError`."""
+def on_each(args: Any, work: Callable[[], T], finish: Callable[[], None] | None = None) -> list[T]:
+    """Every process's result. If any fails, all raise its error, as an `InputError` or a `GenerationError`.
+
+    Args:
+        finish: Runs the collectives that `work` has left undone in this process.
+    """
     result, failure = None, None
     try:
         result = work()
@@ -21,6 +25,8 @@ def on_each(args: Any, work: Callable[[], T]) -> list[T]:
     except Exception as error:  # such as a full disk, after which the run is still worth a checkpoint
         failure = GenerationError(f"Cannot make vLLM ready to generate: {type(error).__name__}: {error}")
         failure.__cause__ = error
+    if finish:
+        finish()
     outcomes: list[Any] = [(result, failure)] * args.world_size
     if args.world_size > 1:
         dist.all_gather_object(outcomes, (result, failure))
@@ -30,8 +36,8 @@ def on_each(args: Any, work: Callable[[], T]) -> list[T]:
     return [result for result, _ in outcomes]
 
 
-def on_main(args: Any, work: Callable[[], T]) -> T:
-    results: list[Any] = on_each(args, work if args.process_index == 0 else lambda: None)
+def on_main(args: Any, work: Callable[[], T], finish: Callable[[], None] | None = None) -> T:
+    results: list[Any] = on_each(args, work if args.process_index == 0 else lambda: None, finish)
     return results[0]
 
 

@@ -1,5 +1,6 @@
 """A trainer that generates from prompts and scores the completions."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,6 +13,7 @@ from trl_ext.data.examples import Reader
 from trl_ext.data.held import HeldData
 from trl_ext.data.layouts import Row
 from trl_ext.data.messages import say
+from trl_ext.data.mixing import MixedData
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.functions import load_function
@@ -19,6 +21,7 @@ from trl_ext.generation.episodes import Limits, Player, check_tools_are_shown
 from trl_ext.generation.interface import Generator, Sampling
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.tools import schema_of
+from trl_ext.generation.vllm import Demand, open_vllm
 from trl_ext.models.loading import stop_tokens
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.trainers.base import BaseTrainer
@@ -97,7 +100,7 @@ class SamplingTrainer(BaseTrainer):
         self.rollouts = Rollouts(
             args,
             Player(self.encoder, limits, self._tools, self._make_environment if self._factory else None),
-            self._open_generator(),
+            self._open_generator(limits),
             self._serving,
             RewardSet(self._reward_funcs, args, self._reward_tokenizers),
             self._rollout_func,
@@ -139,13 +142,23 @@ class SamplingTrainer(BaseTrainer):
             return super().prepare_source(source, is_training)
         return HeldData(source, self.reader(), self.encoder, self.args.skip_bad_rows)
 
-    def _open_generator(self) -> Generator:
+    def _open_generator(self, limits: Limits) -> Generator:
         args, tokenizer = self.args, self.encoder.tokenizer
         if not args.use_vllm:
             return LocalGenerator(tokenizer, args, self.autocast_dtype, args.max_generation_rows, self.encoder.media)
-        from trl_ext.generation.vllm import open_vllm
+        needs_logps, demand = self.needs_generators_logps, self._demand(limits)
+        return open_vllm(args, self.model, tokenizer, self.sampling, needs_logps, demand, self.encoder.media)
 
-        return open_vllm(args, self.model, tokenizer, self.sampling, self.needs_generators_logps, self.encoder.media)
+    def _demand(self, limits: Limits) -> Demand:
+        args = self.args
+        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        in_evaluation = args.per_device_eval_batch_size * (args.num_generations_eval or args.num_generations)
+        sequences = max(math.ceil(args.rows_per_round / args.world_size), in_evaluation)
+        parts = [part for data in (self.train_dataset, *evaluated) if data is not None for part in _parts_of(data)]
+        # A stream's prompts are yet to come, an environment adds to them, and a `rollout_func` may make its own.
+        are_known = all(isinstance(part, HeldData) for part in parts) and not (self._factory or self._rollout_func)
+        longest = max((len(row.sequences[0]) for part in parts for row in part), default=0) if are_known else 0
+        return Demand(sequences, longest + limits.tokens if longest else args.max_length, limits.context)
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
@@ -161,6 +174,10 @@ class SamplingTrainer(BaseTrainer):
                 f"A row has the `environment` {name!r}, which has no factory.{did_you_mean(str(name), self._factory)}"
             )
         return self._factory[name]()
+
+
+def _parts_of(data: Any) -> list[Any]:
+    return list(data.parts.values()) if isinstance(data, MixedData) else [data]
 
 
 def _loaded(function: Any) -> Any:
