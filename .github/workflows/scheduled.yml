@@ -26,7 +26,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - name: Make room
-        # Each environment holds a CUDA build of torch, and vLLM's tests have two.
+        # The environment holds a CUDA build of torch.
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Install the sandbox, and what vLLM's CPU build loads
         run: |
