@@ -78,7 +78,7 @@ class TokenSequence:
 
     @property
     def scored_positions(self) -> np.ndarray:
-        return np.flatnonzero(self.scored)
+        return self.scored.nonzero()[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,8 +98,8 @@ def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
 
 def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
+    place = (first[:length] != second[:length]).tobytes().find(1)  # several times as fast as `argmax` and `any`
+    return length if place < 0 else place
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -1,10 +1,8 @@
 """Encode a whole data set once, into a file that is mapped rather than loaded."""
 
-import gc
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +16,7 @@ from tqdm.auto import tqdm
 from trl_ext import __version__
 from trl_ext.cache import cache_folder
 from trl_ext.data.chat import ensure_chat_template
+from trl_ext.data.collector import old_objects_unscanned
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import CheckedRow, Reader, is_conversational
 from trl_ext.data.layouts import Row
@@ -50,7 +49,7 @@ class PreparedData:
         self.fingerprint = fingerprint  # of the good rows, before tokenising
         self._order: range | np.ndarray = range(summary.rows)
         reader = pa.ipc.open_file(pa.memory_map(str(path)))
-        self._batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
+        self._batches = [_Columns.of(reader.get_batch(number)) for number in range(reader.num_record_batches)]
 
     def shuffle(self, seed: int) -> None:
         """Into the order that `datasets.Dataset.shuffle` gives."""
@@ -61,15 +60,38 @@ class PreparedData:
 
     def __getitem__(self, index: int) -> Example:
         batch, place = divmod(int(self._order[index]), BATCH)
-        row, numbers, *arrays, media = (column[place] for column in self._batches[batch].columns)
-        lengths, tokens, scored = (array.values.to_numpy() for array in arrays)
-        cuts = np.cumsum(lengths)[:-1]
-        attachments = map(attachments_from, media.as_py())
-        return Example(
-            tuple(map(TokenSequence, np.split(tokens, cuts), np.split(scored.view(bool), cuts), attachments)),
-            row.as_py(),
-            tuple(numbers.as_py()),
-        )
+        return self._batches[batch].example(place)
+
+
+class _Columns(NamedTuple):
+    """A batch of the file as numpy views, since each of Arrow's own scalars takes microseconds to make."""
+
+    rows: np.ndarray
+    number_bounds: np.ndarray
+    numbers: np.ndarray
+    sequence_bounds: np.ndarray
+    lengths: np.ndarray
+    token_bounds: np.ndarray
+    tokens: np.ndarray
+    scored: np.ndarray
+    media: pa.Array | None
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> "_Columns":
+        rows, numbers, lengths, tokens, scored, media = batch.columns
+        lists = (part.to_numpy() for column in (numbers, lengths, tokens) for part in (column.offsets, column.values))
+        attachments = media.values if media.values.null_count < len(media.values) else None
+        return cls._make([rows.to_numpy(), *lists, scored.values.to_numpy().view(bool), attachments])
+
+    def example(self, place: int) -> Example:
+        start, sequences = self.token_bounds.item(place), []
+        for number in range(self.sequence_bounds.item(place), self.sequence_bounds.item(place + 1)):
+            end = start + self.lengths.item(number)
+            media = () if self.media is None else attachments_from(self.media[number].as_py())
+            sequences.append(TokenSequence(self.tokens[start:end], self.scored[start:end], media))
+            start = end
+        numbers = self.numbers[self.number_bounds.item(place) : self.number_bounds.item(place + 1)]
+        return Example(tuple(sequences), self.rows.item(place), tuple(numbers.tolist()))
 
 
 def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: bool = False) -> PreparedData:
@@ -80,7 +102,7 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
     elif "prompt" in survey.last and encoder.tokenizer.chat_template:
         logger.info(f"{source.name} is plain text, so the chat template is not used. `as_chat` would make turns of it.")
     path = _cache_path(source.name, survey, encoder)
-    with FileLock(path.with_suffix(".lock")), _old_objects_unscanned():
+    with FileLock(path.with_suffix(".lock")), old_objects_unscanned():
         record = _read_record(path) or _write(path, source, reader, encoder, survey.good)
     bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})
     summary = DataSummary(**record["summary"])
@@ -125,19 +147,6 @@ def encode_rows(
         summary.add(encoded)
         fields = row.columns | row.values if encoder.options.keep_fields else None
         yield Example(tuple(encoded.sequences), row.number, row.values.get("numbers", ()), fields=fields)
-
-
-@contextmanager
-def _old_objects_unscanned() -> Iterator[None]:
-    """Batches of rows set off full garbage collections, each of which would walk all that torch has imported."""
-    if gc.get_freeze_count():
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _with_progress(rows: Iterable[CheckedRow], action: str, total: int | None = None) -> Iterable[CheckedRow]:

@@ -38,10 +38,12 @@ class Planner:
     ) -> Plan:
         """Pack `sequences`. Each of `groups` lists some that should stay together."""
         largest = limits.largest_pack(self.config) if self.uses_trees else None
-        rows = [sequence.identities(len(self.row_of(sequence))) for sequence in sequences]
+        rows = [self.row_of(sequence) for sequence in sequences]
+        if any(sequence.media for sequence in sequences):
+            rows = [sequence.identities(len(row)) for row, sequence in zip(rows, sequences, strict=True)]
         if self.takes_media and self.uses_trees and budget is None:
             groups = sharing_media(groups, sequences, ceil(len(groups) / min_packs))
-        costs = [self._cost(len(row), sequence.num_scored) for row, sequence in zip(rows, sequences, strict=True)]
+        costs = self._costs(np.array([len(row) for row in rows]), np.array([one.num_scored for one in sequences]))
         packer = Packer(rows, costs, not self.uses_trees, self.runs_alone)
         return packer.plan(
             groups,
@@ -51,8 +53,8 @@ class Planner:
             processes=processes,
         )
 
-    def _cost(self, length: int, scored: int) -> int:
-        """What a row's attention and head cost, in tokens through the layers' weights, of about 12 w² each."""
+    def _costs(self, lengths: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        """What each row's attention and head cost, in tokens through the layers' weights, of about 12 w² each."""
         width, layers = getattr(self.config, "hidden_size", 1024), getattr(self.config, "num_hidden_layers", 24)
         head = scored * self.config.vocab_size / layers if self.has_language_head else 0
-        return round((length**2 + head) / (12 * width))
+        return ((lengths**2 + head) / (12 * width)).round().astype(np.int64)

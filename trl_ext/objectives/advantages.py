@@ -6,7 +6,7 @@ discount. A group whose rewards are all equal gets exactly 0 from its baseline.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -190,6 +190,11 @@ ESTIMATORS: dict[str, Callable[..., Estimate]] = {
         optimal_token_baseline,
     )
 }
+
+
+def is_per_answer(estimator: str, options: dict[str, Any]) -> bool:
+    """Whether it reads an answer's summed reward alone, and gives all its tokens the same advantage."""
+    return estimator in ("grpo", "gdpo", "rloo", "pass_at_k", "gpg") and options.get("whiten_level") != "token"
 
 
 def _scale(outcomes: Outcomes, scale: str, eps: float) -> Tensor | float:

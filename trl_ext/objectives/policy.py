@@ -158,7 +158,7 @@ def policy_loss(
     kl_estimator: str = "k3",
     kl_ratio_weighted: bool = False,
     entropy_coef: float = 0.0,
-    num_tokens: int | None = None,
+    num_tokens: Tensor | int | None = None,
 ) -> Tensor:
     """Sum a loss's token values under `weights`, after the options that all losses share.
 
@@ -186,7 +186,8 @@ def policy_loss(
     loss = (torch.where(mask, losses, 0) * weights).sum()
     if entropy_coef:
         assert samples.entropies is not None
-        loss = loss - entropy_coef * (samples.entropies * kept).sum() / (num_tokens or kept.sum().clamp(min=1))
+        count = torch.as_tensor(kept.sum() if num_tokens is None else num_tokens)
+        loss = loss - entropy_coef * (samples.entropies * kept).sum() / count.clamp(min=1)
     return loss
 
 

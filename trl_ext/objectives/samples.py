@@ -61,7 +61,12 @@ def token_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 def token_weights(mask: Tensor, aggregation: str, max_length: int | None = None) -> Tensor:
     """Each token's share of the loss. Taken over a whole step, it makes the loss a sum that splits any way."""
-    lengths = mask.double().sum(-1, keepdim=True)
+    return mask.double() * row_weights(mask.sum(-1, keepdim=True), aggregation, max_length)
+
+
+def row_weights(lengths: Tensor, aggregation: str, max_length: int | None = None) -> Tensor:
+    """The weight of any one token of each row, from the number of tokens that count in each."""
+    lengths = lengths.double()
     rows = (lengths > 0).sum()
     divisors = {
         "token_mean": lengths.sum(),
@@ -70,4 +75,4 @@ def token_weights(mask: Tensor, aggregation: str, max_length: int | None = None)
         "seq_mean_token_sum": rows,
         **({"seq_mean_token_sum_norm": rows * max_length} if max_length else {}),
     }
-    return mask.double() / divisors[aggregation].clamp(min=1)
+    return torch.ones_like(lengths) / divisors[aggregation].clamp(min=1)

@@ -1,16 +1,20 @@
 """What a trainer's loss is given."""
 
 import json
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.engine import Scores
+from trl_ext.engine.attention.spans import to_device
 from trl_ext.sequences import Example, TokenSequence, attachments_from, sequences_of
+from trl_ext.step.ragged import Ragged
 
 
 @dataclass(frozen=True)
@@ -27,14 +31,19 @@ class Batch:
         """Log-probs, aligned with `scores.logps`."""
         return self.per_token.get("reference")
 
+    @cached_property
+    def layout(self) -> Ragged:
+        return Ragged(self.scores.lengths, self.scores.table.device)
+
     def rows(self, values: Tensor) -> Tensor:
         """From values for all scored tokens, one padded row for each sequence."""
-        return pad_sequence(list(self.scores.by_sequence(values)), batch_first=True)
+        return self.layout.rows(values)
 
     @property
     def numbers(self) -> Tensor:
         """What the rows hold for the loss beside their tokens: [numbers in a row, examples]."""
-        return self.scores.table.new_tensor([example.numbers for example in self.examples]).T
+        table = self.scores.table
+        return to_device(np.array([example.numbers for example in self.examples]), table.device, table.dtype).T
 
     def from_source(self, source: str) -> "Batch":
         """Of a whole step, the examples of one source in a mixture, as a step of their own."""
@@ -52,17 +61,33 @@ class Step:
         self.lengths = [sequence.num_scored for sequence in self.sequences]
         self.num_scored = sum(self.lengths)
         self.per_token = per_token or {}  # constants of the loss, such as the reference, for each scored token
-        bounds = accumulate((len(example.sequences) for example in examples), initial=0)
-        self.groups = [list(range(start, end)) for start, end in pairwise(bounds)]
-        self._owners = [owner for owner, group in enumerate(self.groups) for _ in group]
+        self._layouts: dict[torch.device, Ragged] = {}
+
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The sequences of each example."""
+        bounds = accumulate((len(example.sequences) for example in self.examples), initial=0)
+        return [list(range(start, end)) for start, end in pairwise(bounds)]
+
+    @cached_property
+    def _owners(self) -> list[int]:
+        return [owner for owner, example in enumerate(self.examples) for _ in example.sequences]
+
+    def layout(self, device: torch.device) -> Ragged:
+        if device not in self._layouts:
+            self._layouts[device] = Ragged(self.lengths, device)
+        return self._layouts[device]
 
     def pick(self, values: Tensor, numbers: list[int]) -> Tensor:
         """From values for all scored tokens, those of some sequences."""
-        parts = values.split(self.lengths)
-        return torch.cat([parts[number] for number in numbers] or [values[:0]])
+        return values.index_select(0, self.layout(values.device).places(numbers))
 
     def part(self, owners: list[int]) -> "Step":
         """Some of the examples, by their places, as a step of their own."""
+        if owners == list(range(len(self.examples))):
+            whole = copy(self)
+            whole.per_token = dict(self.per_token)
+            return whole
         numbers = [number for owner in owners for number in self.groups[owner]]
         return Step([self.examples[owner] for owner in owners], self._per_token_of(numbers))
 
@@ -93,7 +118,10 @@ class Step:
         return cls(examples, {name: values.to(device) for name, values in plain["per_token"].items()})
 
     def _per_token_of(self, numbers: list[int]) -> dict[str, Tensor]:
-        return {name: self.pick(values, numbers) for name, values in self.per_token.items()}
+        if not self.per_token:
+            return {}
+        places = self.layout(next(iter(self.per_token.values())).device).places(numbers)
+        return {name: values.index_select(0, places) for name, values in self.per_token.items()}
 
 
 def _sequence(tokens: list[int], scored: list[bool], media: str | None = None) -> TokenSequence:

@@ -28,8 +28,8 @@ def withhold_unless_finite(model: Any, accelerator: Any, loss: Tensor) -> bool:
 def name_suspects(step: Step, scores: Scores) -> str:
     """The rows with scores that are not finite, or failing that, all."""
     columns = [scores.table, *(values[:, None].to(scores.table) for values in step.per_token.values())]
-    is_sound = [bool(part.isfinite().all()) for part in scores.by_sequence(torch.cat(columns, 1))]
-    faulty = [it for it, group in zip(step.examples, step.groups, strict=True) if not all(is_sound[n] for n in group)]
+    is_faulty = step.layout(scores.table.device).rows(~torch.cat(columns, 1).isfinite().all(1)).any(1).tolist()
+    faulty = [it for it, group in zip(step.examples, step.groups, strict=True) if any(is_faulty[n] for n in group)]
     rows = sorted({(example.source or "", example.row) for example in faulty or step.examples})
     names = [f"{row} of {source}" if source else str(row) for source, row in rows[:MOST_NAMED]]
     more = f" and {len(rows) - MOST_NAMED:,} more" if len(rows) > MOST_NAMED else ""

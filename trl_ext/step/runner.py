@@ -149,11 +149,11 @@ class StepRunner:
 
     def _gather(self, step: Step, plan: Plan, parts: list[tuple[Pack, Scores]]) -> Scores:
         table = torch.zeros(step.num_scored + 1, COLUMNS, device=self.engine.device)  # the last row: the router loss
-        places = table[:-1].split(step.lengths)
-        for pack, scores in parts:
-            for number, values in zip(pack, scores.by_sequence(scores.table), strict=False):
-                places[number].copy_(values)
-            if pack and scores.router_loss is not None:
+        if own := [(pack, scores) for pack, scores in parts if pack]:
+            places = step.layout(table.device).places([number for pack, _ in own for number in pack])
+            table.index_copy_(0, places, torch.cat([scores.table for _, scores in own]).to(table))
+        for _, scores in own:
+            if scores.router_loss is not None:
                 table[-1] += scores.router_loss / _count_packs(plan)
         table = self.accelerator.reduce(table, "sum")
         return Scores(table[:-1], step.lengths, table[-1, 0] if self.router_weight else None)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +17,7 @@ from trl_ext.engine.recompute import spare_bytes
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
 from trl_ext.models.loading import has_adapter
-from trl_ext.sequences import END, Example, sequences_of
+from trl_ext.sequences import END, Example, TokenSequence, sequences_of
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.finite import name_suspects, withhold_unless_finite
 from trl_ext.step.loader import Loader
@@ -183,9 +184,13 @@ class BaseTrainer(DataTrainer):
             self.stop(FloatingPointError(f"{self.skipped_in_a_row} steps in a row were not finite. {advice}"))
 
     def count(self, examples: list[Example]) -> None:
-        tokens = sum(int((sequence.tokens != END).sum()) for sequence in sequences_of(examples))
+        self.count_tokens(sequences_of(examples), (example.source for example in examples))
+
+    def count_tokens(self, sequences: Iterable[TokenSequence], sources: Iterable[str | None]) -> None:
+        """`sources` has one for each row."""
+        tokens = sum(len(sequence.tokens) - (sequence.tokens.item(-1) == END) for sequence in sequences)
         self._counts["num_tokens"] += tokens
-        self._counts.update(f"rows/{example.source}" for example in examples if example.source)
+        self._counts.update(f"rows/{source}" for source in sources if source)
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += tokens
 
@@ -250,7 +255,7 @@ class BaseTrainer(DataTrainer):
         super().log(logs, start_time)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        tokens = sum(len(sequence) for example in inputs["examples"] for sequence in example.sequences)
+        tokens = sum(len(sequence.tokens) for example in inputs["examples"] for sequence in example.sequences)
         return tokens and 6 * tokens * self.model.num_parameters(exclude_embeddings=True) // self.args.world_size
 
     # The run

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from trl_ext.objectives import Answers, Pairs
@@ -40,7 +40,7 @@ class PairedTrainer(ObjectiveTrainer):
 
     def pairs_of(self, batch: Batch) -> Pairs:
         answers, step = self.answers_of(batch), batch.step
-        return Pairs(answers[0::2], answers[1::2], sum(step.lengths[::2]) / len(step.examples))
+        return Pairs(answers[0::2], answers[1::2], float(step.layout(batch.layout.device).lengths[::2].mean()))
 
     def batch_loss(self, batch: Batch) -> Tensor:
         return self.pair_loss(self.pairs_of(batch), batch).sum()
@@ -48,12 +48,12 @@ class PairedTrainer(ObjectiveTrainer):
     def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
         pairs, scores = self.pairs_of(batch), batch.scores
         chosen, rejected = self.reward(pairs.chosen), self.reward(pairs.rejected)
-        mean_logits = scores.by_sequence(scores.mean_logits)
+        in_chosen, in_rejected = (batch.layout.places(np.arange(side, len(scores.lengths), 2)) for side in (0, 1))
         return {
             "entropy": scores.entropies,
-            "logits/chosen": torch.cat(mean_logits[0::2]),
-            "logits/rejected": torch.cat(mean_logits[1::2]),
-            "mean_token_accuracy": torch.cat(scores.by_sequence(scores.is_top1)[0::2]),
+            "logits/chosen": scores.mean_logits[in_chosen],
+            "logits/rejected": scores.mean_logits[in_rejected],
+            "mean_token_accuracy": scores.is_top1[in_chosen],
             "rewards/chosen": chosen,
             "rewards/rejected": rejected,
             "rewards/accuracies": chosen > rejected,

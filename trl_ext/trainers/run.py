@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl
 
+from trl_ext.data.collector import old_objects_unscanned
 from trl_ext.errors import InputError, logger
 from trl_ext.models.loading import has_adapter
 from trl_ext.models.weights import describe_adapter
@@ -29,8 +30,9 @@ class RunTrainer(SavingTrainer):
     def __init__(self, *, callbacks: list[TrainerCallback] | None, **arguments: Any) -> None:
         self.record: RunRecord | None = None
         self._request = StopRequest()
+        self._events = _Events(self)
         self._reason_to_stop: BaseException | None = None
-        super().__init__(callbacks=[_Events(self), *(callbacks or [])], **arguments)
+        super().__init__(callbacks=[self._events, *(callbacks or [])], **arguments)
 
     def describe_run(self) -> dict[str, Any]:
         config = without_secrets(self.args.to_dict()) | {"save_total_limit": self.checkpoint_limit}
@@ -96,7 +98,7 @@ class RunTrainer(SavingTrainer):
                         self.record.update(error=redact(traceback.format_exc(), secrets_in_environment()))
                 raise
             finally:
-                self._request.close()
+                self._events.while_training.close()
                 with suppress(*[OSError] * (status == "failed")):  # a full disk must not hide the first error
                     self._set_status(status)
                 if self._reason_to_stop:
@@ -178,12 +180,15 @@ class RunTrainer(SavingTrainer):
 class _Events(TrainerCallback):
     def __init__(self, trainer: RunTrainer) -> None:
         self.trainer = trainer
+        self.while_training = ExitStack()
         self._owes_save = False
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self.trainer.saved_step = state.global_step
         self.trainer.open_record()
+        self.while_training.enter_context(old_objects_unscanned())
         self.trainer.begin_training()
+        self.while_training.callback(self.trainer._request.close)
         self.trainer._request.listen()
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:

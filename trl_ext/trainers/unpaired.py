@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trl_ext import objectives
@@ -39,15 +38,14 @@ class UnpairedTrainer(ObjectiveTrainer):
         return _LabelReader(self.task)
 
     def labelled(self, batch: Batch) -> tuple[Answers, Tensor]:
-        labels = [example.numbers[0] for example in batch.examples]
-        return self.answers_of(batch), torch.tensor(labels, dtype=torch.bool, device=batch.scores.logps.device)
+        return self.answers_of(batch), batch.numbers[0].bool()
 
     def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
         (answers, desirable), scores = self.labelled(batch), batch.scores
         rewards, metrics = self.args.beta * answers.log_ratio, {"entropy": scores.entropies}
         for side, rows in (("chosen", desirable), ("rejected", ~desirable)):
             metrics[f"rewards/{side}"], metrics[f"logps/{side}"] = rewards[rows], answers.logp[rows]
-            metrics[f"logits/{side}"] = scores.mean_logits[rows.repeat_interleave(answers.length.long())]
+            metrics[f"logits/{side}"] = scores.mean_logits[batch.layout.repeat(rows)]
         if desirable.any() and not desirable.all():
             metrics["rewards/margins"] = rewards[desirable].mean() - rewards[~desirable].mean()
         return metrics
@@ -124,10 +122,12 @@ class KTOTrainer(UnpairedTrainer):
         if self.args.loss_type != "kto":
             return both
         twins = Step([replace(example, sequences=example.sequences[1:]) for example in both.examples])
-        scores, reference = self.runner.score(twins, batch_size), both.per_token["reference"].split(both.lengths)
-        log_ratios = scores.by_sequence(scores.logps - torch.cat(reference[1::2]))
-        self._kl_log_ratios = torch.stack([values.sum() for values in log_ratios])
-        return Step(examples, {"reference": torch.cat(reference[0::2])})
+        logps = self.runner.score(twins, batch_size).logps
+        own, of_twins = (
+            both.pick(both.per_token["reference"], list(range(side, len(both.sequences), 2))) for side in (0, 1)
+        )
+        self._kl_log_ratios = twins.layout(logps.device).rows(logps - of_twins).sum(1)
+        return Step(examples, {"reference": own})
 
     def batch_loss(self, batch: Batch) -> Tensor:
         return self.call(objectives.kto, *self.labelled(batch), self._kl_log_ratios).sum()

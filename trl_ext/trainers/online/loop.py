@@ -22,7 +22,8 @@ from trl_ext.step.batch import Step
 from trl_ext.step.loader import Clock, EpochClock, FixedLoader, Loader
 from trl_ext.step.metrics import Means
 from trl_ext.trainers.online import reports
-from trl_ext.trainers.online.rollouts import Group, Job
+from trl_ext.trainers.online.groups import Group
+from trl_ext.trainers.online.rollouts import Job
 from trl_ext.trainers.online.sampling import SamplingTrainer
 
 ROUND_FILE = "round.pt"
@@ -81,9 +82,8 @@ class OnlineTrainer(SamplingTrainer):
 
     def begin_round(self, groups: list[Group]) -> None:
         self._loop.round, self._loop.position = self.make_round(groups, self.args.per_device_train_batch_size), 0
-        self.count(
-            [Example((it.sequence,), 0, source=group.example.source) for group in groups for it in group.episodes]
-        )
+        sources = (group.example.source for group in groups for _ in group.episodes)
+        self.count_tokens((episode.sequence for group in groups for episode in group.episodes), sources)
 
     def next_step(self) -> Step | None:
         """Groups stay side by side, so that a step shares their prompts."""
@@ -174,10 +174,14 @@ class OnlineTrainer(SamplingTrainer):
             self._loop.flat = None
 
     def _write_samples(self, groups: list[Group]) -> None:
-        samples = reports.samples_of(groups, self.rollouts.names, self.state.global_step + 1)
+        args = self.args
+        kept = sum(len(group.episodes) for group in groups) if args.log_completions else args.num_generations
+        kept, printed = kept if self.record else 0, args.num_completions_to_print or 0
+        needed = groups[: ceil(max(kept, printed) / args.num_generations)]
+        samples = reports.samples_of(needed, self.rollouts.names, self.state.global_step + 1)
         if self.record:
-            self.record.add_samples(samples if self.args.log_completions else samples[: self.args.num_generations])
-        for sample in samples[: self.args.num_completions_to_print or 0]:
+            self.record.add_samples(samples[:kept])
+        for sample in samples[:printed]:
             logger.info(printable(json.dumps(sample, ensure_ascii=False, default=str)))
 
     # Loaders

@@ -6,18 +6,18 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.engine import Request, Scores
 from trl_ext.errors import InputError, logger
 from trl_ext.objectives import corrections, policy
-from trl_ext.objectives.advantages import ESTIMATORS, Outcomes, spread
-from trl_ext.objectives.samples import Samples, row_mean
+from trl_ext.objectives.advantages import ESTIMATORS, Outcomes, is_per_answer, spread
+from trl_ext.objectives.samples import Samples, row_mean, row_weights
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.runner import Coupling
+from trl_ext.trainers.online.groups import Group
 from trl_ext.trainers.online.loop import OnlineTrainer
 from trl_ext.trainers.online.policy_config import PolicyConfig
-from trl_ext.trainers.online.rollouts import Group, Job
+from trl_ext.trainers.online.rollouts import Job
 from trl_ext.trainers.referenced import ReferenceTrainer
 
 COUPLED = (policy.clip_cov, policy.kl_cov)
@@ -64,7 +64,7 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
             return step
         episodes, values = [episode for group in groups for episode in group.episodes], step.per_token
         is_left_out = [args.mask_truncated_completions and episode.stop_reason == "length" for episode in episodes]
-        values["mask"] = ~self._tensor(np.repeat(is_left_out, step.lengths))
+        values["mask"] = self._at_each_token(~np.array(is_left_out), step)
         has_logps = [len(episode.logps) for episode in episodes] == step.lengths
         if self.needs_generators_logps and not has_logps:
             raise InputError("Correcting for the generator needs its log-probability of each token, in `logprobs`.")
@@ -78,8 +78,9 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
         values |= self._estimate(groups, step, old)
         if args.rollout_rejection:
             assert old is not None
-            samples, bounds = self._samples(step.batch(old)), (args.rollout_rejection_low, args.rollout_rejection_high)
-            kept = _flat(corrections.rollout_rejection(samples, args.rollout_rejection, *bounds), step)
+            batch = step.batch(old)
+            samples, bounds = self._samples(batch), (args.rollout_rejection_low, args.rollout_rejection_high)
+            kept = batch.layout.flat(corrections.rollout_rejection(samples, args.rollout_rejection, *bounds))
             self._note_discarded("sampling/frac_rejected", ~kept[values["mask"]])
             values["mask"] = kept
         return step
@@ -112,21 +113,28 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
     def _estimate(self, groups: list[Group], step: Step, old: Scores | None) -> dict[str, Tensor]:
         """On the CPU and in float64. A completion with no reward stays out of every baseline, and gets 0."""
         args, rewards = self.args, torch.from_numpy(self.shaped_rewards(groups, step.lengths))
-        mask = _rows(torch.ones(step.num_scored), step).bool()
+        layout, per_answer = step.layout(rewards.device), is_per_answer(args.estimator, args.advantage_options())
+
+        def rows(values: Tensor) -> Tensor:
+            if per_answer:  # one column serves, which spares the host all work on tokens
+                return torch.from_numpy(np.add.reduceat(values.cpu().numpy(), layout.starts, dtype=float))[:, None]
+            return layout.rows(values.cpu().double())
+
+        mask = torch.ones(len(rewards), 1).bool() if per_answer else rows(torch.ones(step.num_scored)).bool()
         token_rewards = torch.zeros(mask.shape).double()
-        token_rewards[range(len(mask)), mask.sum(1) - 1] = rewards
+        token_rewards[torch.arange(len(mask)), mask.sum(1) - 1] = rewards
         fields = {
             "mask": mask,
-            "group": torch.tensor([number for number, group in enumerate(groups) for _ in group.episodes]),
+            "group": torch.from_numpy(np.repeat(range(len(groups)), [len(group.episodes) for group in groups])),
             "reward_components": torch.from_numpy(np.concatenate([group.scores for group in groups])),
         }
-        if old is not None:
+        if old is not None and not per_answer:
             columns = {"values": old.values, "old_logps": old.logps, "sum_sq_probs": old.log_sum_sq.exp()}
-            fields |= {name: _rows(column, step) for name, column in columns.items()}
-            if args.kl_in_reward and args.beta:
-                penalty = policy.kl(old.logps, step.per_token["reference"], args.kl_estimator or "k1")
-                token_rewards -= self.kl_coef * _rows(penalty, step)
-                self.note_kl(penalty, step)
+            fields |= {name: rows(column) for name, column in columns.items()}
+        if old is not None and args.kl_in_reward and args.beta:
+            penalty = policy.kl(old.logps, step.per_token["reference"], args.kl_estimator or "k1")
+            token_rewards -= self.kl_coef * rows(penalty)
+            self.note_kl(penalty, step)
         if args.estimator == "remax":
             fields["greedy_rewards"] = self._greedy_rewards(groups)[fields["group"]]
         scored = ~(rewards + fields.get("greedy_rewards", 0)).isnan()
@@ -141,14 +149,17 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
             if args.normalize_advantages:
                 means = row_mean(estimate.advantages, outcomes.mask)
                 advantages[scored] = (estimate.advantages - means.mean()) / (spread(means) + 1e-4)
+        if per_answer:
+            return {"advantages": self._at_each_token(advantages[:, 0].float(), step)}
         results = {"advantages": advantages} | (
             {"returns": returns, "old_values": fields["values"]} if self.has_critic else {}
         )
-        return {name: self._tensor(values[mask].float()) for name, values in results.items()}
+        return {name: self._tensor(layout.flat(values).float()) for name, values in results.items()}
 
     def _greedy_rewards(self, groups: list[Group]) -> Tensor:
         greedy = self.roll_out(Job([group.example for group in groups], 1, 0, replace(self.sampling, temperature=0)))
-        return torch.from_numpy(self.shaped_rewards(greedy, [sum(group.episodes[0].sampled) for group in greedy]))
+        lengths = [group.episodes[0].sequence.num_scored for group in greedy]
+        return torch.from_numpy(self.shaped_rewards(greedy, lengths))
 
     # A step
 
@@ -156,11 +167,11 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
         if not step.examples:
             return step
         args, values = self.args, step.per_token
-        mask = _rows(values["mask"], step).bool()
-        weights = _flat(policy.token_weights(mask, args.aggregation, args.max_completion_length), step)
-        values["weights"] = self._tensor(weights.float())
         matters = values["mask"] if self._pulls_without_advantage else values["mask"] & (values["advantages"] != 0)
-        is_needed = _rows(matters, step).bool().any(1) | bool(self.router_weight) | self.is_evaluating
+        lengths, mattering = step.layout(matters.device).rows(torch.stack([values["mask"], matters], 1)).sum(1).cpu().T
+        weights = row_weights(lengths, args.aggregation, args.max_completion_length)
+        values["weights"] = self._at_each_token(weights.float(), step) * values["mask"]
+        is_needed = (mattering > 0) | bool(self.router_weight) | self.is_evaluating
         if not self.is_evaluating:
             self.means.add({"frac_skipped": ~is_needed})
         return step.part(is_needed.nonzero()[:, 0].tolist())
@@ -188,7 +199,7 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
             kl_estimator=args.kl_estimator or "k3",
             kl_ratio_weighted=args.use_bias_correction_kl,
             entropy_coef=args.entropy_coef,
-            num_tokens=int(batch.step.per_token["mask"].sum()) if args.entropy_coef else None,
+            num_tokens=batch.step.per_token["mask"].sum() if args.entropy_coef else None,
         )
 
     def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
@@ -247,10 +258,7 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values).to(self.args.device)
 
-
-def _rows(values: Tensor, step: Step) -> Tensor:
-    return pad_sequence(list(values.cpu().double().split(step.lengths)), batch_first=True)
-
-
-def _flat(rows: Tensor, step: Step) -> Tensor:
-    return torch.cat([row[:length] for row, length in zip(rows, step.lengths, strict=True)])
+    def _at_each_token(self, values: Any, step: Step) -> Tensor:
+        """From a value for each sequence."""
+        values = self._tensor(values)
+        return step.layout(values.device).repeat(values)

@@ -21,10 +21,10 @@ from trl_ext.options import NOT_NEGATIVE, POSITIVE, option, preset
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Batch, Step
 from trl_ext.trainers.config import given_once
+from trl_ext.trainers.online.groups import Group, compact
 from trl_ext.trainers.online.policy import PolicyTrainer
 from trl_ext.trainers.online.policy_config import PolicyConfig
 from trl_ext.trainers.online.reports import rollout_metrics
-from trl_ext.trainers.online.rollouts import Group
 from trl_ext.trainers.stepping import SteppedTrainer
 
 __all__ = ["PPOConfig", "PPOTrainer"]
@@ -142,7 +142,7 @@ class PPOTrainer(PolicyTrainer, SteppedTrainer):
             episode = Episode({}, query, tokens=tokens, sampled=mask)
             episode.stop_reason = "stop" if tokens[-1] in self.sampling.stop_tokens else "length"
             rewards = np.array([float(score)])
-            groups.append(Group(Example((), row), [episode], rewards[:, None], rewards, [{}]))
+            groups.append(Group(Example((), row), compact([episode]), rewards[:, None], rewards, [{}]))
         self.start_stepping()
         groups = gather_object(groups)
         self.means.add(rollout_metrics(groups, ["score"]))

@@ -12,9 +12,9 @@ from trl_ext.options import option, preset
 from trl_ext.sequences import Example, TokenSequence
 from trl_ext.trainers.dpo import DPOConfig, DPOTrainer
 from trl_ext.trainers.online.config import OnlineConfig
+from trl_ext.trainers.online.groups import Group
 from trl_ext.trainers.online.loop import OnlineTrainer
 from trl_ext.trainers.online.reports import varies
-from trl_ext.trainers.online.rollouts import Group
 
 __all__ = ["OnlineDPOConfig", "OnlineDPOTrainer", "SPINConfig", "SPINTrainer"]
 

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from trl_ext.data.media_rows import for_a_file
 from trl_ext.objectives.advantages import spread
-from trl_ext.trainers.online.rollouts import Group
+from trl_ext.trainers.online.groups import Group
 
 
 def varies(values: np.ndarray) -> bool:
-    return len(set(values[~np.isnan(values)])) > 1
+    return len(set(values[~np.isnan(values)].tolist())) > 1
 
 
 def rollout_metrics(groups: list[Group], names: list[str]) -> dict[str, Tensor]:
     """Under TRL's keys."""
     episodes = [episode for group in groups for episode in group.episodes]
-    lengths = torch.tensor([sum(episode.sampled) for episode in episodes]).float()
+    lengths = torch.from_numpy(np.array([episode.sequence.num_scored for episode in episodes], dtype=np.float32))
     is_cut = torch.tensor([episode.stop_reason == "length" for episode in episodes])
     metrics = {"completions/clipped_ratio": is_cut}
     for kind, values in (("length", lengths), ("terminated_length", lengths[~is_cut])):
@@ -80,5 +80,6 @@ def _reward_metrics(groups: list[Group], names: list[str]) -> dict[str, Tensor]:
             metrics |= {mean: scored, std: spread(scored)}
     by_source = defaultdict(list)
     for group in groups:
-        by_source[group.example.source].extend(group.rewards[~np.isnan(group.rewards)])
-    return metrics | {f"reward/{source}": torch.tensor(values) for source, values in by_source.items() if source}
+        if group.example.source:
+            by_source[group.example.source].extend(group.rewards[~np.isnan(group.rewards)])
+    return metrics | {f"reward/{source}": torch.tensor(values) for source, values in by_source.items()}

@@ -1,13 +1,13 @@
 """Generate for a batch of prompts on all processes, and score what comes out."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,23 +20,13 @@ from trl_ext.generation.episodes import Episode, Player, seed_from
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.sequences import Example, share
+from trl_ext.trainers.online.groups import Group, Rollout, compact
 from trl_ext.trainers.online.prompts import prompt_of
 
 RolloutFunction = Callable[[list[Any]], dict[str, Any]]
 
 NOT_COLUMNS = {"prompt", "completion", "completion_ids", "chat_template_kwargs", "tools"}
 ENVIRONMENT = "environment"  # the name of its reward
-
-
-@dataclass
-class Group:
-    """The episodes of one prompt."""
-
-    example: Example
-    episodes: list[Episode]
-    scores: np.ndarray  # [episodes, rewards], NaN where one does not apply
-    rewards: np.ndarray  # [episodes], the weighted sum; NaN where none applies
-    extras: list[dict[str, Any]]  # what rewards logged for each episode
 
 
 @dataclass(frozen=True)
@@ -98,11 +88,11 @@ class Rollouts:
         own = [] if isinstance(failure, GenerationError) else future.result()
         if failures := [error for error in gather_object([failure]) if error]:
             raise failures[0]
-        episodes = gather_object([replace(episode, environment=None) for episode in own])
+        episodes = gather_object(compact(own))
         first, end = self._share(len(job.examples))
-        mine = own if self._keeps_groups_whole else episodes[first * job.size : end * job.size]
+        mine, environments = episodes[first * job.size : end * job.size], [episode.environment for episode in own]
         with _seeded(seed_from(job.seed, self.args.process_index, 1)):
-            parts = gather_object([self._score(mine, job.size, state)])
+            parts = gather_object([self._score(mine, environments, job.size, state)])
         scores, extras = np.concatenate([part[0] for part in parts]), list(chain(*(part[1] for part in parts)))
         self.logged = defaultdict(list)
         for name, value in chain(*(part[2] for part in parts)):
@@ -123,14 +113,15 @@ class Rollouts:
         return share(total, self.args.process_index, self.args.world_size)
 
     def _play(self, job: Job) -> list[Episode]:
-        episodes, members = [], defaultdict[int, Iterator[int]](count)  # a row that comes twice draws afresh
-        for example in job.examples:
-            seeds = (seed_from(job.seed, example.row, member) for member in islice(members[example.row], job.size))
-            prompt = prompt_of(example)
-            episodes += [Episode(example.fields or {}, prompt.tokens.tolist(), seed, prompt.media) for seed in seeds]
         unit = job.size if self._keeps_groups_whole else 1
-        first, end = self._share(len(episodes) // unit)
-        episodes = episodes[first * unit : end * unit]
+        first, end = (bound * unit for bound in self._share(len(job.examples) * job.size // unit))
+        episodes, drawn = [], Counter[int]()  # a row that comes twice draws afresh
+        for number, example in enumerate(job.examples):
+            if members := range(max(0, first - number * job.size), min(job.size, end - number * job.size)):
+                prompt, fields = prompt_of(example), example.fields or {}
+                seeds = (seed_from(job.seed, example.row, drawn[example.row] + member) for member in members)
+                episodes += [Episode(fields, prompt.tokens.tolist(), seed, prompt.media) for seed in seeds]
+            drawn[example.row] += job.size
         if self.rollout_func and episodes:
             prompts = [for_a_file({"prompt": it.fields["prompt"]})["prompt"] for it in episodes]
             return self._from_users(self.rollout_func(prompts), episodes, job.sampling)
@@ -158,7 +149,7 @@ class Rollouts:
         return episodes
 
     def _score(
-        self, episodes: list[Episode], size: int, state: Any
+        self, episodes: list[Rollout], environments: list[Any], size: int, state: Any
     ) -> tuple[np.ndarray, list[dict[str, Any]], list[tuple[str, float]]]:
         extras: list[dict[str, Any]] = [{} for _ in episodes]
         metrics: list[tuple[str, float]] = []
@@ -168,7 +159,6 @@ class Rollouts:
                 extra[column] = value
 
         names = {name for episode in episodes for name in episode.fields} - NOT_COLUMNS
-        environments = {"environments": [it.environment for it in episodes]} if self._keeps_groups_whole else {}
         scores = self.rewards(
             [episode.fields["prompt"] for episode in episodes],
             [episode.completion for episode in episodes],
@@ -180,9 +170,9 @@ class Rollouts:
             groups=[number // size for number in range(len(episodes))],
             stop_reasons=[episode.stop_reason for episode in episodes],
             prompt_texts=[self.player.encoder.tokenizer.decode(episode.prompt_tokens) for episode in episodes],
-            **environments,
+            **({"environments": environments} if self._keeps_groups_whole else {}),
         )
-        if environments:
+        if self._keeps_groups_whole:
             scores = np.column_stack([scores, np.array([it.environment_reward for it in episodes], dtype=float)])
         return scores, extras, metrics
 

@@ -11,8 +11,8 @@ from trl_ext.options import POSITIVE, option, preset
 from trl_ext.sequences import Example
 from trl_ext.trainers.kd import TeacherConfig, TeacherTrainer
 from trl_ext.trainers.online.config import OnlineConfig
+from trl_ext.trainers.online.groups import Group
 from trl_ext.trainers.online.loop import OnlineTrainer
-from trl_ext.trainers.online.rollouts import Group
 from trl_ext.trainers.rft import SelectionConfig
 from trl_ext.trainers.sft import TokenTrainer
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trl_ext import objectives
+from trl_ext.engine.attention.spans import to_device
 from trl_ext.objectives import Pairs
 from trl_ext.options import NOT_NEGATIVE, option
 from trl_ext.step.batch import Batch
@@ -42,5 +43,5 @@ class SamPOTrainer(PairedTrainer):
             lengths, generator = [side.num_scored for side in example.sequences], self.generator(example.row)
             for side, length in enumerate(lengths):
                 keep[side, index, torch.randperm(length, generator=generator)[: min(lengths)]] = True
-        chosen, rejected = keep.to(pairs.chosen.mask.device)
+        chosen, rejected = to_device(keep.numpy(), pairs.chosen.mask.device, torch.bool)
         return self.call(objectives.sampo, pairs, chosen_keep=chosen, rejected_keep=rejected)

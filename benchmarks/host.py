@@ -1,0 +1,172 @@
+"""The work that every process repeats for a whole step, which more devices do not divide. See docs/scaling.md.
+
+One process plays the first of many. What it does for its own share is left out: the model's passes, generating, and
+rewards. So is arithmetic on tensors with a value for each of the step's tokens, which a GPU would take over.
+"""
+
+import pickle
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import tyro
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.overrides import TorchFunctionMode
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+
+import trl_ext
+from trl_ext.engine import Engine, Scores
+from trl_ext.engine.scores import COLUMNS
+from trl_ext.generation.episodes import Episode
+from trl_ext.step.runner import StepRunner
+from trl_ext.trainers.online import rollouts
+
+VOCABULARY, GROUP, MICRO_BATCHES = 1000, 8, 8
+PER_TOKEN = 100_000  # a tensor with more values than this is one of the whole step's tokens
+
+
+class Clock(TorchFunctionMode, TrainerCallback):
+    """Processor time, less what is left out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left_out = 0.0
+        self.step_ends: list[float] = []
+
+    def pausing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def paused(*arguments: Any, **options: Any) -> Any:
+            start, earlier = time.thread_time(), self.left_out
+            result = function(*arguments, **options)
+            self.left_out = earlier + time.thread_time() - start
+            return result
+
+        return paused
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments, **options or {})
+        seconds = time.perf_counter() - start
+        if seconds > 1e-4 and any(torch.is_tensor(one) and one.numel() > PER_TOKEN for one in (result, *arguments)):
+            self.left_out += seconds
+        return result
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.step_ends.append(time.thread_time() - self.left_out)
+
+
+class FirstOfMany:
+    """An accelerator whose other processes are imagined."""
+
+    def __init__(self, accelerator: Any, processes: int) -> None:
+        self._accelerator, self.num_processes = accelerator, processes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
+def random_scores(engine: Engine, sequences: list[Any], *_: Any, **__: Any) -> Scores:
+    lengths = [sequence.num_scored for sequence in sequences]
+    return Scores(-torch.rand(sum(lengths), COLUMNS) + next(engine.model.parameters()).flatten()[0], lengths)
+
+
+def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clock: Clock) -> Any:
+    rng, played = np.random.default_rng(0), []
+
+    def draw() -> list[int]:
+        return rng.integers(2, VOCABULARY, rng.integers(tokens // 4, 3 * tokens // 4)).tolist()
+
+    def text() -> str:
+        return "".join(f" {token}" for token in draw())
+
+    def play(job: Any) -> list[Episode]:
+        episodes = []
+        for example in job.examples:
+            for _ in range(job.size):
+                answer, prompt = draw(), example.sequences[0].tokens.tolist()
+                episode = Episode(example.fields, prompt, tokens=answer, sampled=[True] * len(answer))
+                episode.logps, episode.messages = [-1.0] * len(answer), [{"content": text()}]
+                episodes.append(episode)
+        played[:] = episodes  # or freeing them would count
+        return episodes
+
+    backend = Tokenizer(
+        models.WordLevel({"<end>": 1} | {str(token): token for token in (0, *range(2, VOCABULARY))}, unk_token="0")
+    )
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    rows = sequences // 2 if method == "DPO" else sequences
+    config = getattr(trl_ext, f"{method}Config")(
+        folder,
+        per_device_train_batch_size=rows // MICRO_BATCHES,
+        gradient_accumulation_steps=MICRO_BATCHES,
+        max_tokens_per_pack=2**15,
+        max_steps=steps,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    if method == "DPO":
+        data = {
+            "train_dataset": [{"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(rows * steps)]
+        }
+    else:
+        data = {"train_dataset": [{"prompt": text()} for _ in range(rows // GROUP)]}
+        data["reward_funcs"] = lambda completion_ids, **_: [float(ids[0] % 2) for ids in completion_ids]
+    trainer = getattr(trl_ext, f"{method}Trainer")(
+        LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, **sizes)),
+        args=config,
+        processing_class=PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"),
+        callbacks=[clock],
+        **data,
+    )
+    trainer.remove_callback(PrinterCallback)
+    if method == "GRPO":
+        trainer.rollouts._play, trainer.rollouts._score = clock.pausing(play), clock.pausing(trainer.rollouts._score)
+    return trainer
+
+
+def main(sequences: int = 4096, tokens: int = 512, processes: int = 64, steps: int = 6) -> None:
+    """Print the seconds of processor time that a step takes.
+
+    Args:
+        sequences: In a step, over all processes.
+        tokens: In a sequence, on average. Half are the prompt's.
+        processes: How many share the step's packs.
+        steps: The first is not counted.
+    """
+    torch.set_num_threads(1)
+    print("| Method | Median | Slowest step | Before step 1, for each step |\n" + "|---" * 4 + "|")
+    for method in ("DPO", "GRPO"):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, ahead = measure(method, folder, sequences, tokens, processes, steps)
+        print(f"| {method} | {statistics.median(seconds):.3f} | {max(seconds):.3f} | {ahead:.3f} |", flush=True)
+
+
+def measure(
+    method: str, folder: str, sequences: int, tokens: int, processes: int, steps: int
+) -> tuple[list[float], float]:
+    clock = Clock()
+    trainer = build(method, folder, sequences, tokens, steps, clock)
+    trainer.runner.accelerator = FirstOfMany(trainer.accelerator, processes)
+    plan = StepRunner.plan
+    with (
+        patch.object(Engine, "score", clock.pausing(random_scores)),
+        patch.object(StepRunner, "plan", lambda runner, step, size: plan(runner, step, size // processes)),
+        patch.object(rollouts, "gather_object", lambda own: pickle.loads(clock.pausing(pickle.dumps)(own))),
+        patch.object(rollouts, "compact", clock.pausing(getattr(rollouts, "compact", list)), create=True),
+        clock,
+    ):
+        start = time.thread_time()
+        trainer.train()
+    seconds = [end - before for before, end in pairwise(clock.step_ends)]
+    return seconds, (clock.step_ends[0] - start - statistics.median(seconds)) / steps
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
