@@ -16,6 +16,7 @@ import xxhash
 from trl_ext.errors import logger
 
 FORMAT_VERSION = 2
+KEYS_IN_A_QUERY = 512
 
 T = TypeVar("T")
 
@@ -51,16 +52,17 @@ class Store:
         self.path = cache_folder(folder) / f"{xxhash.xxh3_128_hexdigest(owner.encode())}.v{FORMAT_VERSION}.sqlite"
 
     def get(self, keys: list[bytes]) -> list[bytes | None]:
-        return self._transact(lambda database: [_find(database, key) for key in keys])
+        return self._transact(lambda database: _find(database, _digests(keys)))
 
     def put(self, keys: list[bytes], values: list[bytes]) -> None:
         """Sound entries stay as they are, so that a run never sees a value change in the last digit."""
 
         def insert(database: sqlite3.Connection) -> None:
-            for key, value in zip(keys, values, strict=True):
-                if _find(database, key) is None:
-                    entry = (xxhash.xxh3_128_digest(key), value, xxhash.xxh3_64_digest(value))
-                    database.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", entry)
+            digests, entries = _digests(keys), {}
+            for digest, value, found in zip(digests, values, _find(database, digests), strict=True):
+                if found is None and digest not in entries:
+                    entries[digest] = digest, value, xxhash.xxh3_64_digest(value)
+            database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", entries.values())
 
         self._transact(insert)
 
@@ -77,7 +79,16 @@ class Store:
             return self._transact(action, may_rebuild=False)
 
 
-def _find(database: sqlite3.Connection, key: bytes) -> bytes | None:
-    query = "SELECT value, checksum FROM entries WHERE key = ?"
-    entry = database.execute(query, (xxhash.xxh3_128_digest(key),)).fetchone()
-    return entry[0] if entry and xxhash.xxh3_64_digest(entry[0]) == entry[1] else None
+def _digests(keys: list[bytes]) -> list[bytes]:
+    return [xxhash.xxh3_128_digest(key) for key in keys]
+
+
+def _find(database: sqlite3.Connection, digests: list[bytes]) -> list[bytes | None]:
+    sound = {}
+    for start in range(0, len(digests), KEYS_IN_A_QUERY):
+        some = digests[start : start + KEYS_IN_A_QUERY]
+        query = f"SELECT key, value, checksum FROM entries WHERE key IN ({', '.join('?' for _ in some)})"
+        for key, value, checksum in database.execute(query, some):
+            if xxhash.xxh3_64_digest(value) == checksum:
+                sound[key] = value
+    return [sound.get(digest) for digest in digests]

@@ -1,129 +1,141 @@
 """The model that the policy is compared with, at the least cost in memory."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 
 from trl_ext.errors import InputError
-from trl_ext.models import weights
-from trl_ext.models.loading import grow_embeddings, has_adapter, load_model
+from trl_ext.models import identity, weights
+from trl_ext.models.loading import has_adapter
+from trl_ext.models.snapshot import Snapshot
 
 WEIGHTS_FILE = "reference.safetensors"
 
 
 class Reference:
-    """The given model, or else the policy as it was before training.
+    """The given model, or else the policy as it was before training. All processes call each method together.
 
-    That earlier policy is had in the cheapest way that is still exact: it is the policy itself until the first step;
-    with an adapter, the policy with its first trainable weights swapped back in; otherwise a second model.
+    That earlier policy is the policy itself until the first step, and then the policy with a snapshot put back in.
+    If no snapshot was kept, it is loaded again.
+
+    Args:
+        load: Loads a model by name, as the policy was loaded.
+        share: How far `blend` moves the reference, if it moves.
     """
 
-    def __init__(self, policy: Any, given: Any | None, load_options: dict[str, Any], moves: bool) -> None:
+    def __init__(self, policy: Any, given: Any | None, load: Callable[[str], Any], share: float | None) -> None:
         if given is policy:
             raise InputError("`ref_model` is the model being trained. Leave it out to compare with its first weights.")
         self.policy = policy
-        self.moves = moves
+        self.moves = share is not None
         self.policy_has_moved = False
         self.fingerprint = ""
+        self.settings = weights.settings(policy if given is None else given)
         self._is_given = given is not None
         self._second: Any = given
-        self._swapped: weights.Weights | None = None
-        self.settings = weights.settings(policy if given is None else given)
+        self._snapshot: Snapshot | None = None
         self._origin = policy.name_or_path
-        self._load_options = load_options
-        if moves and given is not None and weights.policy_names(given) != weights.policy_names(policy):
+        self._load, self._share = load, share
+        if self.moves and given is not None and weights.policy_names(given) != weights.policy_names(policy):
             raise InputError("`sync_ref_model` needs a `ref_model` with the same weights as the model. Leave it out.")
 
-    def begin(self) -> None:
-        """Fix the reference, once. Until now the user may still change the policy."""
+    def begin(self, base: str | None = None) -> None:
+        """Fix the reference, once. Until now the user may still change the policy. `base` is as in `identity`."""
         if self.fingerprint:
             return
-        if not self._is_given and has_adapter(self.policy):
-            self._swapped = weights.read(self.policy, weights.trainable_names(self.policy))
-        self.fingerprint = weights.fingerprint(self._second or self.policy)
-
-    def keep(self) -> None:
-        """Make sure that the reference can be run however the policy changes."""
-        if self._second is not None or self._swapped is not None:
+        if self._is_given:
+            self.fingerprint = identity.of_model(self._second)
             return
-        if not (self.policy_has_moved or weights.is_partitioned(self.policy)):
-            self._second = _copy_of(self.policy)
+        self.fingerprint = identity.of_model(self.policy, base)
+        if has_adapter(self.policy):
+            self._snapshot = Snapshot(self.policy, weights.trainable_names(self.policy), share=self._share)
+
+    def keep(self, is_parked: bool = False) -> None:
+        """Make sure that the reference can be run however the policy changes. One that is seldom run `is_parked`."""
+        if self._second is not None or self._snapshot is not None:
+            return
+        if not self.policy_has_moved:
+            self._snapshot = self._whole_snapshot(is_parked)
             return
         reason = "The reference is needed, the model has been trained, and its first weights"
         fix = "Pass the model that training began with as `ref_model`."
         if not self._origin:
             raise InputError(f"{reason} are in no folder. {fix}")
-        original = load_model(self._origin, self._load_options)
-        if not self.policy_has_moved:  # a sharded model cannot be copied, and may have grown tokens since it was loaded
-            grow_embeddings(original, self.policy.config.get_text_config(decoder=True).vocab_size)
-            for name in weights.policy_names(self.policy):
-                weights.write(original, weights.read(self.policy, [name]))
-        if weights.fingerprint(original) != self.fingerprint:
+        original = self._load(self._origin)
+        hash_of = weights.fingerprint if identity.is_of_format_1(self.fingerprint) else identity.of_model
+        if hash_of(original) != self.fingerprint:
             raise InputError(f"{reason} are not those in `{self._origin}`. {fix}")
         self._second = original
 
     def release(self) -> None:
-        if not self._is_given:
-            self._second = None
+        """Call this once the run has no more use for it."""
+        if not (self._is_given or has_adapter(self.policy)):
+            self._second = self._snapshot = None
 
     @contextmanager
     def model(self) -> Iterator[Any]:
         """A model that computes the reference while this is open. It may be the policy."""
-        if self._swapped is not None:
-            current = weights.read(self.policy, self._swapped)
-            weights.write(self.policy, self._swapped)
-            try:
-                yield self.policy
-            finally:
-                weights.write(self.policy, current)
-            return
         if self.policy_has_moved:
             self.keep()
-        yield self._second or self.policy
+        with self._snapshot.applied() if self._snapshot else nullcontext():
+            yield self._second or self.policy
 
-    def blend(self, share: float) -> None:
-        """Move the reference `share` of the way to the policy."""
+    def blend(self) -> None:
+        """Move the reference toward the policy."""
+        if self._snapshot:
+            self._snapshot.blend()
+            return
+        assert self._share is not None
         for name in weights.trainable_names(self.policy):
-            (target,) = weights.read(self.policy, [name]).values()
-            if self._swapped is not None:
-                self._swapped[name].lerp_(target.to(self._swapped[name]), share)
-            else:
-                (old,) = weights.read(self._second, [name]).values()
-                weights.write(self._second, {name: old.lerp_(target.to(old), share)})
+            (old,), (target,) = (weights.read(model, [name]).values() for model in (self._second, self.policy))
+            weights.write(self._second, {name: old.lerp_(target.to(old), self._share)})
 
     def save(self, checkpoint: Path, should_write: bool) -> dict[str, Any]:
-        """All processes call this. Weights are stored only where they cannot be had again from elsewhere."""
-        stored = self._swapped
-        if stored is None and self.moves:
-            stored = weights.read(self._second, weights.trainable_names(self.policy), "cpu")
-        if stored is not None and should_write:
-            save_file(stored, checkpoint / WEIGHTS_FILE)
-        return {"fingerprint": self.fingerprint, "origin": self._origin, "stored": stored is not None}
+        """Weights are stored only where they cannot be had again from elsewhere."""
+        is_stored = self.moves or (has_adapter(self.policy) and not self._is_given)
+        if is_stored:
+            names = weights.trainable_names(self.policy)
+            if self._snapshot:
+                stored = self._snapshot.read(names, should_write)
+            else:
+                stored = weights.read(self._second, names, "cpu")
+            if should_write:
+                save_file(stored, checkpoint / WEIGHTS_FILE)
+        return {"fingerprint": self.fingerprint, "origin": self._origin, "stored": is_stored}
 
     def restore(self, checkpoint: Path, record: dict[str, Any]) -> None:
         """Take up the reference of a stopped run. Call this before the checkpoint's weights reach the policy."""
-        stored = load_file(checkpoint / WEIGHTS_FILE) if record["stored"] else None
-        if stored is not None and not self.moves and self._swapped is None:
-            raise InputError(f"{checkpoint} was trained against another reference. Resume it with the same one.")
-        if self._swapped is not None and stored is not None:
-            self._swapped = {name: value.to(self.policy.device) for name, value in stored.items()}
-            self.fingerprint = weights.fingerprint(self.policy, self._swapped)
-        elif stored is not None:
-            self.policy_has_moved &= weights.is_partitioned(self.policy)  # any copy will do, to be overwritten
-            self.keep()
+        another = InputError(f"{checkpoint} was trained against another reference. Resume it with the same one.")
+        recorded = record["fingerprint"]
+        if record["stored"]:
+            if not (self.moves or (has_adapter(self.policy) and not self._is_given)):
+                raise another
+            self._replace(load_file(checkpoint / WEIGHTS_FILE))
+        elif self._has_fingerprint(recorded):
+            recorded = self.fingerprint
+        elif self._is_given or has_adapter(self.policy):
+            raise another
+        else:  # the model given is the checkpoint, most likely
+            self.policy_has_moved, self._second, self._snapshot = True, None, None
+        self.fingerprint, self._origin = recorded, record["origin"]
+
+    def _replace(self, stored: weights.Weights) -> None:
+        if self._is_given:
             weights.write(self._second, stored)
-        if self.fingerprint != record["fingerprint"] and not self.moves:
-            if self._is_given or self._swapped is not None:
-                raise InputError(f"{checkpoint} was trained against another reference. Resume it with the same one.")
-            self.policy_has_moved, self._second = True, None  # the model given is the checkpoint, most likely
-        self.fingerprint, self._origin = record["fingerprint"], record["origin"]
+            return
+        self._snapshot = self._snapshot or self._whole_snapshot(is_parked=False)
+        self._snapshot.replace(stored)
 
+    def _has_fingerprint(self, recorded: str) -> bool:
+        if identity.is_of_format_1(recorded):
+            return weights.fingerprint(self._second or self.policy) == recorded
+        return self.fingerprint == recorded
 
-def _copy_of(model: Any) -> Any:
-    twin = copy.deepcopy(model, {id(getattr(model, weights.CRITIC, None)): None})
-    vars(twin).pop("forward", None)  # Accelerate's mixed-precision wrapper; the engine brings its own
-    return twin.requires_grad_(False)
+    def _whole_snapshot(self, is_parked: bool) -> Snapshot:
+        """With the buffers, since batch norms change theirs in training."""
+        saved = weights.identifying(self.policy)
+        buffers = [name for name, _ in self.policy.named_buffers() if name in saved]
+        return Snapshot(self.policy, weights.policy_names(self.policy) + buffers, is_parked, self._share)

@@ -1,7 +1,7 @@
 """Read, write and identify a model's weights, also when ZeRO-3 or FSDP has split them over the processes."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,7 +49,8 @@ def policy_names(model: nn.Module) -> list[str]:
 
 
 def trainable_names(model: nn.Module) -> list[str]:
-    return [name for name in policy_names(model) if model.get_parameter(name).requires_grad]
+    names = set(policy_names(model))
+    return [name for name, weight in model.named_parameters() if weight.requires_grad and name in names]
 
 
 def read(model: nn.Module, names: Iterable[str], device: str | None = None) -> Weights:
@@ -57,7 +58,7 @@ def read(model: nn.Module, names: Iterable[str], device: str | None = None) -> W
     reshard(model)
     weights = {}
     for name in names:
-        with _gathered(model.get_parameter(name)) as whole:
+        with gathered(model.get_parameter(name)) as whole:
             weights[name] = whole.to(device, copy=True)
     return weights
 
@@ -72,26 +73,41 @@ def write(model: nn.Module, weights: Weights) -> None:
             shard = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
             parameter.detach().to_local().copy_(shard.to_local())
         else:
-            with _gathered(parameter, writing=True) as whole:
+            with gathered(parameter, writing=True) as whole:
                 whole.copy_(value)
 
 
-def fingerprint(model: Any, replaced: Weights | None = None) -> str:
-    """Identifies a model's weights, as if `replaced` stood for some of them. No library's version affects it."""
+def identifying(model: Any) -> Weights:
+    """The tensors that decide what the policy computes."""
+    tensors = model.state_dict(keep_vars=True).items()
+    return {
+        name: tensor
+        for name, tensor in tensors
+        if isinstance(tensor, Tensor) and not name.startswith(f"{CRITIC}.") and REPLACED not in name
+    }
+
+
+def fingerprint(model: Any, left_out: Collection[str] = ()) -> str:
+    """Identifies a model's weights, with no help from other processes. Stored files hold it, so it cannot change."""
     digest = xxhash.xxh3_128()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor) and not name.startswith(f"{CRITIC}.") and REPLACED not in name:
-            with _gathered(tensor) as whole:
-                for part in (replaced or {}).get(name, whole).flatten().split(2**24):
-                    digest.update(part.cpu().to(torch.float32).numpy())
+    for name, tensor in identifying(model).items():
+        if name not in left_out:
+            with gathered(tensor) as whole:
+                add_to_hash(digest, whole)
     return digest.hexdigest()
 
 
+def add_to_hash(digest: Any, tensor: Tensor) -> None:
+    """As float32. A part is moved in its own dtype, and converted in pieces that stay in the processor's cache."""
+    for part in tensor.flatten().split(2**24):
+        for piece in part.cpu().split(2**15):
+            digest.update(piece.to(torch.float32).numpy())
+
+
 def describe_adapter(model: Any) -> dict[str, Any]:
-    """What an adapter's checkpoint takes for granted, as it holds the trained weights alone."""
-    frozen = fingerprint(model, dict.fromkeys(trainable_names(model), torch.empty(0)))
+    """What an adapter's checkpoint takes for granted besides the base's weights."""
     config = _essentials(next(iter(model.peft_config.values())).to_dict())
-    return {"base weights": frozen} | {f"adapter.{name}": config[name] for name in SHAPE_AN_ADAPTER if name in config}
+    return {f"adapter.{name}": config[name] for name in SHAPE_AN_ADAPTER if name in config}
 
 
 def settings(model: Any) -> str:
@@ -107,7 +123,8 @@ def _essentials(value: Any) -> Any:
 
 
 @contextmanager
-def _gathered(parameter: Any, writing: bool = False) -> Iterator[Tensor]:
+def gathered(parameter: Any, writing: bool = False) -> Iterator[Tensor]:
+    """The whole of a weight. If it is sharded, all processes enter this together."""
     if hasattr(parameter, "ds_id"):
         import deepspeed
 

@@ -10,7 +10,7 @@ from typing import Any
 from trl_ext.errors import InputError, logger
 from trl_ext.runs.files import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SEAL = "trl_ext_state.json"
 
 

@@ -6,6 +6,7 @@ from itertools import count, islice
 from math import ceil
 from typing import Any
 
+import numpy as np
 import torch
 
 from trl_ext.data.mixing import MixedData
@@ -48,8 +49,9 @@ class FixedLoader(Loader):
         return whole + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Iterator[list[Example]]:
-        for indices in self._indices(self.epoch)[self.skipped :]:
-            yield [self.dataset[index] for index in indices]
+        order = self.order(self.epoch)
+        for start in range(self.skipped * self.batch_size, len(order), self.batch_size):
+            yield self.examples(order[start : start + self.batch_size])
 
     def from_batch(self, first: int) -> Iterator[list[Example]]:
         """Through all epochs, from the batch with this number."""
@@ -57,28 +59,18 @@ class FixedLoader(Loader):
         for epoch in count(start):
             yield from replace(self, epoch=epoch, skipped=skipped if epoch == start else 0)
 
-    def visits(self, steps: int, only_new: bool = True) -> list[list[int]]:
-        """The indices in each of the first `steps` steps, by default of those that bring a row not seen before."""
-        unseen, visits = set(range(len(self.dataset))), []
-        every_step = (step for epoch in count() for step in batched(self._indices(epoch), self.accumulation))
-        for step in islice(every_step, steps):
-            indices = [index for batch in step for index in batch]
-            if not (only_new and unseen.isdisjoint(indices)):
-                visits.append(indices)
-                unseen.difference_update(indices)
-            if only_new and not unseen:
-                break
-        return visits
+    def examples(self, indices: np.ndarray) -> list[Example]:
+        return [self.dataset[index] for index in indices.tolist()]
 
-    def _indices(self, epoch: int) -> list[list[int]]:
+    def order(self, epoch: int) -> np.ndarray:
+        """The indices of an epoch's rows."""
+        length = len(self) * self.batch_size
         if self._is_drawn:
-            length = len(self) * self.batch_size
-            order = self.dataset.draws(epoch * length, (epoch + 1) * length)
-        else:
-            order = list(range(len(self.dataset)))
-            if self.seed is not None:  # the order of Accelerate's sampler, and so of TRL
-                order = torch.randperm(len(order), generator=torch.Generator().manual_seed(self.seed + epoch)).tolist()
-        return list(batched(order, self.batch_size))[: len(self)]
+            return np.array(self.dataset.draws(epoch * length, (epoch + 1) * length))
+        if self.seed is None:
+            return np.arange(len(self.dataset))[:length]
+        generator = torch.Generator().manual_seed(self.seed + epoch)  # the order of Accelerate's sampler, and so of TRL
+        return torch.randperm(len(self.dataset), generator=generator).numpy()[:length]
 
 
 class StreamLoader(Loader):

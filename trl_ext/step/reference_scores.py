@@ -1,17 +1,25 @@
-"""The reference's log-probabilities for a step: from the cache where they can be, and live where not."""
+"""The reference's log-probabilities for a step: scored in windows ahead where the rows are known, and else live."""
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast, broadcast_object_list
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from trl_ext.models.reference import Reference
 from trl_ext.models.score_cache import ScoreCache
 from trl_ext.step.batch import Step
 from trl_ext.step.runner import StepRunner
+from trl_ext.step.schedule import Schedule
+
+# A run whose rows all fit into the first window never keeps the reference's weights. A later window is long enough
+# to pay for fetching them, and short enough that a run which is told to stop can save in time.
+FIRST_WINDOW_SECONDS, WINDOW_SECONDS = 10.0, 20.0
 
 
 class ReferenceScores:
@@ -19,31 +27,101 @@ class ReferenceScores:
 
     Args:
         runner_for: Gives the runner for the policy, or for a second model.
-        precision: What the scores depend on besides weights and tokens. `None` turns the cache off.
+        precision: What the scores depend on besides weights and tokens. `None` turns the cache and the windows off.
+        by_step: A row's scores depend on the rest of its step.
     """
 
     def __init__(
-        self, reference: Reference, runner_for: Callable[[Any], StepRunner], accelerator: Any, precision: str | None
+        self,
+        reference: Reference,
+        runner_for: Callable[[Any], StepRunner],
+        accelerator: Any,
+        precision: str | None,
+        by_step: bool,
     ) -> None:
         self.reference = reference
         self.is_live = precision is None
         self._runner_for = runner_for
         self._accelerator = accelerator
-        is_keeper = precision is not None and accelerator.is_main_process
-        self._cache = ScoreCache(f"{reference.fingerprint} {reference.settings} {precision}") if is_keeper else None
+        key = f"{reference.fingerprint} {reference.settings} {precision}"
+        self._cache = ScoreCache(key, by_step) if precision is not None and accelerator.is_main_process else None
+        self._schedules: list[Schedule] = []  # that of training, and those of the run's evaluations
+        self._on_a_miss: Callable[[], Any] | None = None
+        self._is_quiet = True
 
-    def cached(self, step: Step) -> np.ndarray | None:
-        if self.is_live:
-            return None
-        found = self._cache.get(step.sequences) if self._cache else []
-        whole = [values for values in found if values is not None]
-        return broadcast_object_list([np.concatenate(whole) if len(whole) == len(step.sequences) else None])[0]
+    def begin_run(self, schedules: list[Schedule], position: int, is_quiet: bool) -> None:
+        """Score the first window, which begins with the step `position`."""
+        self._schedules, self._is_quiet = schedules, is_quiet
+        if not self._score_for_run(position, FIRST_WINDOW_SECONDS) and not self.reference.policy_has_moved:
+            self.reference.keep(is_parked=True)
+
+    @contextmanager
+    def training(self, position: int) -> Iterator[None]:
+        """The context for making the run's step with this number."""
+        with self._scoring_ahead_by(lambda: self._schedules and self._score_for_run(position, WINDOW_SECONDS)):
+            yield
+
+    @contextmanager
+    def evaluating(self, schedule: Schedule) -> Iterator[None]:
+        with self._scoring_ahead_by(lambda: self._score_window([(schedule, 0)], math.inf)):
+            yield
 
     def logps(self, step: Step, batch_size: int) -> Tensor:
-        if (values := self.cached(step)) is None:
+        values = self._cached(step)
+        if values is None and self._on_a_miss:
+            self._on_a_miss()
+            values = self._cached(step)
+        if values is None:
             with self.reference.model() as model:
-                scores = self._runner_for(model).score(step, batch_size)
+                values = self._score(model, step, batch_size)
             if self._cache:
-                self._cache.put(step.sequences, [part.numpy() for part in scores.by_sequence(scores.logps.cpu())])
-            return scores.logps
-        return torch.from_numpy(values).to(self._accelerator.device)
+                self._cache.commit()
+        return values
+
+    @contextmanager
+    def _scoring_ahead_by(self, action: Callable[[], Any]) -> Iterator[None]:
+        earlier, self._on_a_miss = self._on_a_miss, action
+        try:
+            yield
+        finally:
+            self._on_a_miss = earlier
+
+    def _score_for_run(self, position: int, seconds: float) -> bool:
+        training, *evaluations = self._schedules
+        if is_done := self._score_window([(training, position), *((one, 0) for one in evaluations)], seconds):
+            self.reference.release()
+        return is_done
+
+    def _score_window(self, starts: list[tuple[Schedule, int]], seconds: float) -> bool:
+        """With one change of weights, and one commit. Returns whether it came to the end of all schedules."""
+        upcoming = ((schedule, numbers) for schedule, position in starts for numbers in schedule.upcoming(position))
+        deadline, model = time.monotonic() + seconds, None
+        with ExitStack() as stack:
+            bar = tqdm(desc="Scoring the reference", unit=" steps", delay=1, leave=False, disable=self._is_quiet)
+            stack.enter_context(bar)
+            if self._cache:
+                stack.callback(self._cache.commit)
+            for count, (schedule, numbers) in enumerate(upcoming):
+                if count and broadcast_object_list([time.monotonic() > deadline])[0]:
+                    return False
+                for step in map(schedule.take, numbers):
+                    if self._cached(step) is None:
+                        model = model or stack.enter_context(self.reference.model())
+                        self._score(model, step, schedule.batch_size)
+                    bar.update()
+        return True
+
+    def _score(self, model: Any, step: Step, batch_size: int) -> Tensor:
+        logps = self._runner_for(model).score(step, batch_size).logps
+        if self._cache:
+            self._cache.add(step.examples, logps.cpu().numpy())
+        return logps
+
+    def _cached(self, step: Step) -> Tensor | None:
+        if self.is_live:
+            return None
+        found, device = self._cache.get(step.examples) if self._cache else None, self._accelerator.device
+        if not broadcast_object_list([found is not None])[0]:
+            return None
+        values = torch.empty(step.num_scored, device=device) if found is None else torch.from_numpy(found).to(device)
+        return broadcast(values)

@@ -26,7 +26,7 @@ from trl_ext.step.runner import Coupling, StepRunner
 from trl_ext.trainers import backends
 from trl_ext.trainers.feeding import DataTrainer
 from trl_ext.trainers.setup import load_policy
-from trl_ext.trainers.summary import STEPS_PLANNED, describe_data
+from trl_ext.trainers.summary import describe_data, steps_to_plan
 
 UNSUPPORTED_ARGUMENTS = {
     "data_collator": "Rows are packed, never collated. For loss on answers alone, see `assistant_only_loss`.",
@@ -271,7 +271,8 @@ class BaseTrainer(DataTrainer):
         logger.info(self.describe_data())
 
     def describe_data(self) -> str:
-        steps = [Step(examples) for examples in self.first_steps(min(self.state.max_steps, STEPS_PLANNED))]
+        count = steps_to_plan(self.state.max_steps, self.args.rows_per_step)
+        steps = [Step(examples) for examples in self.first_steps(count)]
         batch_size = self.args.per_device_train_batch_size
         return describe_data(self.train_dataset, steps, self.runner, batch_size, self.args.max_length)
 

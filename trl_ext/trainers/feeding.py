@@ -20,7 +20,7 @@ from trl_ext.data.streams import StreamedData
 from trl_ext.errors import InputError
 from trl_ext.models.loading import add_stop_token
 from trl_ext.runs.folder import check_writable
-from trl_ext.sequences import Example, sequences_of
+from trl_ext.sequences import Example, batched, sequences_of
 from trl_ext.step.loader import EndlessLoader, FixedLoader, Loader, StreamLoader
 from trl_ext.trainers.run import RunTrainer
 from trl_ext.trainers.run_config import RunConfig
@@ -73,11 +73,10 @@ class DataTrainer(RunTrainer):
             self._check_processes_agree(xxhash.xxh3_64_hexdigest(tokens))
 
     def first_steps(self, count: int) -> list[list[Example]]:
-        """The examples of the first steps that bring new rows. Of a stream, only the first step's."""
+        """The examples of the first steps of the first epoch. Of a stream, only the first step's."""
         loader = self.get_train_dataloader()
-        if isinstance(loader, FixedLoader):
-            return [[loader.dataset[index] for index in indices] for indices in loader.visits(count)]
-        return [[example for batch in islice(loader, loader.accumulation) for example in batch]]
+        steps = islice(batched(loader, loader.accumulation), count if isinstance(loader, FixedLoader) else 1)
+        return [[example for batch in step for example in batch] for step in steps]
 
     def get_train_dataloader(self) -> Loader:
         args = self.args

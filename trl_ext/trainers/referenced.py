@@ -1,12 +1,13 @@
 """Trainers that compare the policy with a reference model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
+from torch import Tensor
 from transformers import TrainerCallback, TrainingArguments
 
 from trl_ext.engine import Engine, Request
@@ -16,11 +17,13 @@ from trl_ext.models.reference import Reference
 from trl_ext.options import needless, option
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Step
-from trl_ext.step.loader import FixedLoader
+from trl_ext.step.loader import FixedLoader, Loader
 from trl_ext.step.reference_scores import ReferenceScores
 from trl_ext.step.runner import StepRunner
+from trl_ext.step.schedule import Schedule
 from trl_ext.trainers.base import BaseTrainer
 from trl_ext.trainers.config import BaseConfig, given_once
+from trl_ext.trainers.run import BASE_WEIGHTS
 from trl_ext.trainers.setup import load_options
 
 
@@ -90,7 +93,8 @@ class ReferenceTrainer(BaseTrainer):
         if ref_model is not None and ref_model.config.get_text_config().vocab_size < len(self.encoder.tokenizer):
             raise InputError("`ref_model` has a smaller vocabulary than the tokenizer. They must share their tokens.")
         self.ref_model = ref_model
-        self.reference = Reference(self.model, ref_model, options, self.args.sync_ref_model)
+        share = self.args.ref_model_mixup_alpha if self.args.sync_ref_model else None
+        self.reference = Reference(self.model, ref_model, partial(load_model, options=options), share)
         self._scores: ReferenceScores | None = None
         self._second_runner: StepRunner | None = None
 
@@ -121,35 +125,46 @@ class ReferenceTrainer(BaseTrainer):
         with self.reference.model() as model:
             yield self._runner_for(model).engine.model
 
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        with self._scores.training(self.state.global_step) if self._scores else nullcontext():
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def evaluation_loop(self, dataloader: Loader, *arguments: Any, **options: Any) -> Any:
+        with ExitStack() as stack:
+            if self.uses_reference and isinstance(dataloader, FixedLoader):
+                scores = self._scores or self._open_reference()
+                if not scores.is_live:
+                    stack.enter_context(scores.evaluating(self._evaluation_schedule(dataloader)))
+            return super().evaluation_loop(dataloader, *arguments, **options)
+
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
         if not self.uses_reference:
             return
-        self.reference.begin()
+        self.reference.begin(self._objective.get(BASE_WEIGHTS))
         if checkpoint:
             self.reference.restore(checkpoint, state["reference"])
-        scores = self._open_reference()
-        # The checkpoint is about to replace the weights that any missing scores need.
-        if scores.is_live or (checkpoint and any(scores.cached(step) is None for step, _ in self._fixed_steps())):
+        if self._open_reference().is_live:
             self.reference.keep()
+        elif checkpoint and not self.reference.policy_has_moved:  # the checkpoint is about to replace the weights
+            self.reference.keep(is_parked=True)
         self.reference.policy_has_moved |= checkpoint is not None
 
     def begin_training(self) -> None:
         super().begin_training()
-        if self._scores is not None and not self._scores.is_live:
-            steps = self._fixed_steps()
-            total = sum(len(visits) for _, visits, _ in self._visits())
-            quiet = self.args.disable_tqdm or not self.is_world_process_zero()
-            for step, batch_size in tqdm(steps, "Scoring the reference", total, delay=1, disable=quiet):
-                self._scores.logps(step, batch_size)
-            self.reference.release()
-            self._second_runner = self._second_runner if self.ref_model is not None else None
+        if self._scores is None or self._scores.is_live:
+            return
+        args = self.args
+        training = self._schedule(self.get_train_dataloader(), self.state.max_steps, args.per_device_train_batch_size)
+        evaluations = [self._evaluation_schedule(self.get_eval_dataloader(data)) for data in self._eval_sets()]
+        is_quiet = args.disable_tqdm or not self.is_world_process_zero()
+        self._scores.begin_run([training, *evaluations], self.state.global_step, is_quiet)
 
     def after_step(self) -> None:
         super().after_step()
         self.reference.policy_has_moved = True
         if self.args.sync_ref_model and self.state.global_step % self.args.ref_model_sync_steps == 0:
-            self.reference.blend(self.args.ref_model_mixup_alpha)
+            self.reference.blend()
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
         state = super().save_state(checkpoint)
@@ -169,7 +184,9 @@ class ReferenceTrainer(BaseTrainer):
         precision = (args.device.type, self.accelerator.mixed_precision, args.tf32, self.is_deepspeed_enabled or dtypes)
         settings = self.encoder.media.identity() if self.encoder.media else ""
         key = f"{precision}{settings}" if is_fixed and not args.sync_ref_model else None
-        self._scores = ReferenceScores(self.reference, self._runner_for, self.accelerator, key)
+        self._scores = ReferenceScores(
+            self.reference, self._runner_for, self.accelerator, key, self.reference_depends_on_step
+        )
         return self._scores
 
     def _runner_for(self, model: Any) -> StepRunner:
@@ -187,22 +204,8 @@ class ReferenceTrainer(BaseTrainer):
         data = self.eval_dataset
         return list(data.values()) if isinstance(data, dict) else [] if data is None else [data]
 
-    def _visits(self) -> Iterator[tuple[Any, list[list[int]], int]]:
-        """For each data set, the batches that the run will score, and their size on one device."""
-        args, loader = self.args, self.get_train_dataloader()
-        assert isinstance(loader, FixedLoader)
-        steps = self.set_initial_training_values(args, loader)[-1]
-        yield (
-            loader.dataset,
-            loader.visits(steps, only_new=not self.reference_depends_on_step),
-            args.per_device_train_batch_size,
-        )
-        for data in self._eval_sets():
-            loader = self.get_eval_dataloader(data)
-            assert isinstance(loader, FixedLoader)
-            yield loader.dataset, loader.visits(len(loader)), args.per_device_eval_batch_size
+    def _evaluation_schedule(self, loader: Any) -> Schedule:
+        return self._schedule(loader, len(loader), self.args.per_device_eval_batch_size)
 
-    def _fixed_steps(self) -> Iterator[tuple[Step, int]]:
-        for data, visits, batch_size in self._visits():
-            for indices in visits:
-                yield self.reference_step([data[index] for index in indices]), batch_size
+    def _schedule(self, loader: Any, steps: int, batch_size: int) -> Schedule:
+        return Schedule(loader, steps, batch_size, self.reference_step, self.reference_depends_on_step)

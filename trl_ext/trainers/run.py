@@ -13,8 +13,8 @@ from transformers import TrainerCallback, TrainerControl
 
 from trl_ext.data.collector import old_objects_unscanned
 from trl_ext.errors import InputError, logger
+from trl_ext.models import identity, weights
 from trl_ext.models.loading import has_adapter
-from trl_ext.models.weights import describe_adapter
 from trl_ext.redaction import redact, secrets_in_environment
 from trl_ext.runs import checkpoints, folder
 from trl_ext.runs.files import to_json
@@ -23,6 +23,8 @@ from trl_ext.runs.signals import StopRequest
 from trl_ext.trainers import backends
 from trl_ext.trainers.saving import SavingTrainer
 
+BASE_WEIGHTS = "base weights"
+
 
 class RunTrainer(SavingTrainer):
     """Subclasses add to the record through `describe_run`, and to checkpoints through `save_state`."""
@@ -30,6 +32,7 @@ class RunTrainer(SavingTrainer):
     def __init__(self, *, callbacks: list[TrainerCallback] | None, **arguments: Any) -> None:
         self.record: RunRecord | None = None
         self._request = StopRequest()
+        self._objective: dict[str, Any] = {}
         self._events = _Events(self)
         self._reason_to_stop: BaseException | None = None
         super().__init__(callbacks=[self._events, *(callbacks or [])], **arguments)
@@ -45,7 +48,9 @@ class RunTrainer(SavingTrainer):
 
     def describe_objective(self) -> dict[str, Any]:
         """What a resumed run must have in common with its checkpoint."""
-        adapter = describe_adapter(self.model) if has_adapter(self.model) else {}
+        adapter = {}
+        if has_adapter(self.model):
+            adapter = {BASE_WEIGHTS: identity.of_base(self.model)} | weights.describe_adapter(self.model)
         return without_secrets(self.args.objective()) | {"has adapter": bool(adapter)} | adapter
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
@@ -151,6 +156,8 @@ class RunTrainer(SavingTrainer):
         if state.get("weights_only"):
             raise InputError(f"{checkpoint} was saved with `save_only_model`, so it has no optimiser to resume.")
         then, now = state["objective"], self._objective
+        if BASE_WEIGHTS in then and BASE_WEIGHTS in now and identity.is_of_format_1(then[BASE_WEIGHTS]):
+            now = now | {BASE_WEIGHTS: weights.fingerprint(self.model, weights.trainable_names(self.model))}
         # Options that only one side knows came or went with a release.
         if changed := [name for name in now if then.get(name, now[name]) != now[name]]:
             changed = changed[:1] if "method" in changed else changed

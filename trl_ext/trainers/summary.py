@@ -1,5 +1,6 @@
 """What a run says about its data before the first step."""
 
+from math import ceil
 from typing import Any
 
 from trl_ext.data.problems import count_rows
@@ -7,7 +8,11 @@ from trl_ext.sequences import batched
 from trl_ext.step.batch import Step
 from trl_ext.step.runner import StepRunner
 
-STEPS_PLANNED = 100
+STEPS_PLANNED, ROWS_PLANNED = 100, 2000
+
+
+def steps_to_plan(max_steps: int, rows_per_step: int) -> int:
+    return min(max_steps, STEPS_PLANNED, ceil(ROWS_PLANNED / rows_per_step))
 
 
 def describe_data(data: Any, steps: list[Step], runner: StepRunner, batch_size: int, max_length: int | None) -> str:
