@@ -1,15 +1,18 @@
-"""The work that every process repeats for a whole step, which more devices do not divide. See docs/scaling.md.
+"""The work that every process repeats, which more devices do not divide. See docs/scaling.md.
 
-One process plays the first of many. What it does for its own share is left out: the model's passes, generating, and
-rewards. So is arithmetic on tensors with a value for each of the step's tokens, which a GPU would take over.
+For a step, one process plays the first of many. What it does for its own share is left out: the model's passes,
+generating, and rewards. So is arithmetic on tensors with a value for each of the step's tokens, which a GPU would take.
 """
 
+import json
+import os
 import pickle
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -21,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 import trl_ext
+from trl_ext.data import load_dataset
 from trl_ext.engine import Engine, Scores
 from trl_ext.engine.scores import COLUMNS
 from trl_ext.generation.episodes import Episode
@@ -49,9 +53,9 @@ class Clock(TorchFunctionMode, TrainerCallback):
         return paused
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        start = time.perf_counter()
+        start = time.thread_time()
         result = function(*arguments, **options or {})
-        seconds = time.perf_counter() - start
+        seconds = time.thread_time() - start
         if seconds > 1e-4 and any(torch.is_tensor(one) and one.numel() > PER_TOKEN for one in (result, *arguments)):
             self.left_out += seconds
         return result
@@ -75,6 +79,19 @@ def random_scores(engine: Engine, sequences: list[Any], *_: Any, **__: Any) -> S
     return Scores(-torch.rand(sum(lengths), COLUMNS) + next(engine.model.parameters()).flatten()[0], lengths)
 
 
+def tiny_model() -> LlamaForCausalLM:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, **sizes))
+
+
+def tokenizer_of_numbers() -> PreTrainedTokenizerFast:
+    words = {"<end>": 1} | {str(token): token for token in (0, *range(2, VOCABULARY))}
+    backend = Tokenizer(models.WordLevel(words, unk_token="0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+
+
 def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clock: Clock) -> Any:
     rng, played = np.random.default_rng(0), []
 
@@ -95,11 +112,6 @@ def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clo
         played[:] = episodes  # or freeing them would count
         return episodes
 
-    backend = Tokenizer(
-        models.WordLevel({"<end>": 1} | {str(token): token for token in (0, *range(2, VOCABULARY))}, unk_token="0")
-    )
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     rows = sequences // 2 if method == "DPO" else sequences
     config = getattr(trl_ext, f"{method}Config")(
         folder,
@@ -119,11 +131,7 @@ def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clo
         data = {"train_dataset": [{"prompt": text()} for _ in range(rows // GROUP)]}
         data["reward_funcs"] = lambda completion_ids, **_: [float(ids[0] % 2) for ids in completion_ids]
     trainer = getattr(trl_ext, f"{method}Trainer")(
-        LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, **sizes)),
-        args=config,
-        processing_class=PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"),
-        callbacks=[clock],
-        **data,
+        tiny_model(), args=config, processing_class=tokenizer_of_numbers(), callbacks=[clock], **data
     )
     trainer.remove_callback(PrinterCallback)
     if method == "GRPO":
@@ -131,7 +139,7 @@ def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clo
     return trainer
 
 
-def main(sequences: int = 4096, tokens: int = 512, processes: int = 64, steps: int = 6) -> None:
+def step(sequences: int = 4096, tokens: int = 512, processes: int = 64, steps: int = 6) -> None:
     """Print the seconds of processor time that a step takes.
 
     Args:
@@ -159,7 +167,7 @@ def measure(
         patch.object(Engine, "score", clock.pausing(random_scores)),
         patch.object(StepRunner, "plan", lambda runner, step, size: plan(runner, step, size // processes)),
         patch.object(rollouts, "gather_object", lambda own: pickle.loads(clock.pausing(pickle.dumps)(own))),
-        patch.object(rollouts, "compact", clock.pausing(getattr(rollouts, "compact", list)), create=True),
+        patch.object(rollouts, "compact", clock.pausing(rollouts.compact)),
         clock,
     ):
         start = time.thread_time()
@@ -168,5 +176,43 @@ def measure(
     return seconds, (clock.step_ends[0] - start - statistics.median(seconds)) / steps
 
 
+class StopAtOnce(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop = True
+
+
+def start(pairs: int = 1_000_000, words: int = 10) -> None:
+    """Print the seconds from `DPOTrainer(...)` to the end of step 1 of a whole epoch, with nothing left out.
+
+    Args:
+        pairs: In a JSONL file.
+        words: In each prompt and each answer.
+    """
+    print("| Tokens | Constructor | `train()` to the end of step 1 | Processor time of both |\n" + "|---" * 4 + "|")
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRL_EXT_CACHE=f"{folder}/cache"):
+        path = Path(folder) / "pairs.jsonl"
+        with path.open("w", encoding="utf-8") as file:
+            for row in np.random.default_rng(0).integers(2, VOCABULARY, (pairs, 3, words)):
+                texts = ("".join(f" {token}" for token in tokens) for tokens in row.tolist())
+                file.write(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))) + "\n")
+        for seed, tokens in enumerate(("Not cached", "Cached")):  # another order, so that no scores are cached
+            began, busy = time.perf_counter(), time.process_time()
+            config = trl_ext.DPOConfig(
+                f"{folder}/{seed}", seed=seed, save_strategy="no", disable_tqdm=True, use_cpu=True
+            )
+            trainer = trl_ext.DPOTrainer(
+                tiny_model(),
+                args=config,
+                train_dataset=load_dataset(path),
+                processing_class=tokenizer_of_numbers(),
+                callbacks=[StopAtOnce()],
+            )
+            trainer.remove_callback(PrinterCallback)
+            built = time.perf_counter()
+            trainer.train()
+            seconds = built - began, time.perf_counter() - built, time.process_time() - busy
+            print(f"| {tokens} | " + " | ".join(f"{one:.1f}" for one in seconds) + " |", flush=True)
+
+
 if __name__ == "__main__":
-    tyro.cli(main)
+    tyro.extras.subcommand_cli_from_dict({"step": step, "start": start})

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from trl_ext.engine import kernels
 
-KERNEL_MODULES = ("decode", "gate", "head", "norm", "rotary")
+KERNEL_MODULES = dict.fromkeys(("decode", "gate", "head", "norm", "rotary"), "trl_ext.engine.kernels")
+KERNEL_MODULES["fused"] = "trl_ext.step.half"
 INTERPRETER = [] if torch.cuda.is_available() else [pytest.param("cpu", marks=pytest.mark.jobs)]
 DEVICES = [pytest.param("cuda", marks=pytest.mark.gpu), *INTERPRETER]
 
@@ -35,8 +36,8 @@ def fresh_trials():
 
 
 def on_launch(monkeypatch, replacement):
-    for name in KERNEL_MODULES:
-        monkeypatch.setattr(import_module(f"trl_ext.engine.kernels.{name}"), "launch", replacement)
+    for name, package in KERNEL_MODULES.items():
+        monkeypatch.setattr(import_module(f"{package}.{name}"), "launch", replacement)
 
 
 def count_kernels(monkeypatch):

@@ -8,8 +8,8 @@ from tests.commands import fails, run, write_jsonl
 from tests.text import INPUTS, make_rows
 from tests.training import save_tiny
 from trl_ext.automation import training
-from trl_ext.automation.memory import Shape
 from trl_ext.cli.main import main
+from trl_ext.models.memory import Shape
 
 
 @pytest.fixture

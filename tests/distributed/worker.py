@@ -2,8 +2,11 @@
 
 import copy
 import json
+import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from accelerate import DistributedType, PartialState
@@ -17,6 +20,7 @@ from tests.text import make_rows
 from tests.training import NEW_TOKENS, StopAt, build, kind_for, spoil_row
 from trl_ext.data import mix
 from trl_ext.engine import engine
+from trl_ext.step import reference_scores
 
 
 def zero(stage, *offloaded):
@@ -61,6 +65,7 @@ CASES = {
     "grpo_added_tokens": ("GRPO", {"beta": 0.1, "max_steps": 2, "added_tokens": NEW_TOKENS}),
     "spin": ("SPIN", {"max_steps": 2, "ref_model_sync_steps": 1}),
     "dpo_resumed": ("DPO", RESUMED),
+    "dpo_in_windows": ("DPO", RESUMED | {"windows": True}),
     "sft_not_finite": ("SFT", {}),
 }
 
@@ -83,6 +88,10 @@ def run(case, model, folder, processes, backend="ddp"):
     resume, rows = options.pop("resume", False), make_rows(kind_for(method), 17)
     if options.pop("mixed", False):
         rows = mix([rows, Dataset.from_list(make_rows("text")).to_iterable_dataset()], [2, 1], "random")
+    windows = ExitStack()
+    if options.pop("windows", False):  # of one step each, with a cache of their own
+        windows.enter_context(patch.multiple(reference_scores, FIRST_WINDOW_SECONDS=-1, WINDOW_SECONDS=-1))
+        windows.enter_context(patch.dict(os.environ, TRL_EXT_CACHE=f"{folder}-cache"))
 
     def make(**more):
         return build(
@@ -97,12 +106,13 @@ def run(case, model, folder, processes, backend="ddp"):
             **options | more | copy.deepcopy(BACKENDS[backend]),
         )
 
-    if resume:
-        make(callbacks=[StopAt(1)]).train()
-    trainer = make()
-    if case == "sft_not_finite":
-        spoil_row(trainer, 12)
-    trainer.train(resume)
+    with windows:
+        if resume:
+            make(callbacks=[StopAt(1)]).train()
+        trainer = make()
+        if case == "sft_not_finite":
+            spoil_row(trainer, 12)
+        trainer.train(resume)
     sharded = all(hasattr(it, "ds_id") or isinstance(it, DTensor) for it in trainer.model.parameters())
     trainer.evaluate()
     trainer.save_model()

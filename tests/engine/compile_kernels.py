@@ -22,6 +22,8 @@ from trl_ext.engine import Divergence
 from trl_ext.engine.attention.spans import Layer, Reach
 from trl_ext.engine.kernels import decode, gate, head, norm, rotary
 from trl_ext.engine.tiles import Formula, LogitTransform, Tile, Upstream
+from trl_ext.step.half import fused
+from trl_ext.step.half.rounding import AdamStep
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -56,6 +58,9 @@ def launch_all():
     for (size, value_size), layer in layers.items():
         indices = empty(1, 16, dtype=torch.long), empty(1, dtype=torch.long), empty(dtype=torch.long)
         decode.attend(empty(16, 32, size), empty(1, 8, 999, size), empty(1, 8, 999, value_size), *indices, 500, layer)
+    weight, step = empty(4096, 4096), AdamStep(1.0, 1e-6, 0.9, 0.999, 0.5, 1e-8)
+    fused.add(weight, weight, key=7)
+    fused.adamw(weight, empty(4096, 4096, dtype=torch.uint8), weight, weight, weight, step, key=2**31 - 1)
 
 
 def compile_for(target, kernel, arguments, constants):

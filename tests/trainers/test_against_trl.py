@@ -108,7 +108,7 @@ def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method)
     ours = {field.name: field for field in dataclasses.fields(getattr(trl_ext, f"{method}Config"))}
     inherited = {field.name for field in dataclasses.fields(trl.SFTConfig.__mro__[-2])}
     classes = [*getattr(trl_ext, f"{method}Trainer").__mro__[:-2]]
-    modules = {inspect.getmodule(cls) for cls in classes} | {trl_ext.trainers.setup}
+    modules = {inspect.getmodule(cls) for cls in classes} | {trl_ext.trainers.setup, trl_ext.trainers.model_loader}
     source = "".join(inspect.getsource(module) for module in modules)
     source += inspect.getsource(trl_ext.DPOConfig._settle_offloading)  # it hands its option on to transformers
     source += "".join(f".{name}" for name in inspect.signature(trl_ext.objectives.kto).parameters)  # filled by name

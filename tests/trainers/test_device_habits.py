@@ -10,7 +10,7 @@ from tests.text import make_rows
 from tests.tiny import tiny_model
 from tests.training import build, kind_for, trained, weights
 from trl_ext.engine import recompute
-from trl_ext.trainers import base
+from trl_ext.trainers import backends
 
 # Each needs a tensor's values on the host, and so waits for the device.
 WAITS = {"item", "tolist", "cpu", "numpy", "nonzero", "unique", "masked_select", "__bool__", "__int__", "__float__"}
@@ -59,11 +59,14 @@ def test_more_rows_in_a_pack_add_no_matrix_multiplies(tmp_path):
     [({}, 2**30, 0), ({}, 1500, 1), ({}, 0, 2), ({"activation_checkpointing": True}, 2**30, 2)],
 )
 def test_layers_are_recomputed_only_as_memory_needs(options, spare, recomputed, tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "spare_bytes", lambda *_: spare)
+    monkeypatch.setattr(backends, "spare_bytes", lambda *_: spare)
     monkeypatch.setattr(recompute, "bytes_per_layer", lambda *_: 1000)
     model, passes = tiny_model(), []
     for layer in model.model.layers:
         layer.input_layernorm.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
-    trained("DPO", tmp_path, model=model, **options)
+    trainer = build("DPO", tmp_path, model=model, **options)
+    make_step = trainer.make_step
+    trainer.make_step = lambda *arguments: passes.clear() or make_step(*arguments)  # to leave the self-check out
+    trainer.train()
     assert sum(passes) == 2 + recomputed
     assert torch.equal(weights(model), weights(trained("DPO", tmp_path, activation_checkpointing=False).model))

@@ -8,11 +8,11 @@ import psutil
 import torch
 import yaml
 
-from trl_ext.automation.memory import GB, LORA_RANK, Setup, Shape, Work, expected_memory
 from trl_ext.errors import InputError
 from trl_ext.methods import METHODS, method_named
 from trl_ext.models.devices import has_bf16
 from trl_ext.models.loading import is_multimodal
+from trl_ext.models.memory import GB, LORA_RANK, Setup, Shape, Work, expected_memory
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, option
 from trl_ext.trainers.settings import trainer_class
 
@@ -75,6 +75,7 @@ def plan(model: str, config: PlanConfig) -> Plan:
     sharding = f" under ZeRO-{setup.zero_stage}" * bool(setup.zero_stage)
     how = {"full": "Full training", "lora": "LoRA", "qlora": "QLoRA"}[setup.tuning]
     summary = f"{how} of {shape.weights / 1e9:.2f}B parameters{sharding}, on {place} with {memory / GB:.0f} GB."
+    summary += "" if setup.float32_weights else " The weights stay in bf16."
     summary += " The activations of its encoders are not counted." * is_multimodal(shape.config)
     settings = {"model_name_or_path": model} | _settings(config, shape, setup, work)
     gigabytes = {part: size / GB for part, size in sizes[setup].items()}
@@ -107,6 +108,9 @@ def _setups(shape: Shape, config: PlanConfig, work: Work) -> Iterator[Setup]:
         for stage in (0, 2, 3) if work.devices > 1 and tuning != "qlora" else (0,):
             yield from (Setup(tuning, stage, False, tokens) for tokens in budgets[:3])
             yield from (Setup(tuning, stage, True, tokens) for tokens in [*budgets, config.max_length])
+        if tuning == "full" and work.device == "cuda" and work.bf16:
+            yield from (Setup(tuning, 0, False, tokens, float32_weights=False) for tokens in budgets[:3])
+            yield from (Setup(tuning, 0, True, tokens, False) for tokens in [*budgets, config.max_length])
 
 
 def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work) -> dict[str, Any]:
@@ -121,6 +125,8 @@ def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work) -> dic
     }
     if work.generated_tokens:  # a whole number of groups
         settings["per_device_train_batch_size"] = 8 * max(1, COMPLETIONS_PER_STEP // work.devices // 8)
+    if setup.tuning == "full" and work.device == "cuda" and not setup.zero_stage:
+        settings["float32_weights"] = setup.float32_weights
     if setup.tuning != "full":
         settings |= {"use_peft": True, "lora_r": LORA_RANK, "lora_target_modules": [shape.targets]}
         settings |= {"dtype": "bfloat16"} if work.bf16 else {}

@@ -121,7 +121,7 @@ class DiffusionTrainer(DataTrainer):
         """Also returns each image's reward, and then each of its parts."""
         paths = self.sampler.sample([it.prompt for it in orders], [it.seed for it in orders], steps_with_gradient)
         if not paths.images.isfinite().all():
-            raise FloatingPointError("The images are not finite. Use bf16 for fp16, or a lower learning rate.")
+            raise FloatingPointError("The images are not finite. Use bf16 or float32 for fp16, or a lower rate.")
         with torch.set_grad_enabled(steps_with_gradient > 0):
             return paths, self.rewards(paths.images, [it.example for it in orders])
 
@@ -163,7 +163,7 @@ class DiffusionTrainer(DataTrainer):
             if weight.grad is not None:
                 torch.distributed.all_reduce(weight.grad)
         if not withhold_unless_finite(self.model, self.accelerator, loss):
-            self.stop(FloatingPointError("A gradient was not finite. Use bf16 for fp16, or a lower learning rate."))
+            self.stop(FloatingPointError("A gradient was not finite. Use bf16 or float32 for fp16, or a lower rate."))
         self.means.add({"loss": loss})
         return loss
 

@@ -20,6 +20,7 @@ class Plan:
     tokens: int  # how many tokens the model will compute, at most
     largest: int = 0  # the tokens in the largest pack of several rows, which a lower budget would split
     imbalance: float = 1.0  # the busiest process's cost over the mean
+    peaks: Sequence[tuple[int, int]] = ()  # for each round, the most tokens of any pack: as computed, and in its rows
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,14 @@ class Packer:
         cost = bisect_left(range(most), True, key=lambda cost: len(pieces.cut(budget, cost)) - 1 <= count)
         bounds = pieces.cut(budget, cost)
         packs, sizes = pieces.packs(bounds), pieces.sizes(bounds[:-1], bounds[1:]).tolist()
-        rounds, loads = _deal(packs, pieces.costs(bounds[:-1], bounds[1:]).tolist(), processes)
+        dealt, loads = _deal(pieces.costs(bounds[:-1], bounds[1:]).tolist(), processes)
+        rounds = [[[] if index is None else packs[index] for index in hands] for hands in dealt]
+        unshared = np.add.reduceat(lengths[pieces.numbers], np.cumsum([0, *map(len, packs[:-1])])).tolist()
+        in_rounds = ([index for index in hands if index is not None] for hands in dealt)
+        peaks = [(max(sizes[index] for index in own), max(unshared[index] for index in own)) for own in in_rounds]
         largest = max((size for pack, size in zip(packs, sizes, strict=True) if len(pack) > 1), default=0)
         imbalance = max(loads) * processes / (sum(loads) or 1)
-        return Plan(rounds, len(pieces) == len(groups), sum(sizes), largest, imbalance)
+        return Plan(rounds, len(pieces) == len(groups), sum(sizes), largest, imbalance, peaks)
 
     def _line_of_rows(self, groups: list[Pack], lengths: np.ndarray, ranks: np.ndarray) -> "_Line":
         """Group after group, each in the order of `ranks`, with a wall between any two."""
@@ -168,16 +173,16 @@ class _Line:
         return ends
 
 
-def _deal(packs: list[Pack], costs: list[int], processes: int) -> tuple[list[list[Pack]], list[int]]:
+def _deal(costs: list[int], processes: int) -> tuple[list[list[int | None]], list[int]]:
     """Packs of like cost run in the same round, the dearest where the load is least. Returns the loads too."""
-    order = sorted(range(len(packs)), key=lambda index: -costs[index])
+    order = sorted(range(len(costs)), key=lambda index: -costs[index])
     loads = [0] * processes
     rounds = []
-    for first in range(0, len(packs), processes):
-        hands: list[Pack] = [[] for _ in range(processes)]
+    for first in range(0, len(costs), processes):
+        hands: list[int | None] = [None] * processes
         least_loaded = sorted(range(processes), key=loads.__getitem__)
         for process, index in zip(least_loaded, order[first : first + processes], strict=False):
-            hands[process] = packs[index]
+            hands[process] = index
             loads[process] += costs[index]
         rounds.append(hands)
     return rounds, loads

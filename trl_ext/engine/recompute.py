@@ -2,27 +2,51 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from transformers import GradientCheckpointingLayer
 
+from trl_ext.engine.sharding import is_shard
 from trl_ext.engine.tree import Tree
 
 MOST_ON_A_CPU = 2**29  # first touches of more cost as much as recomputing, and a container's limit cannot be seen
-BYTES_PER_TRAINED_WEIGHT = 14  # still to come: its gradient, Adam's moments, and a half-precision copy
 
 
-def spare_bytes(model: Any, device: torch.device) -> int:
+class Room(NamedTuple):
+    """Spare bytes, and the pack to spend them on as if it were this process's. So all recompute the same layers."""
+
+    spare: int
+    tokens: int
+    keys: int
+
+
+def training_bytes(weight_bytes: int, is_adamw: bool = True) -> int:
+    """What a trained weight needs beside itself: its gradient, AdamW's moments, and in bf16 a byte of remainder."""
+    return weight_bytes * (3 if is_adamw else 1) + (weight_bytes == 2)
+
+
+def spare_bytes(model: Any, device: torch.device, processes: int = 1, zero_stage: int = 0) -> int:
     """A share of what will be free once the optimiser has its state."""
     if device.type not in ("cpu", "cuda"):
         return 0
-    to_come = BYTES_PER_TRAINED_WEIGHT * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    to_come = sum(_to_come(weight, processes, zero_stage) for weight in model.parameters() if weight.requires_grad)
     if device.type == "cpu":
-        return max(0, min(MOST_ON_A_CPU, (psutil.virtual_memory().available - to_come) // 4))
+        return max(0, min(MOST_ON_A_CPU, (psutil.virtual_memory().available // processes - to_come) // 4))
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return max(0, (free - to_come) // 2)
+
+
+def _to_come(weight: Any, processes: int, zero_stage: int) -> int:
+    size = getattr(weight, "ds_numel", weight.numel())
+    if zero_stage:
+        whole_gradient = weight.dtype.itemsize * size if zero_stage == 1 else 0
+        return training_bytes(4) * size // processes + whole_gradient
+    if is_shard(weight):
+        return training_bytes(weight.dtype.itemsize) * size // processes
+    cast = 2 if weight.dtype == torch.float32 else 0  # autocast's copy
+    return (training_bytes(weight.dtype.itemsize) + cast) * size
 
 
 def bytes_per_layer(config: Any, tokens: int, keys: int, in_half: bool) -> int:
@@ -34,11 +58,19 @@ def bytes_per_layer(config: Any, tokens: int, keys: int, in_half: bool) -> int:
 
 
 @contextmanager
-def keeping_what_fits(model: Any, config: Any, tree: Tree, spare: int, autocast: torch.dtype | None) -> Iterator[None]:
+def keeping_what_fits(
+    model: Any, config: Any, tree: Tree, spare: int | Room, autocast: torch.dtype | None
+) -> Iterator[None]:
     """Keep the activations of the last layers, which are the first to be freed again, within `spare` bytes."""
-    count = spare // bytes_per_layer(config, len(tree.tokens), sum(map(len, tree.paths)), bool(autocast))
+    room = spare if isinstance(spare, Room) else Room(spare, len(tree.tokens), sum(map(len, tree.paths)))
     layers = [it for it in model.modules() if isinstance(it, GradientCheckpointingLayer) and it.gradient_checkpointing]
-    kept = layers[::-1][:count]
+    sample = list(layers[-1].parameters()) if layers else []
+    in_half = bool(autocast) or any(weight.dtype in (torch.bfloat16, torch.float16) for weight in sample)
+    each = bytes_per_layer(config, room.tokens, room.keys, in_half)
+    if autocast:  # a frozen float32 weight is cast anew in each pass, and the copy is kept for the backward one
+        frozen = (weight for weight in sample if not (weight.requires_grad or is_shard(weight)))
+        each += 2 * sum(weight.numel() for weight in frozen if weight.dtype == torch.float32)
+    kept = layers[::-1][: room.spare // each]
     for layer in kept:
         layer.gradient_checkpointing = False
     try:

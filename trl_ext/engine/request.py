@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trl_ext.engine.recompute import Room
 from trl_ext.sequences import TokenSequence
 
 
@@ -31,7 +32,7 @@ class Teacher:
 class Request:
     stats: bool = False
     router_loss: bool = False
-    spare_bytes: int = 0  # for activations that checkpointing would otherwise compute again
+    spare_bytes: int | Room = 0  # for activations that checkpointing would otherwise compute again
     temperature: float = 1.0
     entropy_gradient: bool = False
     teacher: Teacher | None = None

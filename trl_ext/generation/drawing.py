@@ -49,7 +49,7 @@ class Drawer:
         numbers, token_logps = torch.stack([tokens.float(), logps.gather(1, tokens[:, None])[:, 0]]).tolist()
         if not np.isfinite(token_logps).all():
             raise FloatingPointError(
-                "The model's logits are not finite. Lower the learning rate, or use bf16 for fp16."
+                "The model's logits are not finite. Lower the learning rate, or use bf16 or float32 for fp16."
             )
         for row, token, logp in zip(self.going, map(int, numbers), token_logps, strict=True):
             self._tokens[row].append(token)

@@ -1,10 +1,25 @@
 """What this machine computes on."""
 
+from typing import Any
+
 import torch
+from accelerate.utils import gather_object
 
 
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def total_memory(args: Any) -> float | None:
+    """Of the smallest GPU of a run, in bytes; or `None` without one. All processes call this together."""
+    if args.device.type != "cuda":
+        return None
+    return min(gather_object([torch.cuda.get_device_properties(args.device).total_memory]))
+
+
+def has_fast_fp16_alone() -> bool:
+    """As a T4 or a V100 does. Older cards have no tensor cores."""
+    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability()[0] == 7
 
 
 def cpu_has_bf16() -> bool:

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from accelerate import PartialState
 from safetensors import SafetensorError
@@ -24,9 +26,11 @@ from transformers.integrations.deepspeed import (
 
 from trl_ext.errors import InputError, import_extra
 from trl_ext.media.medium import KINDS
+from trl_ext.models import hollow
 
-BASE_FILE, BASE_FORMAT_VERSION = "trl_ext_base.json", 1
+BASE_FILE, BASE_FORMAT_VERSION = "trl_ext_base.json", 2
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
+UNPACKED = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}  # they have no backward pass
 
 
 @contextmanager
@@ -50,31 +54,32 @@ def unsharded(args: Any) -> Iterator[None]:
         set_hf_deepspeed_config(args.deepspeed_plugin.hf_ds_config)
 
 
-def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: bool = False) -> Any:
+def load_model(
+    name: str, options: dict[str, Any], loader: Any = None, trained: bool = False, is_hollow: bool = False
+) -> Any:
     """`options` go to `from_pretrained`. Weights are float32 and remote code is off unless they say otherwise.
 
     Args:
         loader: An auto class, if it is not to be a language model.
         trained: Refuse a model whose head would be made anew.
+        is_hollow: Leave its weights unread, for `hollow.shard_from_first`.
     """
     options = {"dtype": "float32", "trust_remote_code": False} | {k: v for k, v in options.items() if v is not None}
-    if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
-        peft = import_extra("peft", "peft")
+    if adapter := adapter_in(name):
         with explaining("an adapter", name):
-            adapter = peft.PeftConfig.from_pretrained(name)
-            pinned = {"revision": adapter.revision} if options.get("revision", "main") == "main" else {}
-            base = load_model(adapter.base_model_name_or_path, options | pinned, loader)
-            restore_base(base, Path(name))
-            return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
+            base = _load_base(adapter, Path(name), options, loader, is_hollow)
+            return import_extra("peft", "peft").PeftModel.from_pretrained(base, name, is_trainable=True)
     with explaining("a model", name):
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-        # These formats have no backward pass.
-        if unpack := {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}.get(method or ""):
+        if unpack := UNPACKED.get(method or ""):
             options.setdefault("quantization_config", unpack(dequantize=True))
         elif method or "quantization_config" in options:
             _check_quantisation(method or getattr(options["quantization_config"], "quant_method", None))
             options.setdefault("device_map", {"": PartialState().device})
+        is_hollow = is_hollow and not (method or options.keys() & {"quantization_config", "kernel_config"})
+        if is_hollow:  # transformers refuses to choose the Hub's kernels for the meta device
+            options |= {"device_map": "meta", "use_kernels": False}
         loader = loader or language_model_loader(config)
         if loader is AutoModelForSequenceClassification:
             if is_classifier(config):
@@ -83,7 +88,38 @@ def load_model(name: str, options: dict[str, Any], loader: Any = None, trained: 
         model, report = loader.from_pretrained(name, **options, output_loading_info=True)
         if trained and report["missing_keys"]:
             raise ValueError(f"it has no trained `{min(report['missing_keys'])}`, so it is a model of another kind")
+        if is_hollow:
+            hollow.fill_with_zeros(model)
         return model
+
+
+def adapter_in(name: str) -> Any:
+    """Its config, if this is the folder of an adapter."""
+    if not (Path(name) / "adapter_config.json").exists() or (Path(name) / "config.json").exists():
+        return None
+    peft = import_extra("peft", "peft")
+    with explaining("an adapter", name):
+        return peft.PeftConfig.from_pretrained(name)
+
+
+def options_for_base(adapter: Any, options: dict[str, Any]) -> dict[str, Any]:
+    return options | ({"revision": adapter.revision} if options.get("revision") in (None, "main") else {})
+
+
+def _load_base(adapter: Any, folder: Path, options: dict[str, Any], loader: Any, is_hollow: bool) -> Any:
+    """An adapter that was trained over half-precision weights gets those same values, in whatever dtype."""
+    wanted, half = options["dtype"], read_base(folder).get("rounded_to")
+    options = options_for_base(adapter, options) | ({"dtype": half} if half else {})
+    base = load_model(adapter.base_model_name_or_path, options, loader, is_hollow=is_hollow)
+    if half:
+        base.rounded_to = half
+    if half and wanted != "auto" and not is_deepspeed_zero3_enabled():
+        base.config.dtype = getattr(torch, wanted) if isinstance(wanted, str) else wanted
+        for weight in chain(base.parameters(), base.buffers()):
+            if type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.dtype == getattr(torch, half):
+                weight.data = weight.data.to(base.config.dtype)
+    restore_base(base, folder)
+    return base
 
 
 def _check_quantisation(method: str | None) -> None:
@@ -130,10 +166,17 @@ def describe_base(model: Any, folder: Path) -> None:
         "vocab_size": config.vocab_size,
         "pad_token_id": getattr(config, "pad_token_id", None),
         "quantization": quantization if isinstance(quantization, dict | None) else quantization.to_dict(),
+        "rounded_to": _rounded_to(model) if has_adapter(model) else None,
         "stop_tokens": model.generation_config.eos_token_id if model.can_generate() else None,
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / BASE_FILE).write_text(json.dumps(description, indent=2, default=str), encoding="utf-8")
+
+
+def _rounded_to(model: Any) -> str | None:
+    dtypes = {weight.dtype for weight in model.parameters() if not weight.requires_grad}
+    halves = (name for name in ("bfloat16", "float16") if getattr(torch, name) in dtypes)
+    return next(halves, getattr(model, "rounded_to", None))
 
 
 def read_base(folder: Path) -> dict[str, Any]:

@@ -68,7 +68,14 @@ class Reference:
         hash_of = weights.fingerprint if identity.is_of_format_1(self.fingerprint) else identity.of_model
         if hash_of(original) != self.fingerprint:
             raise InputError(f"{reason} are not those in `{self._origin}`. {fix}")
+        if not weights.is_partitioned(self.policy):  # so that it rounds as a snapshot in the policy would
+            for name, weight in original.named_parameters():
+                weight.data = weight.data.to(self.policy.get_parameter(name).dtype)
         self._second = original
+
+    @property
+    def is_a_second_model(self) -> bool:
+        return self._second is not None
 
     def release(self) -> None:
         """Call this once the run has no more use for it."""

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +49,26 @@ def raise_trainable_to_float32(model: Any) -> None:
     """In bf16, 1.0 + 0.001 is 1.0, so small updates would vanish."""
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.raised_from = parameter.dtype
             parameter.data = parameter.data.float()
+
+
+def lower_raised_weights(model: Any) -> None:
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(vars(parameter).pop("raised_from", parameter.dtype))
+
+
+def take_weights(model: Any, twin: Any) -> None:
+    """With their dtypes. `model` stays the object that it was, and on its device."""
+    ours = dict(model.named_parameters()) | dict(model.named_buffers())
+    for name, values in chain(twin.named_parameters(), twin.named_buffers()):
+        ours[name].data = values.data.to(ours[name].device)
+
+
+def rewrites_base(peft_config: Any) -> bool:
+    """PiSSA and its kin take their first values out of the base's weights."""
+    start = getattr(peft_config, "init_lora_weights", True)
+    return isinstance(start, str) and start != "gaussian"
 
 
 def keep_quantised_layers_differentiable(model: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Any, Literal
 
@@ -14,12 +14,15 @@ from torch import Tensor
 from trl_ext.engine import Engine, Plan, Request, Scores
 from trl_ext.engine.engine import in_eval_mode
 from trl_ext.engine.packs import Pack
+from trl_ext.engine.recompute import Room
 from trl_ext.engine.request import LOGPS_ALONE
 from trl_ext.engine.scores import COLUMNS
 from trl_ext.engine.sharding import is_fully_sharded
 from trl_ext.errors import InputError, logger
 from trl_ext.sequences import TokenSequence
 from trl_ext.step.batch import Batch, Step
+from trl_ext.step.half.gradients import added_without_bias
+from trl_ext.step.recomputing import Recomputing
 
 # What a loss must see at once.
 Coupling = Literal["sequence", "example", "step"]
@@ -38,11 +41,12 @@ class StepRunner:
     router_weight: float = 0.0
     request: Request = LOGPS_ALONE
     may_lower_budget: bool = False  # and repeat a step that runs out of memory
+    recomputing: Recomputing = field(default_factory=Recomputing)
     imbalance: float = 1.0  # of the last step
 
     def plan(self, step: Step, batch_size: int) -> Plan:
         if not step.examples:  # an online round may yield none, and back ends still expect a backward pass
-            return Plan([[[] for _ in range(self.accelerator.num_processes)]], True, 0)
+            return Plan([[[] for _ in range(self.accelerator.num_processes)]], True, 0, peaks=[(0, 0)])
         groups = [[number] for number in range(len(step.sequences))] if self.coupling == "sequence" else step.groups
         return self.engine.plan(
             step.sequences,
@@ -62,6 +66,7 @@ class StepRunner:
 
         `loss` gives a batch's share of the step's loss, so that the shares add up.
         """
+        self.recomputing.begin()
         with self.engine.active():
             return self._within_memory(step, batch_size, lambda plan: self._backward(step, plan, loss))
 
@@ -73,11 +78,11 @@ class StepRunner:
             except (RuntimeError, MemoryError) as error:
                 if not _is_lack_of_memory(error):
                     raise
-                if not (self.request.spare_bytes or (self.may_lower_budget and plan.largest)):
-                    raise InputError(_out_of_memory(step, plan)) from error
+                if self.engine.is_wrapped or not (self.recomputing.spare or (self.may_lower_budget and plan.largest)):
+                    raise InputError(_out_of_memory(step, plan, self.recomputing.spare > 0)) from error
             # Out here, the error no longer holds the pack's tensors.
-            if self.request.spare_bytes:
-                self.request = replace(self.request, spare_bytes=0)
+            if self.recomputing.spare:
+                self.recomputing.spare = 0
                 logger.warning("Out of memory. Repeating the step with every layer checkpointed.")
             else:
                 self.budget = max(1, int(AFTER_RUNNING_OUT * plan.largest))
@@ -114,8 +119,12 @@ class StepRunner:
             for number, hands in enumerate(plan.rounds, 1):
                 # DeepSpeed steps the optimiser inside `backward` whenever this is set.
                 accelerator.sync_gradients = is_last = number == len(plan.rounds)
-                with nullcontext() if is_last or syncs_each_pack else accelerator.no_sync(self.engine.wrapped):
-                    pack, scores = self._forward(step, hands, stats)
+                with (
+                    nullcontext() if is_last or syncs_each_pack else accelerator.no_sync(self.engine.wrapped),
+                    nullcontext() if is_deepspeed else added_without_bias(self.engine.model, number),
+                ):
+                    room = self.recomputing.room_for(*plan.peaks[number - 1])
+                    pack, scores = self._forward(step, hands, stats, room)
                     loss = share(pack, scores) if pack else 0 * scores.table.sum()
                     if scores.router_loss is not None:
                         loss = loss + scores.router_loss * (self.router_weight / _count_packs(plan) if pack else 0)
@@ -125,13 +134,13 @@ class StepRunner:
                 parts.append((pack, scores.detach()))
         return parts
 
-    def _forward(self, step: Step, hands: list[Pack], stats: bool) -> tuple[Pack, Scores]:
+    def _forward(self, step: Step, hands: list[Pack], stats: bool, room: Room | int = 0) -> tuple[Pack, Scores]:
         pack = sorted(hands[self.accelerator.process_index])
         sequences = [step.sequences[number] for number in pack] or [FILLER]
         fillers, most_fillers = self._media_fillers(step, hands, sequences)
         scores = self.engine.score(
             sequences + fillers,
-            replace(self.request, stats=stats, router_loss=self.router_weight != 0),
+            replace(self.request, stats=stats, router_loss=self.router_weight != 0, spare_bytes=room),
             most_scored=max(sum(step.lengths[number] for number in hand) for hand in hands) + most_fillers,
         )
         if fillers:
@@ -177,7 +186,9 @@ def _spoilt_unless_finite(loss: Tensor) -> Tensor:
     return loss * (1 + 0 * loss.detach())
 
 
-def _out_of_memory(step: Step, plan: Plan) -> str:
+def _out_of_memory(step: Step, plan: Plan, keeps_activations: bool) -> str:
+    if keeps_activations:
+        return "Out of memory. Set `activation_checkpointing` to recompute every layer, or lower `max_tokens_per_pack`."
     if plan.largest:
         return f"Out of memory, with packs of up to {plan.largest:,} tokens. Set `max_tokens_per_pack` below that."
     return (

@@ -36,7 +36,7 @@ class Schedule:
         self.batch_size = batch_size
         self._loader, self._steps, self._make_step, self._by_step = loader, steps, make_step, by_step
         self._rows_per_step = loader.batch_size * loader.accumulation
-        self._steps_per_epoch = max(1, ceil(len(loader) / loader.accumulation))
+        self.steps_per_epoch = max(1, ceil(len(loader) / loader.accumulation))
         self._order = lru_cache(2)(loader.order)
         self._first = np.full(len(loader.dataset), NEVER)  # for each row, the step that first brings it
         self._epochs_noted = 0
@@ -47,7 +47,7 @@ class Schedule:
         if self._by_step:
             numbers = [position]
         else:
-            self._note_epochs(position // self._steps_per_epoch + 1)
+            self._note_epochs(position // self.steps_per_epoch + 1)
             numbers = sorted(set(self._first[self._indices(position)].tolist()))
         return [number for number in numbers if number not in self._taken]
 
@@ -56,7 +56,7 @@ class Schedule:
         for later in range(position, self._steps):
             if numbers := self.needs(later):
                 yield numbers
-            elif later % self._steps_per_epoch == 0 and self._is_complete():
+            elif later % self.steps_per_epoch == 0 and self._is_complete():
                 return
 
     def take(self, number: int) -> Step:
@@ -67,13 +67,13 @@ class Schedule:
         return not self._by_step and self._taken.issuperset(np.unique(self._first).tolist())
 
     def _indices(self, number: int) -> np.ndarray:
-        epoch, place = divmod(number, self._steps_per_epoch)
+        epoch, place = divmod(number, self.steps_per_epoch)
         return self._order(epoch)[place * self._rows_per_step : (place + 1) * self._rows_per_step]
 
     def _note_epochs(self, epochs: int) -> None:
         while self._epochs_noted < epochs and (self._first == NEVER).any():
             order = self._order(self._epochs_noted)
-            steps = self._epochs_noted * self._steps_per_epoch + np.arange(len(order)) // self._rows_per_step
+            steps = self._epochs_noted * self.steps_per_epoch + np.arange(len(order)) // self._rows_per_step
             np.minimum.at(self._first, order, steps)
             self._epochs_noted += 1
         self._epochs_noted = max(self._epochs_noted, epochs)

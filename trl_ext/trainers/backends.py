@@ -3,19 +3,56 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import fsdp2_prepare_model, gather_object
 
 from trl_ext.engine import Engine
+from trl_ext.engine.recompute import spare_bytes
 from trl_ext.engine.sharding import is_fully_sharded
 from trl_ext.errors import InputError, logger
 from trl_ext.media.processing import MediaProcessor
+from trl_ext.models.hollow import shard_from_first
 from trl_ext.models.loading import is_multimodal
+from trl_ext.models.trainable import raise_trainable_to_float32
 
 
 def wants_fsdp(args: Any) -> bool:
     return bool(args.fsdp) or _is_set("ACCELERATE_USE_FSDP")
+
+
+def fsdp_offloads(args: Any) -> bool:
+    return bool((args.fsdp_plugin_args or {}).get("cpu_offload")) or _is_set("FSDP_OFFLOAD_PARAMS")
+
+
+def shards_on_loading(args: Any) -> bool:
+    """Accelerate must shard a model itself where FSDP is to leave some of its modules out."""
+    return wants_fsdp(args) and not os.environ.get("FSDP_IGNORED_MODULES")
+
+
+def loads_hollow(args: Any) -> bool:
+    """Whether this process is handed its shards, and so need not read a model's weights."""
+    return shards_on_loading(args) and args.process_index > 0
+
+
+def shard_policy(model: Any, accelerator: Any, args: Any, raises_trainable: bool) -> None:
+    """Left to Accelerate, each process would first hold the whole model in float32."""
+    if not shards_on_loading(args) or is_fully_sharded(model):
+        return
+    if getattr(model, "is_quantized", False):
+        if raises_trainable:
+            raise_trainable_to_float32(model)
+        return
+    shard = partial(fsdp2_prepare_model, accelerator, model)
+    shard_from_first(model, shard, raises_trainable, fsdp_offloads(args))
+
+
+def shard_frozen(model: Any, accelerator: Any, args: Any) -> None:
+    if shards_on_loading(args) and not (is_fully_sharded(model) or getattr(model, "is_quantized", False)):
+        shard = partial(_shard_layers, model.requires_grad_(False), accelerator)
+        shard_from_first(model, shard, False, fsdp_offloads(args))
 
 
 def check_request(args: Any) -> None:
@@ -48,6 +85,15 @@ def check_in_use(args: Any, accelerator: Any, has_adapter: bool) -> None:
         plugin.set_state_dict_type("FULL_STATE_DICT")
     if args.fp16 and args.device.type == "cpu" and args.deepspeed_plugin is None:
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")  # it has none for a CPU
+
+
+def is_zero3(accelerator: Any) -> bool:
+    return _zero_stage(accelerator) == 3
+
+
+def spare_memory(model: Any, device: torch.device, accelerator: Any) -> int:
+    """The least that any process has for activations. All call this together."""
+    return min(gather_object([spare_bytes(model, device, accelerator.num_processes, _zero_stage(accelerator))]))
 
 
 def describe(accelerator: Any) -> dict[str, Any]:
@@ -118,13 +164,18 @@ def _adapt_fsdp(args: Any, given: dict[str, Any]) -> None:
     if int(given.get("fsdp_version") or os.environ.get("FSDP_VERSION", 1)) != 2:
         raise InputError("FSDP1 is not supported. Set `fsdp_version: 2`.")
     for name, instead in {
-        "cpu_ram_efficient_loading": "Each process loads the whole model, as the reference is read before sharding",
+        "cpu_ram_efficient_loading": "The first process always loads the model and hands out its shards",
         "activation_checkpointing": "The model's own checkpointing is used, which keeps the names of its weights",
     }.items():
         if given.pop(name, False) or _is_set(f"FSDP_{name.upper()}"):
             logger.info(f"{instead}, in place of FSDP's `{name}`.")
             args.activation_checkpointing |= name == "activation_checkpointing"
         os.environ[f"FSDP_{name.upper()}"] = "false"
+
+
+def _zero_stage(accelerator: Any) -> int:
+    plugin = accelerator.state.deepspeed_plugin
+    return plugin.zero_stage if plugin else 0
 
 
 def _is_set(variable: str) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,19 +13,21 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trl_ext.engine import Engine, Request, ScalarEngine
-from trl_ext.engine.recompute import spare_bytes
 from trl_ext.errors import InputError, logger
 from trl_ext.models import dropout
 from trl_ext.models.loading import has_adapter
 from trl_ext.sequences import END, Example, TokenSequence, sequences_of
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.finite import name_suspects, withhold_unless_finite
+from trl_ext.step.half.updates import keep_small_updates
 from trl_ext.step.loader import Loader
 from trl_ext.step.metrics import Means
+from trl_ext.step.recomputing import Recomputing
 from trl_ext.step.runner import Coupling, StepRunner
 from trl_ext.trainers import backends
 from trl_ext.trainers.feeding import DataTrainer
-from trl_ext.trainers.setup import load_policy
+from trl_ext.trainers.model_loader import ModelLoader
+from trl_ext.trainers.precision import optimiser_class
 from trl_ext.trainers.summary import describe_data, steps_to_plan
 
 UNSUPPORTED_ARGUMENTS = {
@@ -58,9 +60,10 @@ class BaseTrainer(DataTrainer):
     ) -> None:
         self._check_arguments(unsupported)
         self._take_config(args, model, train_dataset, eval_dataset)
-        model, processing_class = load_policy(
-            model, self.args, processing_class, quantization_config, peft_config, self.engine_class is ScalarEngine
-        )
+        optimiser = optimiser_class(self.args, optimizers[0], optimizer_cls_and_kwargs)
+        is_scalar = self.engine_class is ScalarEngine
+        self.model_loader = ModelLoader(self.args, model, quantization_config, peft_config, is_scalar, optimiser)
+        model, processing_class = self.model_loader.load_policy(processing_class)
         self.model = model
         train_dataset, eval_dataset = self._prepare_all(train_dataset, eval_dataset, processing_class)
         use_cache = vars(model.config).get("use_cache", True)
@@ -82,6 +85,7 @@ class BaseTrainer(DataTrainer):
         self._counts: Counter[str] = Counter()  # since the run began
         self.skipped_in_a_row = 0
         self.setup()
+        self.model_loader.shard_policy(self.accelerator)
         self._dropout = dropout.dropout_rates(model) if self.args.disable_dropout else []
         if self._dropout:
             logger.info("Dropout is off while training. Set `disable_dropout` to false to keep it.")
@@ -120,16 +124,18 @@ class BaseTrainer(DataTrainer):
         """Built on first use and after each wrapping, since a sharded model cannot run any earlier."""
         if self._runner is None or not self._runner.engine.runs(self.model_wrapped):
             engine = self.engine_class(self.model, self.model_wrapped, self.autocast_dtype, self.encoder.media)
-            is_automatic = not (self.args.max_tokens_per_pack or engine.is_wrapped)
-            spare = spare_bytes(self.model, engine.device) if is_automatic and self.args.checkpoints_as_needed else 0
+            measure = partial(backends.spare_memory, self.model, engine.device, self.accelerator)
             self._runner = StepRunner(
                 engine,
                 self.accelerator,
                 self.loss_coupling(),
                 self.args.max_tokens_per_pack,
                 self.router_weight,
-                replace(self.request(), spare_bytes=spare),
-                may_lower_budget=is_automatic,
+                self.request(),
+                may_lower_budget=not (self.args.max_tokens_per_pack or engine.is_wrapped),
+                recomputing=Recomputing(
+                    measure if self.args.checkpoints_as_needed else None, backends.is_zero3(self.accelerator)
+                ),
             )
         return self._runner
 
@@ -147,6 +153,12 @@ class BaseTrainer(DataTrainer):
         # Frozen half-precision weights beside float32 trainable ones can only run together under autocast.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
         return next(iter(dtypes & {torch.bfloat16, torch.float16}), None) if torch.float32 in dtypes else None
+
+    def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
+        optimizer = super().create_optimizer(*arguments, **options)
+        if not self.is_deepspeed_enabled:
+            keep_small_updates(getattr(optimizer, "optimizer", optimizer))  # a second run finds it wrapped
+        return optimizer
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         if not (inputs["examples"] or "step" in inputs):
@@ -180,7 +192,7 @@ class BaseTrainer(DataTrainer):
         self.skipped_in_a_row += 1
         logger.warning(f"Skipped step {self.state.global_step + 1}, whose loss or gradient is not finite. {suspects}")
         if self.skipped_in_a_row >= self.args.max_skipped_steps:
-            advice = "Check those rows, use bf16 for fp16, or train the checkpoint anew at a lower learning rate."
+            advice = "Check those rows, use bf16 or float32 for fp16, or train the checkpoint anew at a lower rate."
             self.stop(FloatingPointError(f"{self.skipped_in_a_row} steps in a row were not finite. {advice}"))
 
     def count(self, examples: list[Example]) -> None:
@@ -260,6 +272,12 @@ class BaseTrainer(DataTrainer):
 
     # The run
 
+    def adapt_to(self, state: dict[str, Any]) -> None:
+        self.model_loader.resume(state)
+
+    def base_of_format_1(self) -> str:
+        return self.model_loader.base_of_format_1()
+
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
         self._counts, self.train_means = Counter(state.get("counts", {})), Means(state.get("unlogged", {}))
@@ -277,7 +295,8 @@ class BaseTrainer(DataTrainer):
         return describe_data(self.train_dataset, steps, self.runner, batch_size, self.args.max_length)
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        return super().save_state(checkpoint) | {"counts": self._counts, "unlogged": self.train_means.totals}
+        state = {"counts": self._counts, "unlogged": self.train_means.totals}
+        return super().save_state(checkpoint) | state | {"precision": self.model_loader.precision.state_dict()}
 
     # Checks
 

@@ -30,7 +30,9 @@ class BaseConfig(RunConfig):
     eos_token: str | None = option(None, "The token that ends a completion, if not the tokenizer's.")
     pad_token: str | None = option(None, "The pad token to save with the model. Training never uses one.")
     disable_dropout: bool = option(True, "Switch dropout off in the model and its adapter while training.")
-    float32_weights: bool = option(True, "Keep trainable weights in float32, so that small updates are not lost.")
+    float32_weights: bool | None = option(
+        None, "Raise trainable weights to float32. None leaves a GPU's in bf16 if they are loaded so, or would not fit."
+    )
     router_aux_loss_coef: float | None = option(
         None, "The weight of a mixture of experts' load-balancing loss. None takes the model's."
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from trl_ext import objectives
 from trl_ext.engine import Divergence, Request, Teacher
 from trl_ext.errors import InputError
-from trl_ext.models import loading, tokenizing
+from trl_ext.models import tokenizing
 from trl_ext.objectives.distillation import DIVERGENCES
 from trl_ext.options import POSITIVE, SHARE, one_of, option
 from trl_ext.step.batch import Batch
@@ -47,7 +47,7 @@ class TeacherTrainer(TokenTrainer):
         super().setup()
         options = {"trust_remote_code": self.args.trust_remote_code, **(self.args.teacher_model_init_kwargs or {})}
         if isinstance(name := self.teacher_model, str | Path):
-            self.teacher_model = loading.load_model(str(name), options, trained=True)
+            self.teacher_model = self.model_loader.load_frozen(str(name), options, self.accelerator, trained=True)
         elif self.args.teacher_model_init_kwargs:
             raise InputError("`teacher_model_init_kwargs` cannot apply to a model that is loaded. Pass its name.")
         self.teacher_model.eval()

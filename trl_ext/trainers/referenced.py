@@ -12,7 +12,6 @@ from transformers import TrainerCallback, TrainingArguments
 
 from trl_ext.engine import Engine, Request
 from trl_ext.errors import InputError
-from trl_ext.models.loading import load_model
 from trl_ext.models.reference import Reference
 from trl_ext.options import needless, option
 from trl_ext.sequences import Example
@@ -24,7 +23,6 @@ from trl_ext.step.schedule import Schedule
 from trl_ext.trainers.base import BaseTrainer
 from trl_ext.trainers.config import BaseConfig, given_once
 from trl_ext.trainers.run import BASE_WEIGHTS
-from trl_ext.trainers.setup import load_options
 
 
 @dataclass
@@ -33,7 +31,9 @@ class ReferenceConfig(BaseConfig):
     sync_ref_model: bool = option(False, "Move the reference toward the policy at intervals (TR-DPO).")
     ref_model_mixup_alpha: float = option(0.6, "How far each sync moves the reference, from 0 to 1.")
     ref_model_sync_steps: int = option(512, "Steps between syncs.")
-    precompute_ref_log_probs: bool = needless(False, "a frozen reference is always scored ahead, on a fixed data set")
+    precompute_ref_log_probs: bool = needless(
+        False, "a frozen reference is always scored ahead and cached, on a fixed data set"
+    )
     precompute_ref_batch_size: int | None = needless(None, "the reference is scored in the packs that training uses")
 
     def validate(self) -> None:
@@ -85,18 +85,19 @@ class ReferenceTrainer(BaseTrainer):
         )
         if not self.uses_reference and (ref_model is not None or self.args.sync_ref_model):
             raise InputError("This loss has no reference model, so leave out `ref_model` and `sync_ref_model`.")
-        options = load_options(self.args, quantization_config)
+        load = partial(self.model_loader.load_reference, accelerator=self.accelerator)
         if isinstance(ref_model, str | Path):
-            ref_model = load_model(str(ref_model), options)
+            ref_model = load(str(ref_model))
         elif ref_model is not None and ref_model is model:
             ref_model = self.model  # to be refused, even if an adapter has been put around it
         if ref_model is not None and ref_model.config.get_text_config().vocab_size < len(self.encoder.tokenizer):
             raise InputError("`ref_model` has a smaller vocabulary than the tokenizer. They must share their tokens.")
         self.ref_model = ref_model
         share = self.args.ref_model_mixup_alpha if self.args.sync_ref_model else None
-        self.reference = Reference(self.model, ref_model, partial(load_model, options=options), share)
+        self.reference = Reference(self.model, ref_model, load, share)
         self._scores: ReferenceScores | None = None
         self._second_runner: StepRunner | None = None
+        self._steps_repeated = 0  # of the epoch that `ignore_data_skip` begins afresh
 
     @property
     def uses_reference(self) -> bool:
@@ -116,6 +117,8 @@ class ReferenceTrainer(BaseTrainer):
         step = self.reference_step(examples)
         if self.uses_reference:
             step.per_token["reference"] = (self._scores or self._open_reference()).logps(step, batch_size)
+            if not self.reference.is_a_second_model:  # or one that was released would stay on the device
+                self._second_runner = None
         return step
 
     @contextmanager
@@ -126,7 +129,7 @@ class ReferenceTrainer(BaseTrainer):
             yield self._runner_for(model).engine.model
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        with self._scores.training(self.state.global_step) if self._scores else nullcontext():
+        with self._scores.training(self.state.global_step - self._steps_repeated) if self._scores else nullcontext():
             return super().training_step(model, inputs, num_items_in_batch)
 
     def evaluation_loop(self, dataloader: Loader, *arguments: Any, **options: Any) -> Any:
@@ -158,7 +161,8 @@ class ReferenceTrainer(BaseTrainer):
         training = self._schedule(self.get_train_dataloader(), self.state.max_steps, args.per_device_train_batch_size)
         evaluations = [self._evaluation_schedule(self.get_eval_dataloader(data)) for data in self._eval_sets()]
         is_quiet = args.disable_tqdm or not self.is_world_process_zero()
-        self._scores.begin_run([training, *evaluations], self.state.global_step, is_quiet)
+        self._steps_repeated = self.state.global_step % training.steps_per_epoch if args.ignore_data_skip else 0
+        self._scores.begin_run([training, *evaluations], self.state.global_step - self._steps_repeated, is_quiet)
 
     def after_step(self) -> None:
         super().after_step()

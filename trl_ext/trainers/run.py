@@ -53,6 +53,13 @@ class RunTrainer(SavingTrainer):
             adapter = {BASE_WEIGHTS: identity.of_base(self.model)} | weights.describe_adapter(self.model)
         return without_secrets(self.args.objective()) | {"has adapter": bool(adapter)} | adapter
 
+    def adapt_to(self, state: dict[str, Any]) -> None:
+        """Called first of all on resuming, with what `save_state` returned for the checkpoint."""
+
+    def base_of_format_1(self) -> str:
+        """The hash of an adapter's base, as such checkpoints have it."""
+        return weights.fingerprint(self.model, weights.trainable_names(self.model))
+
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         """Called before a checkpoint's weights are loaded, with what `save_state` returned for it."""
 
@@ -81,8 +88,12 @@ class RunTrainer(SavingTrainer):
         status, self._reason_to_stop = "failed", None
         with ExitStack() as stack:
             checkpoint = self._take_folder(request, stack)
-            self._objective = json.loads(to_json(self.describe_objective()))
             state = self._read_checkpoint(checkpoint) if checkpoint else {}
+            if checkpoint:
+                self.adapt_to(state)
+            self._objective = json.loads(to_json(self.describe_objective()))
+            if checkpoint:
+                self._check_objective(checkpoint, state["objective"])
             self.before_training(checkpoint, state)
             if checkpoint and self.args.should_save:
                 folder.set_aside_later(Path(self.args.output_dir), checkpoint)
@@ -155,9 +166,12 @@ class RunTrainer(SavingTrainer):
         state = checkpoints.read_state(checkpoint)
         if state.get("weights_only"):
             raise InputError(f"{checkpoint} was saved with `save_only_model`, so it has no optimiser to resume.")
-        then, now = state["objective"], self._objective
+        return state
+
+    def _check_objective(self, checkpoint: Path, then: dict[str, Any]) -> None:
+        now = self._objective
         if BASE_WEIGHTS in then and BASE_WEIGHTS in now and identity.is_of_format_1(then[BASE_WEIGHTS]):
-            now = now | {BASE_WEIGHTS: weights.fingerprint(self.model, weights.trainable_names(self.model))}
+            now = now | {BASE_WEIGHTS: self.base_of_format_1()}
         # Options that only one side knows came or went with a release.
         if changed := [name for name in now if then.get(name, now[name]) != now[name]]:
             changed = changed[:1] if "method" in changed else changed
@@ -166,7 +180,6 @@ class RunTrainer(SavingTrainer):
                 f"{checkpoint} was trained with another objective: {differences}. "
                 "Restore that, or start a new run with the checkpoint as the model."
             )
-        return state
 
     def _heed_signals(self) -> None:
         number = self._request.signal

@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from trl_ext.errors import InputError, did_you_mean, import_extra, logger
-from trl_ext.models.devices import cpu_has_bf16
+from trl_ext.models.devices import cpu_has_bf16, has_fast_fp16_alone
 from trl_ext.options import Help, option, refuse_idle, refused
 from trl_ext.trainers.backends import check_request
 
@@ -35,12 +35,13 @@ class RunConfig(TrainingArguments):
     skip_bad_rows: bool = option(False, "Drop and name bad rows, however many, instead of stopping.")
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to `from_pretrained`.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
-    bf16: bool | None = option(None, "Compute in bf16. None does so on accelerators that support it.")
+    bf16: bool | None = option(None, "Compute in bf16. None does where a GPU has it, and uses fp16 on a T4 or V100.")
     logging_steps: float = option(10, "Log after this many steps, or after this share of them if below 1.")
 
     enable_jit_checkpoint: bool = refused(False, "SIGTERM always finishes the step and saves.")
 
     def __post_init__(self) -> None:
+        self.fp16: bool
         if not torch.accelerator.is_available():
             self.use_cpu = True  # without it, transformers refuses bf16 and runs several processes unconnected
         if self.bf16 is None:
@@ -48,6 +49,9 @@ class RunConfig(TrainingArguments):
             self.bf16 = (
                 not (wants_fp16 or self.use_cpu) and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
             )
+            if not (self.bf16 or wants_fp16 or self.use_cpu) and has_fast_fp16_alone():
+                logger.info("This GPU has no bf16, so it computes in fp16. For float32, set `bf16` to false.")
+                self.fp16 = True
         if self.bf16 and self.use_cpu and not cpu_has_bf16():
             logger.warning("This CPU has no bf16 instructions, so `bf16` will be many times slower than float32.")
         self.torch_compile |= bool(self.torch_compile_backend or self.torch_compile_mode)

@@ -43,7 +43,7 @@ def configure(config_class: type[Config], values: dict[str, Any]) -> tuple[DataA
     config.model_init_kwargs = {
         "revision": model.model_revision,
         "attn_implementation": model.attn_implementation,
-        "dtype": model.dtype,
+        "dtype": model.dtype if "dtype" in values else None,  # its default is float32, and ours follows the device
         **given,
     }
     return data, config, model

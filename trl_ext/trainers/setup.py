@@ -12,25 +12,21 @@ from trl_ext.models import loading, tokenizing, trainable
 from trl_ext.trainers.config import BaseConfig
 
 
-def load_options(args: BaseConfig, quantization_config: Any = None) -> dict[str, Any]:
-    options = {"trust_remote_code": args.trust_remote_code, **dict(args.model_init_kwargs or {})}  # type: ignore[arg-type]
-    if quantization_config is not None:
-        if "quantization_config" in options:
-            raise InputError("`quantization_config` is also in `model_init_kwargs`. Give it once.")
-        options["quantization_config"] = quantization_config
-    return options
-
-
 def load_policy(
-    model: Any, args: BaseConfig, processing_class: Any, quantization_config: Any, peft_config: Any, is_scalar: bool
+    model: Any,
+    args: BaseConfig,
+    options: dict[str, Any],
+    processing_class: Any,
+    peft_config: Any,
+    is_scalar: bool,
+    is_hollow: bool,
 ) -> tuple[Any, Any]:
     set_seed(args.seed)
-    options = load_options(args, quantization_config)
     if isinstance(model, str | Path):
-        name = str(model)
-        model = loading.load_model(name, options, AutoModelForSequenceClassification if is_scalar else None)
+        name, kind = str(model), AutoModelForSequenceClassification if is_scalar else None
+        model = loading.load_model(name, options, kind, is_hollow=is_hollow)
         name = tokenizing.tokenizer_home(name, model)
-    elif quantization_config is not None or args.model_init_kwargs:
+    elif "quantization_config" in options or args.model_init_kwargs:
         given = "model_init_kwargs" if args.model_init_kwargs else "quantization_config"
         raise InputError(f"`{given}` cannot apply to a model that is already loaded. Pass its name instead.")
     else:
@@ -53,8 +49,6 @@ def load_policy(
     _set_up_encoders(model, args)
     trainable.check_adapters(model)
     trainable.keep_quantised_layers_differentiable(model)
-    if args.float32_weights and args.deepspeed_plugin is None:  # DeepSpeed keeps its own float32 copy
-        trainable.raise_trainable_to_float32(model)
     return model, processing_class
 
 

@@ -20,6 +20,7 @@ from trl_ext.objectives import policy
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, option, preset
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Batch, Step
+from trl_ext.trainers import backends
 from trl_ext.trainers.config import given_once
 from trl_ext.trainers.online.groups import Group, compact
 from trl_ext.trainers.online.policy import PolicyTrainer
@@ -94,7 +95,8 @@ class PPOTrainer(PolicyTrainer, SteppedTrainer):
             raise InputError("`optimizers` would miss the critic, which is made here. Use `optim` in the config.")
         options = {"trust_remote_code": args.trust_remote_code}
         if isinstance(model, str | Path):
-            model = loading.load_model(str(model), options, AutoModelForSequenceClassification)
+            is_hollow = backends.loads_hollow(args)  # it is sharded with the policy
+            model = loading.load_model(str(model), options, AutoModelForSequenceClassification, is_hollow=is_hollow)
         if model is not None:
             loading.set_up_scalar_model(model, self.encoder.tokenizer)
             if not tokenizing.shares_vocabulary(model, self.model, self.encoder.tokenizer, options):

@@ -1,5 +1,6 @@
-"""The memory that a run takes on one device, from the model's config alone."""
+"""The memory that a run takes on one device: what to expect, and the least that it can be."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from trl_ext.engine.logprobs import CPU_TILE, DEVICE_TILE, KEPT_LOGITS
-from trl_ext.engine.recompute import bytes_per_layer
+from trl_ext.engine.recompute import bytes_per_layer, training_bytes
 from trl_ext.models import loading
 from trl_ext.models.trainable import in_decoder
 
@@ -24,6 +25,7 @@ class Shape:
     weights: int
     in_layers: int  # the weights of the layers' linear maps, which quantisation packs
     adapter: int  # those of a LoRA on all of them
+    surely_trained: int  # in full training: not frozen, and in no encoder that the rows may never reach
     targets: str = "all-linear"  # where a LoRA goes
 
     @classmethod
@@ -31,13 +33,30 @@ class Shape:
         """No weight is downloaded."""
         with loading.explaining("a config", name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-            with torch.device("meta"):
-                model = loading.language_model_loader(config).from_config(config, trust_remote_code=trust_remote_code)
-        head = model.get_output_embeddings()
-        maps = [it.weight for it in model.modules() if type(it).__name__ in ("Linear", "Conv1D") and it is not head]
-        weights = sum(parameter.numel() for parameter in model.parameters())
-        sizes = weights, sum(it.numel() for it in maps), LORA_RANK * sum(sum(it.shape) for it in maps)
-        return cls(config, *sizes, in_decoder(model, "_proj") if loading.is_multimodal(config) else cls.targets)
+            return cls.of_config(config, loading.language_model_loader(config), trust_remote_code)
+
+    @classmethod
+    def of_config(cls, config: Any, loader: Any, trust_remote_code: bool) -> "Shape":
+        with torch.device("meta"):
+            return cls.of_model(loader.from_config(config, trust_remote_code=trust_remote_code))
+
+    @classmethod
+    def of_model(cls, model: Any) -> "Shape":
+        def count(weights: Iterable[Any]) -> int:
+            return sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights)
+
+        head, config = model.get_output_embeddings(), model.config
+        layers = [one for one in model.modules() if type(one).__name__ in ("Linear", "Conv1D") and one is not head]
+        maps = [layer.weight for layer in layers]
+        in_encoders = {weight for encoder in loading.encoders_of(model) for weight in encoder.parameters()}
+        return cls(
+            config,
+            count(model.parameters()),
+            count(maps),
+            LORA_RANK * sum(sum(weight.shape) for weight in maps),
+            count(weight for weight in model.parameters() if weight.requires_grad and weight not in in_encoders),
+            in_decoder(model, "_proj") if loading.is_multimodal(config) else cls.targets,
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,7 @@ class Setup:
     zero_stage: int
     checkpointing: bool
     tokens: int  # in a pack
+    float32_weights: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,6 +77,38 @@ class Work:
     generated_tokens: int  # held at once, with their prompts
 
 
+@dataclass(frozen=True)
+class Holding:
+    """How a run holds its weights."""
+
+    frozen_bytes: int  # for each weight
+    trained_bytes: int
+    backend: str  # plain, fsdp, zero1, zero2 or zero3
+    offloads_weights: bool
+    offloads_optimiser: bool
+    tuning: str
+    devices: int
+    is_adamw: bool  # another optimiser's state is not counted
+
+
+def least_memory(shape: Shape, holding: Holding) -> float:
+    """In bytes. It leaves out all that is not certain, such as activations, an adapter and any second model."""
+    trained = shape.surely_trained if holding.tuning == "full" else 0
+    frozen = holding.frozen_bytes * (shape.weights - trained)
+    weights = shape.weights / 2 if holding.tuning == "qlora" else frozen + holding.trained_bytes * trained
+    if holding.backend.startswith("zero"):  # it has float32 copies, and may free gradients as they come
+        state = (4 + 8 * holding.is_adamw) * trained / holding.devices
+    else:
+        state = training_bytes(holding.trained_bytes, holding.is_adamw) * trained
+        if holding.backend == "fsdp":
+            state /= holding.devices
+        elif holding.devices > 1:
+            state += holding.trained_bytes * trained  # DDP's buckets
+    if holding.backend in ("zero3", "fsdp"):
+        weights /= holding.devices
+    return (0 if holding.offloads_weights else weights) + (0 if holding.offloads_optimiser else state)
+
+
 def expected_memory(shape: Shape, setup: Setup, work: Work) -> dict[str, float]:
     """In bytes, by what takes them."""
     config, half = shape.config.get_text_config(decoder=True), 2 if work.bf16 else 4
@@ -66,8 +118,10 @@ def expected_memory(shape: Shape, setup: Setup, work: Work) -> dict[str, float]:
     )
     second = half * shape.weights * (work.has_second_model and setup.tuning == "full")
     if not setup.zero_stage:
-        weights, state = frozen + second + (4 + 2 * work.bf16) * trained, 12.0 * trained
-        state += 4 * trained * (work.devices > 1)  # DDP's buckets
+        size = 4 if setup.float32_weights else 2
+        casts = 2 if work.bf16 and setup.float32_weights else 0
+        weights, state = frozen + second + (size + casts) * trained, float(training_bytes(size) * trained)
+        state += size * trained * (work.devices > 1)  # DDP's buckets
     else:
         weights, state = frozen + second + half * trained, (12 + half) * trained / work.devices
         if setup.zero_stage == 3:  # a few layers and the head are whole at any time, and all while it generates

@@ -1,0 +1,1 @@
+from tests.devices import device, fresh_trials, fused  # noqa: F401
