@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig
 from transformers import LlamaConfig
 
+from tests.text import tiny_tokenizer
 from tests.tiny import relative_error
 from tests.training import StopAt, build, logged, trained, weights
 from trl_ext import DPOConfig, InputError
@@ -127,6 +128,17 @@ def test_bf16_weights_resume_exactly_even_where_the_default_has_changed(optim, t
     assert dtypes(resumed.model, trainable=True) == {torch.float32}
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.jobs
+def test_loading_again_for_a_checkpoint_keeps_the_tokens_that_a_template_brought(tiny, tmp_path):
+    source = tiny_tokenizer()
+    source.add_tokens(["<new>"])
+    source.save_pretrained(tmp_path / "template")
+    options = LEARN | {"model": tiny, "chat_template_path": str(tmp_path / "template")}
+    trained("SFT", tmp_path, peft_config=LoraConfig(r=4), callbacks=[StopAt(2)], **options)
+    resumed = trained("SFT", tmp_path, peft_config=LoraConfig(r=4), bf16=True, resume_from_checkpoint=True, **options)
+    assert resumed.state.global_step == 4 and dtypes(resumed.model, trainable=False) == {torch.float32}
 
 
 @pytest.mark.parametrize(("flag", "half"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
