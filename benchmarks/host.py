@@ -4,6 +4,7 @@ For a step, one process plays the first of many. What it does for its own share 
 generating, and rewards. So is arithmetic on tensors with a value for each of the step's tokens, which a GPU would take.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -110,6 +111,7 @@ def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clo
                 episode.logps, episode.messages = [-1.0] * len(answer), [{"content": text()}]
                 episodes.append(episode)
         played[:] = episodes  # or freeing them would count
+        gc.freeze()  # and so would scanning them, though a real process holds only its share
         return episodes
 
     rows = sequences // 2 if method == "DPO" else sequences
