@@ -52,6 +52,7 @@ CASES = {
     "dpo_accumulated": ("DPO", {"gradient_accumulation_steps": 4, "activation_checkpointing": False}),
     "dpo_replayed": ("DPO", {"max_tokens_per_pack": 45}),
     "dpo_adapter_on_head": ("DPO", {"adapter": True}),
+    "dpo_compiled": ("DPO", {"torch_compile_backend": "aot_eager"}),
     "dpo_moving_reference": ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
     "sft_mixed_with_a_stream": ("SFT", {"mixed": True, "max_steps": 3}),
     "beta_dpo_coupled": ("BetaDPO", {}),

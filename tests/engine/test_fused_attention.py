@@ -122,6 +122,22 @@ def test_soft_caps_and_sinks_take_one_call_a_layer_and_no_new_size_compiles(name
     assert calls.total() == 2 * len(trees) and flex_compiler.frame_count == compiled == 2
 
 
+@pytest.mark.jobs
+def test_inductor_builds_the_flex_kernel():
+    """A CPU has its forward pass alone."""
+    torch.compiler.reset()
+    layer = Layer(Reach(window=300), 0.25, softcap=5.0)
+    for seed in range(2):
+        tree = fold([sequence.tokens for sequence in random_tree(seed, count=6, longest_branch=300)])
+        query, key, value = (torch.randn(len(tree.tokens), heads, 16) for heads in (4, 2, 2))
+        with torch.no_grad():
+            got, wanted = (
+                route.attend(query, key, value, route.index(tree, layer.reach, query.device), layer)
+                for route in (routes.FLEX, routes.PORTABLE)
+            )
+        assert relative_error(got, wanted) < 1e-5
+
+
 @pytest.mark.parametrize("reach", [Reach(), Reach(window=300), Reach(chunk=200)])
 @pytest.mark.parametrize("seed", range(4))
 def test_flex_skips_no_visible_key_and_leaves_no_hidden_one_unmasked(seed, reach):

@@ -78,6 +78,7 @@ def test_the_kernel_equals_whole_logits_in_one_pass_each_way(formula, vocabulary
 def test_the_bytes_that_a_large_head_moves_beside_its_products(formula, most_gigabytes, fused, monkeypatch):
     monkeypatch.setattr(kernels, "passes", lambda *_: True)
     monkeypatch.setattr(precision, "_has_mixed_product", lambda total: total.dtype == torch.float32)
+    monkeypatch.setattr(torch, "addmm", lambda *_, **__: None)  # older fake tensors do not know its `out_dtype`
     monkeypatch.setattr(logprobs, "CPU_TILE", logprobs.DEVICE_TILE)
     with FakeTensorMode():
         states, weight = (torch.empty(rows, 2048, dtype=torch.bfloat16, requires_grad=True) for rows in (4096, 128256))

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from trl_ext.engine import layouts, limits, recompute, sharding
 from trl_ext.engine.attention import tree_attention_in, without_cudnn
 from trl_ext.engine.attention.spans import to_device
-from trl_ext.engine.fusions.compiled import Compiler
+from trl_ext.engine.fusions import Fusion
 from trl_ext.engine.head import Head, Scoring, count_chunks
 from trl_ext.engine.head_hooks import Project, head_replaced, measure_transform, sparse_embedding_gradient
 from trl_ext.engine.media import MediaInputs
@@ -45,7 +45,7 @@ class Engine:
         autocast: The half-precision dtype to compute in, if any.
         processor: For the images and clips of sequences.
         trains: If not, the self-check spares itself a backward pass.
-        compiler: Compile the model's layers, in place of fusing their parts.
+        fusions: To use in place of our own, if they pass the self-check.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Engine:
         processor: "MediaProcessor | None" = None,
         *,
         trains: bool = True,
-        compiler: Compiler | None = None,
+        fusions: Sequence[Fusion] = (),
     ) -> None:
         self.model = model
         self.wrapped = model if wrapped is None else wrapped
@@ -69,7 +69,7 @@ class Engine:
         self._may_add_in_place = not self.is_wrapped  # wrappers must see each gradient
         self.path = Path()
         with in_eval_mode(model):
-            self.path = choose_path(self, trains, compiler)
+            self.path = choose_path(self, trains, fusions)
 
     @property
     def uses_trees(self) -> bool:

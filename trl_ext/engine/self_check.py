@@ -3,7 +3,7 @@
 This tries the model's wiring on a tiny tree. Each kernel is tried apart, at length, by `kernels.passes`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +16,6 @@ from torch import Tensor
 from trl_ext.engine import kernels, layouts, probes
 from trl_ext.engine.attention import without_cudnn
 from trl_ext.engine.fusions import Fusion, find_fusions, sparing_adapter_casts
-from trl_ext.engine.fusions.compiled import Compiler
 from trl_ext.engine.path import Path
 from trl_ext.errors import InputError, logger
 from trl_ext.sequences import TokenSequence
@@ -30,7 +29,7 @@ class _Outcome(NamedTuple):
     gradient: Tensor | None
 
 
-def choose_path(engine: Any, trains: bool, compiler: Compiler | None) -> Path:
+def choose_path(engine: Any, trains: bool, requested: Sequence[Fusion]) -> Path:
     """All processes of a wrapped model call this together, and get the same path. Each fallback is logged."""
     name = type(engine.model).__name__
     try:
@@ -39,7 +38,7 @@ def choose_path(engine: Any, trains: bool, compiler: Compiler | None) -> Path:
             path, fault = check.trees()
             if fault:
                 logger.warning(f"{name} runs on padded rows, with equal results but slower: {fault}.")
-            return check.with_fusions(path, compiler)
+            return check.with_fusions(path, requested)
     except torch.OutOfMemoryError as error:
         raise InputError(
             f"Out of memory while {name} ran on under a hundred tokens, so no lower batch size or `max_length` helps. "
@@ -119,14 +118,15 @@ class _SelfCheck:
 
     # Fused layers
 
-    def with_fusions(self, path: Path, compiler: Compiler | None) -> Path:
+    def with_fusions(self, path: Path, requested: Sequence[Fusion]) -> Path:
         model = self.engine.model
-        if compiler:
-            compiled = Fusion("compiled layers", compiler.patches(model))
-            if not compiled.patches:
-                logger.warning(f"{type(model).__name__} has no layers that can be compiled.")
-            elif (path := self._adding(path, [compiled])).fusions:
-                return path
+        for fusion in requested:
+            if fusion.patches:
+                path = self._adding(path, [fusion])
+            else:
+                logger.warning(f"Running without {fusion.name}, as {type(model).__name__} has no part that they serve.")
+        if path.fusions:
+            return path
         fusions = list(find_fusions(model)) if kernels.run_on(self.engine.device) else []
         if self.engine.autocast and (casts := sparing_adapter_casts(model)).patches:
             fusions.append(casts)

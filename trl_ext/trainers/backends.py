@@ -107,12 +107,12 @@ def frozen_engine(model: Any, accelerator: Any, autocast: torch.dtype | None, me
     if accelerator.state.deepspeed_plugin is not None:
         from trl.models import prepare_deepspeed
 
-        return Engine(model, prepare_deepspeed(model, accelerator), autocast, media)
+        return Engine(model, prepare_deepspeed(model, accelerator), autocast, media, trains=False)
     if accelerator.is_fsdp2:
         _shard_layers(model.requires_grad_(False), accelerator)
     elif not hasattr(model, "hf_device_map"):
         model.to(accelerator.device)
-    return Engine(model, None, autocast, media)
+    return Engine(model, None, autocast, media, trains=False)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from trl_ext.step.loader import Loader
 from trl_ext.step.metrics import Means
 from trl_ext.step.recomputing import Recomputing
 from trl_ext.step.runner import Coupling, StepRunner
-from trl_ext.trainers import backends
+from trl_ext.trainers import backends, fusing
 from trl_ext.trainers.feeding import DataTrainer
 from trl_ext.trainers.model_loader import ModelLoader
 from trl_ext.trainers.precision import optimiser_class
@@ -79,6 +79,7 @@ class BaseTrainer(DataTrainer):
         )
         model.config.use_cache = use_cache  # `Trainer` turns it off, and would save it so
         backends.check_in_use(self.args, self.accelerator, has_adapter(model))
+        fusing.stop_accelerate_compiling(self.accelerator)
         self.router_weight = self._router_weight()
         self._runner: StepRunner | None = None
         self.train_means, self.eval_means = Means(), Means()
@@ -123,7 +124,10 @@ class BaseTrainer(DataTrainer):
     def runner(self) -> StepRunner:
         """Built on first use and after each wrapping, since a sharded model cannot run any earlier."""
         if self._runner is None or not self._runner.engine.runs(self.model_wrapped):
-            engine = self.engine_class(self.model, self.model_wrapped, self.autocast_dtype, self.encoder.media)
+            fusions = fusing.requested_fusions(self.model, self.args)
+            engine = self.engine_class(
+                self.model, self.model_wrapped, self.autocast_dtype, self.encoder.media, fusions=fusions
+            )
             measure = partial(backends.spare_memory, self.model, engine.device, self.accelerator)
             self._runner = StepRunner(
                 engine,

@@ -7,6 +7,7 @@ from transformers import TrainingArguments
 
 from trl_ext.errors import InputError, logger
 from trl_ext.options import POSITIVE, needless, option, refused
+from trl_ext.trainers import fusing
 from trl_ext.trainers.run_config import RunConfig
 
 NO_PADDING = "nothing is padded"
@@ -59,10 +60,9 @@ class BaseConfig(RunConfig):
     ddp_static_graph: bool | None = refused(None, "The graph changes from pack to pack.")
     label_smoothing_factor: float = refused(0.0, "For noisy preferences, use `label_smoothing`.")
     neftune_noise_alpha: float | None = refused(None, "Its noise would depend on how rows are packed.")
-    torch_compile: bool = refused(False, "Packs change shape from step to step.")
-    use_liger_kernel: bool = refused(False, "The engine has its own chunked head.")
 
     def __post_init__(self) -> None:
+        fusing.take_launcher_options(self)
         self.checkpoints_as_needed = False
         if self.gradient_checkpointing is None and self.activation_checkpointing is None:
             self.activation_checkpointing = True
@@ -80,6 +80,7 @@ class BaseConfig(RunConfig):
         self.require("processor_init_kwargs", not isinstance(self.processor_init_kwargs, str), "a JSON object")
         self.require_one_of("truncation_mode", ("keep_start", "keep_end"))
         self._settle_offloading()
+        fusing.check_options(self)
         if "selective" in (self.activation_checkpointing_kwargs or {}):
             raise InputError(
                 "`selective` checkpointing is not supported. `every_n_layers` trades memory for speed too."

@@ -21,6 +21,7 @@ from trl_ext.runs.files import to_json
 from trl_ext.runs.record import RunRecord, without_secrets
 from trl_ext.runs.signals import StopRequest
 from trl_ext.trainers import backends
+from trl_ext.trainers.fusing import without_trainers_liger
 from trl_ext.trainers.saving import SavingTrainer
 
 BASE_WEIGHTS = "base weights"
@@ -101,7 +102,7 @@ class RunTrainer(SavingTrainer):
                 self.args.eval_on_start = False
                 stack.callback(setattr, self.args, "eval_on_start", True)
             try:
-                with self.checkpointing():
+                with self.checkpointing(), without_trainers_liger():
                     output = super().train(checkpoint and str(checkpoint), **options)
                 self._raise_reason_to_stop()
                 status = "completed" if self.state.global_step >= self.state.max_steps else "stopped"

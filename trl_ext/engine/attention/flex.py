@@ -51,18 +51,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, layer: Lay
     """Tensors are [nodes, heads, size]."""
     nodes = len(query)
     padded = [F.pad(part.contiguous(), (0, 0, 0, 0, 0, blocks.length - nodes)) for part in (query, key, value)]
+    padded = [part[None].transpose(1, 2) for part in padded]
     sinks = None if layer.sinks is None else layer.sinks.to(torch.float32, copy=True)
     inputs = padded if sinks is None else [*padded, sinks]
     trains = any(part.requires_grad for part in inputs)
     for part in inputs:
         part.requires_grad_(trains)  # all or none, or an adapter's first layer would compile its own kernel
-    for tensor in (*padded, blocks.firsts, blocks.ends):
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    for part in padded:
+        torch._dynamo.maybe_mark_dynamic(part, 2)
+    for bounds in (blocks.firsts, blocks.ends):
+        torch._dynamo.maybe_mark_dynamic(bounds, 0)
     for table in blocks.tables:
         torch._dynamo.maybe_mark_dynamic(table, list(range(2, table.ndim)))
     with torch.autocast(query.device.type, enabled=False), torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
         output = _compiled()(*padded, sinks, blocks.firsts, blocks.ends, blocks.tables, layer.scale, layer.softcap)
-    return output[:nodes]
+    return output.squeeze(0).transpose(0, 1)[:nodes]
 
 
 @cache
@@ -87,11 +90,11 @@ def _attend(
     def capped(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return torch.tanh(score / softcap) * softcap  # type: ignore[operator]
 
-    mask = BlockMask((query.shape[0], key.shape[0]), *tables, (BLOCK, BLOCK), is_visible)  # type: ignore[call-arg,arg-type]
+    mask = BlockMask((query.shape[2], key.shape[2]), *tables, (BLOCK, BLOCK), is_visible)  # type: ignore[call-arg,arg-type]
     output, extra = flex_attention(
-        query.transpose(0, 1)[None],
-        key.transpose(0, 1)[None],
-        value.transpose(0, 1)[None],
+        query,
+        key,
+        value,
         score_mod=capped if softcap else None,
         block_mask=mask,
         scale=scale,
@@ -101,4 +104,4 @@ def _attend(
     if sinks is not None:  # a sink takes its share of the softmax, and adds nothing
         assert extra.lse is not None
         output = (output * torch.sigmoid(extra.lse - sinks[:, None])[..., None]).to(query.dtype)
-    return output[0].transpose(0, 1)
+    return output

@@ -19,7 +19,7 @@ def patches(model: nn.Module) -> list[tuple[Any, str, Any]]:
 
 
 def _may_be_norm(module: nn.Module) -> bool:
-    """One whose `forward` has been replaced already, as Liger does, is left alone."""
+    """One whose `forward` has been replaced already, as by Accelerate's hooks, is left alone."""
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     return "Norm" in type(module).__name__ and names == ["weight"] and "forward" not in vars(module)
 

@@ -1,13 +1,14 @@
-"""`torch_compile`: the plain result, and no compiling after the first pack."""
+"""`torch_compile` and `use_liger_kernel`: the plain result, and no compiling after the first pack."""
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch._dynamo.testing import CompileCounterWithBackend
+from transformers.models.llama import modeling_llama
 
 from tests.tiny import assert_matches_plain, random_tree, tiny_model
 from trl_ext.engine import Engine
-from trl_ext.engine.fusions.compiled import Compiler
+from trl_ext.engine.fusions.on_request import compiled_layers, liger_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +29,7 @@ def test_packs_of_new_sizes_compile_nothing(name, backend, has_adapter):
     model.activation_checkpointing_enable()
     if has_adapter:
         model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    engine = Engine(model.train(), compiler=Compiler(counter))
+    engine = Engine(model.train(), fusions=[compiled_layers(model, counter)])
     assert [fusion.name for fusion in engine.path.fusions] == ["compiled layers"]
     assert_matches_plain(engine, random_tree(0))
     compiled = counter.frame_count
@@ -41,6 +42,23 @@ def test_a_compiler_that_fails_is_named_and_not_used(caplog):
     def broken(graph, inputs):
         raise RuntimeError("no C compiler")
 
-    engine = Engine(tiny_model(), compiler=Compiler(broken))
+    model = tiny_model()
+    engine = Engine(model, fusions=[compiled_layers(model, broken)])
     assert_matches_plain(engine, random_tree(0))
     assert engine.uses_trees and caplog.text.count("Running without compiled layers") == 1
+
+
+@pytest.mark.gpu
+def test_ligers_kernels_give_the_plain_result():
+    model = tiny_model().cuda()
+    engine = Engine(model, fusions=[liger_kernels(model)])
+    assert [fusion.name for fusion in engine.path.fusions] == ["Liger's kernels"]
+    assert_matches_plain(engine, random_tree(0))
+
+
+@pytest.mark.jobs
+def test_liger_changes_the_model_only_while_it_is_applied():
+    model, own = tiny_model(), dict(vars(modeling_llama))
+    with liger_kernels(model).applied():
+        assert "Liger" in repr(model) and "liger" in modeling_llama.apply_rotary_pos_emb.__module__
+    assert "Liger" not in repr(model) and vars(modeling_llama) == own
