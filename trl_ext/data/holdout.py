@@ -1,6 +1,7 @@
 """Hold rows out for evaluation, with no prompt on both sides."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,48 +14,92 @@ from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 
+FEW_ROWS = 16  # so many answers to one prompt are usual, and a small split may be over by as many
+
 
 def prompt_key(values: Row, seed: int = 0) -> int:
     """Equal for rows that ask the same, whatever their layout, system prompt, letter case and spacing.
 
-    A conversation is known by its first question, since every later turn is trained with that one before it.
+    A conversation is known by all its questions, so two that only open alike are different prompts.
     """
+    return _key(values, seed, None)
+
+
+def opening_key(values: Row, seed: int = 0) -> int:
+    """Like `prompt_key`, but a conversation is known by its first question, whose answer is trained too."""
+    return _key(values, seed, 1 if "messages" in values else None)
+
+
+def _key(values: Row, seed: int, turns: int | None) -> int:
     asked = values.get("prompt") or values.get("messages") or values.get("text") or str(values["input_ids"])
     if isinstance(asked, list):
         questions = [message["content"] for message in asked if message["role"] == "user"] or [asked[0]["content"]]
-        shown = [medium.digest for medium in media_of(asked)]
-        asked = " ".join([*(questions[:1] if "messages" in values else questions), *shown])
+        asked = " ".join([*questions[:turns], *(medium.digest for medium in media_of(asked))])
     return xxhash.xxh3_64_intdigest(" ".join(asked.casefold().split()).encode(errors="replace"), seed % 2**64)
+
+
+def held_out_prompts(rows: Iterable[Row], share: float, seed: int = 0) -> set[int]:
+    """The `prompt_key` of each prompt to hold out, so that their rows come as near to the share as they can."""
+    keys = array("Q")
+    for row in rows:
+        keys.extend((prompt_key(row), prompt_key(row, seed), opening_key(row, seed)))
+    if not keys:
+        return set()
+    prompts, shuffled, openings = np.array(keys, dtype=np.uint64).reshape(-1, 3).T
+    if (prompts == prompts[0]).all():
+        raise InputError("`eval_split` needs rows with different prompts, and all have the same one.")
+    wanted = share * len(prompts)
+    held = _first_groups(openings, wanted)
+    if held.all() or abs(held.sum() - wanted) > max(1, wanted / 10):
+        # An opening that is too common to be held out whole, such as a greeting, does not tie its rows together.
+        _, opening, sizes = np.unique(openings, return_inverse=True, return_counts=True)
+        is_common = sizes[opening] > min(max(wanted, FEW_ROWS), len(prompts) - 1)
+        fitting = _fitting_groups(np.where(is_common, shuffled, openings), wanted)
+        if held.all() or abs(fitting.sum() - wanted) < abs(held.sum() - wanted):
+            held = fitting
+    if abs(held.sum() - wanted) > max(FEW_ROWS, wanted / 2):
+        raise InputError(
+            f"`eval_split` asks for {wanted:,.0f} of {len(prompts):,} rows. Rows with one prompt stay together, so the "
+            f"nearest split has {held.sum():,}. Set `eval_split` to {held.mean():.2g}, or give evaluation data instead."
+        )
+    return set(prompts[held].tolist())
+
+
+def _first_groups(keys: np.ndarray, wanted: float) -> np.ndarray:
+    """Marks the rows with the lowest keys. Saved runs resume on this very choice, so it must not change."""
+    distinct, sizes = np.unique(keys, return_counts=True)
+    totals = sizes.cumsum()[: max(1, len(sizes) - 1)]
+    return keys <= distinct[np.abs(totals - wanted).argmin()]
+
+
+def _fitting_groups(keys: np.ndarray, wanted: float) -> np.ndarray:
+    """Marks rows from the lowest key up, and passes over each group that is too large."""
+    distinct, sizes = np.unique(keys, return_counts=True)
+    taken, room = [], min(round(wanted), len(keys) - 1)
+    for place, size in enumerate(sizes.tolist()):
+        if size <= room:
+            taken.append(place)
+            room -= size
+    return np.isin(keys, distinct[taken or [sizes.argmin()]])
 
 
 def hold_out(
     sources: list[Source], reader: Reader, share: float, seed: int
 ) -> tuple[list[Source], list[Source | None]]:
-    """Each source's training rows, and its held-out rows if it has any. One cut serves all, so that they agree."""
+    """Each source's training rows, and its held-out rows if it has any. One choice serves all, so that they agree."""
     if any(source.is_stream for source in sources):
         raise InputError(
             "`eval_split` needs to see all rows, so it cannot split a stream. Give evaluation data instead."
         )
-    keys = [
-        np.array(array("Q", (prompt_key(row.values, seed) for row in reader.read(source, BadRows()))), dtype=np.uint64)
-        for source in sources
-    ]
-    distinct, counts = np.unique(np.concatenate(keys), return_counts=True)
-    if len(distinct) == 0:
-        return sources, [None] * len(sources)  # reading them for training will name what is wrong
-    if len(distinct) == 1:
-        raise InputError("`eval_split` needs rows with different prompts, and all have the same one.")
-    cut = int(distinct[np.abs(counts.cumsum()[:-1] - share * counts.sum()).argmin()])
-    training = [replace(source, keeps=lambda values: prompt_key(values, seed) > cut) for source in sources]
+    held = held_out_prompts((row.values for source in sources for row in reader.read(source, BadRows())), share, seed)
+    training = [replace(source, keeps=lambda values: prompt_key(values) not in held) for source in sources]
     held_out = [
         replace(
             source,
             name=f"the held-out part of {source.name}",
-            keeps=lambda values: prompt_key(values, seed) <= cut,
+            keeps=lambda values: prompt_key(values) in held,
             reports_bad_rows=False,
         )
-        if (own <= cut).any()
-        else None
-        for source, own in zip(sources, keys, strict=True)
+        for source in sources
     ]
-    return training, held_out
+    return training, [part if next(reader.read(part, BadRows()), None) else None for part in held_out]
