@@ -48,9 +48,63 @@ def test_convert_stops_on_one_bad_row_and_leaves_the_old_file(run, tmp_path):
     )
     status, _, error = run("data", "convert", data, "--output", output)
     assert (status, output.read_bytes()) == (2, b"1\n") and "row 100" in error and len(list(tmp_path.iterdir())) == 2
-    status, result, _ = run("data", "convert", data, "--output", output, "--skip_bad_rows", "--json")
+    status, result, _ = run("data", "convert", data, "--output", output, "--skip_bad_rows", "--overwrite", "--json")
     assert (status, json.loads(result)["rows"], len(output.read_bytes().splitlines())) == (0, 99, 99)
-    assert run("data", "convert", data, "--output", data)[0] == 2
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert data/train.jsonl --output data/train.jsonl --overwrite",
+        "convert data --output data/test.jsonl --overwrite",
+        "convert data --output data/more/all.jsonl",
+        "convert data/tr*.jsonl --output data/trimmed.jsonl",
+        "convert **/tr*.jsonl --output trimmed.jsonl",
+        "convert data --output mine/train.jsonl",
+        "prepare gsm8k --source data --output mine",
+        "prepare gsm8k --source data --output data/ready",
+        "prepare gsm8k --source data/train.jsonl --output data --overwrite",
+    ],
+)
+def test_no_command_replaces_or_joins_its_input_or_replaces_a_users_file(command, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("data/train", "data/test", "mine/train"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        save(tmp_path / f"{name}.jsonl", [{"question": name, "answer": "So #### 1"}])
+    before = contents(tmp_path)
+    status, _, error = run("data", *command.split())
+    assert status == 2 and "`--output`" in error and contents(tmp_path) == before
+
+
+def test_a_command_can_be_run_again_and_takes_an_encoding(run, tmp_path):
+    (data := tmp_path / "in.txt").write_bytes("ъ".encode("koi8-r"))
+    for _ in range(2):
+        assert run("data", "convert", data, "--output", tmp_path / "out.jsonl", "--encoding", "koi8-r")[0] == 0
+    assert json.loads((tmp_path / "out.jsonl").read_bytes()) == {"text": "ъ"}
+
+
+ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+SETTINGS = {
+    "nested over 100": "task: " + "[" * 3000 + "]" * 3000,
+    "100 levels": "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(200)),
+    "over 100,000 values": ALIASES,
+    "contains itself": "task: &a [*a]",
+    "line 2 gives `task` a second time": "task: sft\ntask: text",
+    "month must be": "task: 2024-13-01",
+    "over 1 MiB": "#" * 2**21,
+    "Save it as UTF-8": "task: caf\xe9s",
+}
+
+
+@pytest.mark.parametrize("words", SETTINGS)
+def test_settings_that_cannot_be_read_are_refused(words, run, tmp_path):
+    (tmp_path / "a.yaml").write_bytes(SETTINGS[words].encode("latin-1"))
+    status, _, error = run("data", "check", INPUTS / "pref_text.jsonl", "--config", tmp_path / "a.yaml")
+    assert status == 2 and words in error
 
 
 def test_check_lists_every_bad_row(run, tmp_path):

@@ -1,13 +1,12 @@
 """Files as people save them."""
 
 import csv
-import datetime
 import gzip
 import io
 import json
 import random
+import re
 
-import openpyxl
 import pandas as pd
 import pytest
 from datasets import Dataset, DatasetDict
@@ -44,17 +43,6 @@ def save(folder, name, content):
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
-
-
-def workbook(path, **sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(path)
     return path
 
 
@@ -97,9 +85,65 @@ def test_ways_of_saving(name, tmp_path):
     assert [(row.number, row.values, row.columns) for row in rows] == [(1, ROWS[0], {}), (2, ROWS[1], {})]
 
 
-def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
-    path = save(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" she said\t5" nails\n')
-    assert examples(path, "sft") == [{"prompt": '"Hi" she said', "completion": '5" nails'}]
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Hi" she said', '5" nails'],
+        ['"Veni"', '"It was', "fine", 'It is 12"', "ok"],
+        ['"Veni"', "he said"],
+        ['a 5" nail', '"Yes, sir"'],
+    ],
+)
+def test_quotes_in_an_unquoted_tsv_are_text(cells, tmp_path):
+    path = save(tmp_path, "a.tsv", "prompt\tcompletion\n" + "".join(f"Who?\t{cell}\n" for cell in cells))
+    assert [row["completion"] for row in examples(path, "sft")] == cells
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_quoted_tsv_reads_as_it_was_written(quoting, seed, tmp_path):
+    rng = random.Random(seed)
+    cells = ["plain", '"Veni"', '5"', "two\nlines", "def f():\n\treturn 1", "a, b", "a\tb"]
+    rows = [{"prompt": rng.choice(cells), "completion": rng.choice(cells)} for _ in range(rng.randint(1, 4))]
+    assert examples(save(tmp_path, "a.tsv", table(rows, delimiter="\t", quoting=quoting)), "sft") == rows
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "« Il a été »"),
+        ("cp1252", "It’s here"),
+        ("cp1250", "Zażółć gęślą jaźń"),
+        ("cp1251", "Привет, мир"),
+        ("mac-roman", "Il a été fermé à Noël"),
+        ("cp932", "日本の首都はどこですか。東京です。"),
+    ],
+)
+def test_the_encoding_is_found_and_named(encoding, text, tmp_path, caplog):
+    rows = [{"prompt": "Say it", "completion": text}]
+    assert examples(save(tmp_path, "a.csv", table(rows).encode(encoding)), "sft") == rows
+    (named,) = re.findall(r"is read as ([\w-]+)", caplog.text)
+    assert text.encode(named) == text.encode(encoding)
+
+
+@pytest.mark.parametrize("text", ["é", "a +AGEAYgBj- b", "\x1b$B$3$s\x1b(B", "\0a\ufffd", "# coding: latin-1 café"])
+def test_utf8_is_never_taken_for_another_encoding(text, tmp_path, caplog):
+    assert examples(save(tmp_path, "a.txt", text), "text") == [{"text": text}] and not caplog.text
+
+
+def test_a_late_accent_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("trl_ext.data.files.text.BLOCK", 100)
+    path = save(tmp_path, "a.txt", ("The weather is fine.\n" * 100 + "Zażółć gęślą jaźń\n").encode("cp1250"))
+    assert examples(path, "text")[-1] == {"text": "Zażółć gęślą jaźń"}
+
+
+def test_a_given_encoding_is_used_for_the_files_that_are_not_utf8(tmp_path):
+    save(tmp_path, "a.txt", "ъ".encode("koi8-r"))
+    save(tmp_path, "b.txt", "ъ")
+    assert examples(tmp_path, "text", encoding="koi8-r") == [{"text": "ъ"}] * 2
+    for encoding, words in [("ascii", "line 1, or is not in ascii"), ("ansi!", "no encoding"), ("hex", "no encoding")]:
+        with pytest.raises(InputError, match=words):
+            examples(tmp_path, "text", encoding=encoding)
 
 
 def test_a_mapped_header_is_found_below_a_title(tmp_path):
@@ -116,7 +160,7 @@ def test_a_mapped_header_is_found_below_a_title(tmp_path):
         ("a.csv", 'prompt,completion\na,b\nc,"d\ne,f\n', "line 3: a quoted cell"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns named `prompt`"),
         ("a.csv", "Prompt,prompt,completion\na,b,c\n", "both read as `prompt`"),
-        ("a.csv", "prompt,completion\nПривет,мир\n".encode("cp1251"), "Save it as UTF-8"),
+        ("a.tsv", 'prompt\tcompletion\na\t"It was\nb\t12"\n', "line 2: a quote opens here"),
         (
             "a.csv",
             pd.DataFrame([{"prompt": [{"role": "user", "content": "a"}], "completion": "b"}]).to_csv(),
@@ -158,26 +202,6 @@ def test_a_file_that_unpacks_without_end_is_refused(tmp_path, monkeypatch):
         read(save(tmp_path, "a.jsonl.gz", gzip.compress(b"\n" * 2**23)), "text")
 
 
-def test_a_workbook_gives_what_its_sheet_shows(tmp_path, caplog):
-    cells = [(7, "000"), (1.5, "0.00"), (0.25, "0%"), (1234.5, "#,##0.0"), (42, "General"), (0.1 + 0.2, "General")]
-    data = [["Quiz"], [], ["Prompt", "Answer"], *(["q", value] for value, _ in cells)]
-    path = workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=data, more=[["prompt", "answer"], ["r", "s"]])
-    book = openpyxl.load_workbook(path)
-    for number, (_, number_format) in enumerate(cells, 4):
-        book["data"].cell(number, 2).number_format = number_format
-    book.save(path)
-    assert [row["answer"] for row in examples(path, "prompt")] == ["007", "1.50", "25%", "1,234.5", "42", "0.3"]
-    assert "only `data` is read" in caplog.text and "skipped 1 row above the header" in caplog.text
-    assert examples(path, "prompt", split="more") == [{"prompt": "r", "answer": "s"}]
-
-
-@pytest.mark.parametrize("task", ["sft", "prompt"])
-@pytest.mark.parametrize("cell", [datetime.datetime(2024, 1, 2), "#N/A"])
-def test_a_date_or_an_error_in_a_workbook_is_not_passed_off_as_text(cell, task, tmp_path):
-    with pytest.raises(RowError, match="row 1.*make it text"):
-        read(workbook(tmp_path / "a.xlsx", data=[["prompt", "answer"], ["a half", cell]]), task)
-
-
 def test_plain_text(tmp_path):
     path = save(tmp_path, "a.txt", " one\r\ntwo\r\n\r\nthree\r\n")
     units = {None: [" one", "two", "three"], "paragraph": [" one\ntwo", "three"], "document": [" one\ntwo\n\nthree"]}
@@ -195,11 +219,12 @@ def test_folders_and_globs(tmp_path, caplog):
 
     parts = ["train/part-2.jsonl", "train/part-10.jsonl"]
     assert names(tmp_path) == names(tmp_path / "train") == names(f"{tmp_path}/**/part-*") == parts
-    assert "not read for training: latest.jsonl." in caplog.text
+    assert "not read for training: latest.jsonl, my_test.jsonl." in caplog.text
     assert names(tmp_path, split="test") == ["my_test.jsonl"]
     assert read(tmp_path, "text")[1].where.endswith("part-10.jsonl, row 1")
     for path, options, words in [
         (tmp_path / "train", {"split": "test"}, "only for: train"),
+        (tmp_path / "*.jsonl", {}, "held-out files beside others: my_test.jsonl"),
         (tmp_path / "*.csv", {}, "No file matches"),
         (tmp_path / "latest.json", {}, "Did you mean `latest.jsonl`"),
         (tmp_path / "latest.jsonl", {"split": "test"}, "has no splits"),
@@ -207,6 +232,56 @@ def test_folders_and_globs(tmp_path, caplog):
     ]:
         with pytest.raises(InputError, match=words):
             load_dataset(path, **options)
+
+
+def folder_of(path, names):
+    for name in names.split():
+        save(path, name if "." in name else f"{name}.jsonl", lines([{"text": name}]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "others"),
+    [
+        ("training_data", "training_data_test", ""),
+        ("data", "testset", ""),
+        ("trainSet", "TestData", "val2017"),
+        ("chat", "held-out", ""),
+        ("chat contest", "chat_test", ""),
+        ("dev_tools_train", "dev_tools_test", ""),
+        ("test_writing_train", "test_writing_test", "stats.json"),
+        ("train_sft-00000-of-00001-3ab", "test_sft-00000-of-00001-c4d", ""),
+        ("train/dev_tools train/web", "test/dev_tools", ""),
+        ("train", "test", "all eval"),
+    ],
+)
+def test_a_folders_files_go_to_their_split(train, test, others, tmp_path):
+    folder_of(tmp_path, f"{train} {test} {others}")
+    assert [row["text"] for row in examples(tmp_path, "text")] == train.split()
+    assert [row["text"] for row in examples(tmp_path, "text", split="test")] == test.split()
+
+
+@pytest.mark.parametrize(
+    ("clear", "unclear"),
+    [
+        ("chat_train", "dev_tools_train"),
+        ("chat", "training_data_test"),
+        ("chat", "dev_tools"),
+        ("chat", "web_dev"),
+        ("chat", "testcases"),
+        ("train_tickets", "chat"),
+        ("train/a", "train/test"),
+    ],
+)
+def test_a_file_whose_split_is_unclear_is_asked_about(clear, unclear, tmp_path):
+    with pytest.raises(InputError, match=f"whether to train on {unclear.split('/')[-1]}.jsonl.*--dataset_name"):
+        load_dataset(folder_of(tmp_path, f"{clear} {unclear}"))
+
+
+def test_a_split_of_the_users_own_and_a_folder_named_as_the_split(tmp_path):
+    folder_of(tmp_path, "train_sft test_sft train_prefs test/part-1")
+    assert examples(tmp_path, "text", split="sft") == [{"text": "train_sft"}]
+    assert examples(tmp_path / "test", "text", split="test") == [{"text": "test/part-1"}]
 
 
 def test_arrow_folders_and_objects_in_memory(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,9 +13,11 @@ from trl_ext.cli.flags import options_of, parse
 from trl_ext.cli.reading import Reading
 from trl_ext.data.audit import audit
 from trl_ext.data.convert import checked_rows, convert
+from trl_ext.data.outputs import check_apart, drafted
 from trl_ext.data.problems import BadRows, count_rows
 from trl_ext.data.recipes import RECIPES, prepare_recipe
-from trl_ext.data.sources import load_dataset
+from trl_ext.data.sources import Source, has_splits, load_dataset
+from trl_ext.data.split_names import NoSuchSplit
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.media.processing import tokenizer_of
 from trl_ext.options import option, required
@@ -52,6 +55,7 @@ class Convert(Reading):
     """Write the examples in TRL's layout. Also turns scored candidates into pairs, and pairs into unpaired rows."""
 
     output: str = required("The .jsonl file to write.")
+    overwrite: bool = option(False, "Replace a file of that name with other content.")
     skip_bad_rows: bool = option(False, "Leave out and name bad rows, instead of stopping.")
     json: bool = option(False, "Print the result as JSON.")
 
@@ -59,10 +63,10 @@ class Convert(Reading):
         output = Path(self.output).expanduser()
         if output.suffix.lower() != ".jsonl" or output.is_dir():
             raise InputError("`--output` must be a file name that ends in .jsonl.")
-        if output.exists() and Path(name).exists() and output.samefile(name):
-            raise InputError("`--output` is the file being read. Give another name.")
+        check_apart(output, name)
         source, task = self.open(name)
-        rows = convert(source, task, output, self.skip_bad_rows)
+        with drafted(output.parent, self.overwrite) as draft:
+            rows = convert(source, task, draft / output.name, self.skip_bad_rows)
         result = {"output": str(output), "task": task, "rows": rows}
         print(json.dumps(result) if self.json else f"Wrote {count_rows(rows)} to {output}.")
 
@@ -76,11 +80,17 @@ class Check(Tokenising):
 
     def run(self, name: str) -> None:
         source, task = self.open(name)
-        evaluation = load_dataset(self.eval_file, columns=self.columns) if self.eval_file else None
+        evaluation = self._open_evaluation(self.eval_file) if self.eval_file else None
         report = audit(source, task, self.encoder(), evaluation)
         print(json.dumps(report) if self.json else data_text.describe_audit(report))
         if bad_rows := report["bad_rows"]:
             raise InputError(f"{name} has {count_rows(len(bad_rows), 'bad')}. The first is {bad_rows[0]}")
+
+    def _open_evaluation(self, name: str) -> Source:
+        with suppress(NoSuchSplit):
+            if has_splits(name):
+                return load_dataset(name, split="test", columns=self.columns, encoding=self.encoding)
+        return load_dataset(name, columns=self.columns, encoding=self.encoding)
 
 
 @dataclass
@@ -108,6 +118,7 @@ class Prepare:
     """Write a well-known data set as train.jsonl and test.jsonl."""
 
     output: str | None = option(None, "The folder to write to. By default data/NAME.")
+    overwrite: bool = option(False, "Replace a train.jsonl or test.jsonl with other content.")
     source: str | None = option(None, "A local copy to read instead of the Hub: a file, a folder or a glob.")
     test_source: str | None = option(None, "A local copy of the test split, if --source does not hold it.")
     levels: list[int] | None = option(None, "For math: the levels to keep, from 1 to 5.")
@@ -117,14 +128,13 @@ class Prepare:
 
     def run(self, name: str) -> None:
         output = Path(self.output or f"data/{name}").expanduser()
-        if any(
-            Path(given).resolve()
-            in (output.resolve(), (output / "train.jsonl").resolve(), (output / "test.jsonl").resolve())
-            for given in (self.source, self.test_source)
-            if given
-        ):
-            raise InputError("`--output` would overwrite the files being read. Give another folder.")
-        counts = prepare_recipe(name, output, self.source, self.test_source, self.levels, self.seed, self.skip_bad_rows)
+        for given in filter(None, (self.source, self.test_source)):
+            for file in ("train.jsonl", "test.jsonl"):
+                check_apart(output / file, given)
+        with drafted(output, self.overwrite) as draft:
+            counts = prepare_recipe(
+                name, draft, self.source, self.test_source, self.levels, self.seed, self.skip_bad_rows
+            )
         lines = (f"Wrote {count_rows(rows)} to {output / split}.jsonl." for split, rows in counts.items())
         print(json.dumps({"output": str(output), "rows": counts}) if self.json else "\n".join(lines))
 

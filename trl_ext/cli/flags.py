@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
-import yaml
 
 from trl_ext.cli import oxrl
 from trl_ext.errors import InputError, did_you_mean
+from trl_ext.yaml_files import read_yaml
 
 BOOLEANS = dict.fromkeys(("true", "yes", "1"), "True") | dict.fromkeys(("false", "no", "0"), "False")
 LAUNCHER_FLAGS = ("num_processes", "num_machines", "accelerate_config", "config_file", "mixed_precision")
@@ -97,10 +97,7 @@ def peek(argv: list[str], name: str) -> list[str]:
 
 
 def load_yaml(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from None
+    settings = read_yaml(path) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold `option: value` lines.")
     return settings

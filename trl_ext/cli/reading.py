@@ -20,6 +20,7 @@ class Reading:
     streaming: bool = option(False, "Read a Hub data set without downloading it first.")
     sample_by: str | None = option(None, "What makes a row in a text file: line, paragraph or document.")
     allow_media_urls: bool = option(False, "Fetch the images and clips that rows give as URLs.")
+    encoding: str | None = option(None, "Of text files that are not UTF-8, such as cp1250. None detects it.")
 
     def open(self, name: str) -> tuple[Source, str]:
         if self.task not in (None, *TASKS):
@@ -33,6 +34,7 @@ class Reading:
             as_chat=self.as_chat,
             sample_by=self.sample_by,
             allow_media_urls=self.allow_media_urls,
+            encoding=self.encoding,
         )
         if (task := self.task) is None:
             logger.info(f"Reading {name} as `--task {(task := guess_task(source))}`.")

@@ -80,7 +80,7 @@ def _fitting_groups(keys: np.ndarray, wanted: float) -> np.ndarray:
         if size <= room:
             taken.append(place)
             room -= size
-    return np.isin(keys, distinct[taken or [sizes.argmin()]])
+    return np.isin(keys, distinct[taken or [int(sizes.argmin())]])
 
 
 def hold_out(

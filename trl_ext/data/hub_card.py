@@ -3,17 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import yaml
 from huggingface_hub import hf_hub_download, metadata_load
 from huggingface_hub.errors import EntryNotFoundError
 
 from trl_ext.errors import InputError
+from trl_ext.yaml_files import read_yaml
 
 OUTSIDE = re.compile(r"^[/\\~]|:|(^|[/\\])\.\.([/\\]|$)")
-READERS = {"README.md": metadata_load, ".huggingface.yaml": lambda path: yaml.safe_load(Path(path).read_bytes())}
+READERS = {"README.md": metadata_load, ".huggingface.yaml": read_yaml}
 
 
 def check_card(repository: str) -> None:

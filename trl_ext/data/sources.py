@@ -9,11 +9,14 @@ from typing import Any
 
 from trl_ext.data.columns import KNOWN_NAMES, Columns, normalise, parse_columns
 from trl_ext.data.files import READERS, Hints, format_of, read_file
-from trl_ext.data.folders import NoSuchSplit, files_of_split, in_natural_order
-from trl_ext.errors import InputError, did_you_mean
+from trl_ext.data.files.text import check_encoding
+from trl_ext.data.files.workbook import has_split_sheets
+from trl_ext.data.folders import NoSuchSplit, check_one_split, files_of_split, in_natural_order
+from trl_ext.errors import InputError, did_you_mean, logger
 
 RawRow = tuple[str, int, Any]  # its file, its number in that file, and its fields or a `RowError`
 TEXT_UNITS = ("line", "paragraph", "document")
+NOT_TEXT = (".xlsx", ".parquet", ".arrow")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ def load_dataset(
     as_chat: bool = False,
     sample_by: str | None = None,
     allow_media_urls: bool = False,
+    encoding: str | None = None,
 ) -> Source:
     """Open data for a trainer or for `mix`. Rows are read and checked when they are used.
 
@@ -53,6 +57,7 @@ def load_dataset(
         as_chat: Read plain prompts and answers as user and assistant turns, so that the chat template applies.
         sample_by: What makes a row in a text file: `line`, `paragraph` or `document`.
         allow_media_urls: Fetch the images and clips that rows give as URLs, from whichever hosts those name.
+        encoding: Of text files that are not UTF-8, such as `cp1250`. It is detected if absent.
     """
     mapping = parse_columns(columns)
     if sample_by not in (None, *TEXT_UNITS):
@@ -60,9 +65,14 @@ def load_dataset(
     files = _find_files(Path(name).expanduser(), config, split) if isinstance(name, str | Path) else None
     if sample_by and not any(format_of(file) in (".txt", ".md") for file in files or ()):
         raise InputError("`sample_by` is for .txt and .md files.")
+    if encoding:
+        check_encoding(encoding)
+        if all(format_of(file) in NOT_TEXT for file in files or ()):
+            logger.warning(f"`encoding` is for text files, so {name if files else 'a data set'} is read without it.")
     if files:
         names = KNOWN_NAMES | {normalise(column) for _, column in mapping}
-        hints = Hints(names, None if Path(name).expanduser().is_dir() else split, sample_by)
+        sheet = None if Path(name).expanduser().is_dir() else split
+        hints = Hints(names, sheet, sample_by, encoding, split or "train")
         source = Source(str(name), lambda: _rows_of(files, hints))
     elif isinstance(name, str | Path):
         source = as_source(_load_with_datasets(str(name), config, split or "train", streaming), str(name))
@@ -80,7 +90,10 @@ def load_dataset(
 
 
 def has_splits(name: str) -> bool:
-    return not (Path(name).expanduser().is_file() or "*" in name)
+    path = Path(name).expanduser()
+    if path.is_file():
+        return format_of(path) == ".xlsx" and has_split_sheets(path)
+    return path.is_dir() or not re.search(r"[*?\[]", name)
 
 
 def as_source(dataset: Any, name: str) -> Source:
@@ -156,6 +169,7 @@ def _find_files(path: Path, config: str | None, split: str | None) -> list[Path]
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (`Path.glob` takes no absolute pattern)
         if not (files := in_natural_order([match for match in matches if match.is_file()])):
             raise InputError(f"No file matches {path}.")
+        check_one_split(path, files)
     elif path.exists():
         raise InputError(f"{path} is a pipe or a device. Rows are read more than once, so save them to a file.")
     elif format_of(path) in READERS or path.is_absolute() or len(path.parts) > 2 or path.parts[:1] == ("..",):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 ENTRY_KEYS = {
     "path": "name",
     "name": "config",
-    **{key: key for key in ("split", "columns", "as_chat", "sample_by", "weight")},
+    **{key: key for key in ("split", "columns", "as_chat", "sample_by", "encoding", "weight")},
 }
 
 
@@ -36,6 +36,7 @@ class DataArguments:
     dataset_weights: list[float] | None = option(None, "Each data set's share of a step. None takes each row once.")
     mixing_strategy: str = option("exact", "exact shares in each step, or random draws.")
     datasets: list[dict[str, Any]] | None = option(None, "In place of `dataset_name`: a `path` and options for each.")
+    encoding: str | None = option(None, "Of text files that are not UTF-8, such as cp1250. None detects it.")
 
     def __post_init__(self) -> None:
         if bool(self.dataset_name) == bool(self.datasets):
@@ -89,5 +90,6 @@ class DataArguments:
             "as_chat": self.as_chat,
             "sample_by": self.sample_by,
             "allow_media_urls": self.allow_media_urls,
+            "encoding": self.encoding,
         }
         return load_dataset(**shared | entry)

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from trl_ext.data.files import limits
 from trl_ext.data.files.hints import Hints
+from trl_ext.data.files.quotes import quotes_are_text
 from trl_ext.data.files.tables import HEADER_WITHIN, Cells, header_score, is_blank, named_rows
 from trl_ext.data.files.text import format_of, lines_of, open_text
 from trl_ext.errors import InputError
@@ -19,8 +20,8 @@ EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 def read_delimited(path: Path, hints: Hints) -> Iterator[Any]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_SIZE))
+    dialect = hints.once(_dialect, path)
     with open_text(path, hints, newline="") as file:
-        dialect = _dialect(file, path, hints)
         yield from named_rows(_cells(file, path, dialect), str(path), hints)
 
 
@@ -41,7 +42,17 @@ def _cells(file: IO[str], path: Path, dialect: dict[str, Any]) -> Iterator[Cells
         ) from None
 
 
-def _dialect(file: IO[str], path: Path, hints: Hints) -> dict[str, Any]:
+def _dialect(path: Path, hints: Hints) -> dict[str, Any]:
+    with open_text(path, hints, newline="") as file:
+        dialect = _separators(file, path, hints)
+        file.seek(0)
+        if dialect["delimiter"] == "\t" and quotes_are_text(lines_of(file, path), path, dialect):
+            hints.warn(f"In {path}, quotes do not enclose cells, so they are read as part of the text.")
+            dialect["quoting"] = csv.QUOTE_NONE
+    return dialect
+
+
+def _separators(file: IO[str], path: Path, hints: Hints) -> dict[str, Any]:
     def start(delimiter: str) -> list[Cells]:
         with suppress(InputError):
             rows = (cells for cells in _cells(file, path, {"delimiter": delimiter}) if not is_blank(cells))
@@ -64,10 +75,4 @@ def _dialect(file: IO[str], path: Path, hints: Hints) -> dict[str, Any]:
         ):
             hints.warn(f"In {path}, a space follows each separator. It is not read as part of the cell.")
             dialect["skipinitialspace"] = True
-    if delimiter == "\t":
-        try:
-            sum(1 for _ in _cells(file, path, dialect))
-        except InputError:  # many programs write TSV with no quoting, so that a quote is just a character
-            hints.warn(f"In {path}, quotes do not pair up, so they are read as part of the text.")
-            dialect["quoting"] = csv.QUOTE_NONE
     return dialect

@@ -1,5 +1,6 @@
 """From rows of cells to rows with named fields, for CSV files and spreadsheets alike."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -33,12 +34,12 @@ def named_rows(table: Iterator[Cells], name: str, hints: Hints, omits_empty_cell
         hints.warn(f"In {name}, skipped {count_rows(place)} above the header, from {str(first[0][0])[:40]!r}.")
     header = first[place]
     names = [str(cell).strip() for cell in header]
-    if repeated := [title for title in names if title and names.count(title) > 1]:
+    if repeated := [title for title, count in Counter(names).items() if title and count > 1]:
         raise InputError(f"{name} has two columns named `{repeated[0]}`. Rename or remove one.")
     for cells in chain(first[place + 1 :], rows):
         if not is_blank(cells[len(names) :]):
             yield RowError(f"it has {len(cells)} cells under a header of {len(names)}; quote text that has a separator")
-        elif any(names[len(cells) :]) and not omits_empty_cells:
+        elif not omits_empty_cells and any(names[len(cells) :]):
             yield RowError(
                 f"it ends before its `{next(filter(None, names[len(cells) :]))}` cell; add the missing cells"
             )

@@ -1,10 +1,10 @@
 """Open text however it was saved, and read plain text as rows."""
 
-import codecs
 import gzip
 import io
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
@@ -14,29 +14,44 @@ from trl_ext.data.files.hints import Hints
 from trl_ext.errors import InputError
 
 BLOCK = 2**20
-MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+SAMPLE = 2**16
+# What editors and spreadsheets save. Among all that chardet knows, a short text finds too many that fit.
+ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp932", "cp949", "big5hkscs", "gb18030"),
+)
 BINARY = {
     b"PK\x03\x04": "a zip archive or an .xlsx file",
     b"PAR1": "a .parquet file",
     b"\xd0\xcf\x11\xe0": "an old .xls file",
 }
-# Western text has few accented letters in a row. Cyrillic, Greek and East Asian code pages have whole words of them.
-NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]")
-UTF8_CHARACTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xe9][\x80-\xbf]{2}|\xf0\x9f")
 
 
 def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_text(path: Path, hints: Hints, newline: str | None = None) -> IO[str]:
-    encoding = _encoding_of(path, hints)
-    return io.TextIOWrapper(_open_bytes(path), encoding, newline=newline)
+@contextmanager
+def open_text(path: Path, hints: Hints, newline: str | None = None) -> Iterator[IO[str]]:
+    encoding = hints.once(_encoding_of, path)
+    try:
+        with io.TextIOWrapper(_open_bytes(path), encoding, newline=newline) as file:
+            yield file
+    except UnicodeDecodeError:
+        with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as file:
+            line = next((number for number, text in enumerate(lines_of(file, path), 1) if "\ufffd" in text), 1)
+        raise InputError(
+            f"{path} is damaged at line {line}, or is not in {encoding.removesuffix('-sig')}. "
+            "Mend the line, or name the file's encoding with `--encoding`."
+        ) from None
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError, TypeError):
+        raise InputError(f"There is no encoding `{encoding}`. Give one such as cp1252, mac-roman or gbk.") from None
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
@@ -62,40 +77,58 @@ def read_text(path: Path, hints: Hints) -> Iterator[dict[str, str]]:
                 yield {"text": text.getvalue().removesuffix("\n")}
 
 
+class _Unpacking(gzip.GzipFile):
+    def read1(self, size: int = -1) -> bytes:
+        limits.check_unpacked(Path(self.name), self.tell())
+        return super().read1(size)
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(iter(lambda: self.read1(BLOCK), b""))
+        limits.check_unpacked(Path(self.name), self.tell())
+        return super().read(size)
+
+
 def _open_bytes(path: Path) -> Any:
     with path.open("rb") as file:
         is_packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_packed else path.open("rb")
+    return _Unpacking(path) if is_packed else path.open("rb")
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _sample(path: Path) -> bytes:
+    """Lines that are not plain ASCII. Only they tell of an encoding, and they may be few and come late."""
     with _open_bytes(path) as file:
-        while block := file.read(BLOCK):
-            limits.check_unpacked(path, file.tell())
-            yield block
+        start = file.read(SAMPLE)
+        if kind := BINARY.get(start[:4]):
+            raise InputError(f"{path} is not text but {kind}. Give it the right extension, or export it as text.")
+        if b"\0" in start:  # UTF-16 and UTF-32 cannot be cut into lines as bytes
+            return start
+        file.seek(0)
+        sample = b""
+        while len(sample) < SAMPLE and (block := file.read(BLOCK) + file.readline(BLOCK)):
+            if not block.isascii():
+                sample += b"\n".join(line for line in block.splitlines() if not line.isascii()) + b"\n"
+        return sample
 
 
 def _encoding_of(path: Path, hints: Hints) -> str:
-    """Judged on the whole file, since its first accent may come late."""
-    start = next(_blocks(path), b"")[:200]
-    for signature, kind in BINARY.items():
-        if start.startswith(signature):
-            raise InputError(f"{path} is not text but {kind}. Give it the right extension, or export it as text.")
-    encoding = next((name for mark, name in MARKS if start.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and start.count(0) > len(start) / 4:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[0::2].count(0) else "utf-16-be"
-    decoder, lines = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for block in _blocks(path):
-            lines += decoder.decode(block).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        is_unmarked = encoding == "utf-8-sig" and not start.startswith(codecs.BOM_UTF8)
-        if is_unmarked and not any(NOT_WESTERN.search(part) or UTF8_CHARACTER.search(part) for part in _blocks(path)):
-            hints.warn(f"{path} is not UTF-8, so it is read as Windows-1252. If accents look wrong, save it as UTF-8.")
-            return "cp1252"
-        line = lines + error.object[: error.start].count(b"\n")
-        raise InputError(
-            f"{path} is damaged at line {line}, or in an encoding that cannot be told for sure. Save it as UTF-8."
-        ) from None
+    sample = _sample(path)
+    text = sample.decode(errors="replace")
+    damage = text.count("\ufffd") - sample.count("\ufffd".encode())
+    accents = len(text) - len(text.encode("ascii", "ignore")) - damage
+    # Some code page fits any bytes, so UTF-8 with a damaged line must not be offered for a guess.
+    if accents and accents >= damage and not (hints.encoding and damage):
+        if hints.encoding and "utf8" not in re.sub("[-_]", "", hints.encoding.lower()):
+            hints.warn(f"{path} is UTF-8, and is read as that. `encoding` is for the files that are not.")
+        return "utf-8-sig"
+    if hints.encoding or not sample:
+        return hints.encoding or "utf-8-sig"
+    import chardet
+
+    found = chardet.detect(sample, max_bytes=len(sample), include_encodings=ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"
+    if not encoding.startswith("utf-8"):
+        accented = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(encoding, "replace"))
+        example = f", as in {accented[0]!r}" if accented else ""
+        hints.warn(f"{path} is read as {encoding}{example}. If that is wrong, give `--encoding`.")
     return encoding

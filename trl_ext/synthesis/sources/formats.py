@@ -68,7 +68,7 @@ def _read_docx(path: Path, _: Notes) -> Iterator[Sample]:
         if file.read(4) == b"\xd0\xcf\x11\xe0":
             raise Unreadable("it is encrypted, or an old .doc file. Save a plain .docx copy")
     with zipfile.ZipFile(path) as archive:
-        limits.check_unpacked(path, sum(entry.file_size for entry in archive.infolist()))
+        limits.check_unpacked_xml(path, sum(entry.file_size for entry in archive.infolist()))
     yield _page(path, "\n\n".join(map(text_of, docx.Document(str(path)).iter_inner_content())))
 
 
