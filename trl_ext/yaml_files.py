@@ -64,6 +64,9 @@ def parse_yaml(text: str | bytes, name: str | Path) -> Any:
         raise InputError(
             f"Cannot read {name}: {error.reason} at position {error.position}. Save it as UTF-8."
         ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{name}{line}: it is not valid YAML ({error.problem}).") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # a bad date or tag raises those too
         raise InputError(f"Cannot read {name}: {error}".rstrip(".") + ".") from None
 

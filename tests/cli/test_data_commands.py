@@ -94,6 +94,7 @@ SETTINGS = {
     "over 100,000 values": ALIASES,
     "contains itself": "task: &a [*a]",
     "line 2 gives `task` a second time": "task: sft\ntask: text",
+    "line 2: it is not valid YAML": "task: sft\n```",
     "month must be": "task: 2024-13-01",
     "over 1 MiB": "#" * 2**21,
     "Save it as UTF-8": "task: caf\xe9s",

@@ -14,6 +14,7 @@ from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 
+SLACK = 4  # rows by which a small split may miss its size, as rows with one prompt move together
 FEW_ROWS = 16  # so many answers to one prompt are usual, and a small split may be over by as many
 
 
@@ -50,10 +51,11 @@ def held_out_prompts(rows: Iterable[Row], share: float, seed: int = 0) -> set[in
         raise InputError("`eval_split` needs rows with different prompts, and all have the same one.")
     wanted = share * len(prompts)
     held = _first_groups(openings, wanted)
-    if held.all() or abs(held.sum() - wanted) > max(1, wanted / 10):
+    slack = max(wanted / 10, np.clip(len(prompts) / 10, 1, SLACK))
+    if held.all() or abs(held.sum() - wanted) > slack:
         # An opening that is too common to be held out whole, such as a greeting, does not tie its rows together.
         _, opening, sizes = np.unique(openings, return_inverse=True, return_counts=True)
-        is_common = sizes[opening] > min(max(wanted, FEW_ROWS), len(prompts) - 1)
+        is_common = sizes[opening] > max(wanted, min(FEW_ROWS, len(prompts) / 3))
         fitting = _fitting_groups(np.where(is_common, shuffled, openings), wanted)
         if held.all() or abs(fitting.sum() - wanted) < abs(held.sum() - wanted):
             held = fitting
