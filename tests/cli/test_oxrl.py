@@ -18,6 +18,7 @@ def settings(tmp_path):
         {"q": [user(row["prompt"])], "good": row["chosen"], "rejected": row["rejected"]} for row in make_rows("pair")
     ]
     (tmp_path / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
+    (held_out := tmp_path / "test.json").write_text(json.dumps([rows[0] | {"q": [user("why")]}]), encoding="utf-8")
     data, model = str(tmp_path / "rows.json"), save_tiny(tmp_path / "model")
     return {
         "run": {
@@ -41,7 +42,7 @@ def settings(tmp_path):
         },
         "model": {"name": model, "ref_model": model, "trust_remote_code": True},
         "lora": {"enabled": True, "r": 2, "target_modules": ["q_proj"]},
-        "data": {"train_files_path": data, "val_files_path": data, "prompt_key": "q", "chosen_key": "good"},
+        "data": {"train_files_path": data, "val_files_path": str(held_out), "prompt_key": "q", "chosen_key": "good"},
         "deepspeed": {"zero_optimization": {"stage": 3}},
     }
 

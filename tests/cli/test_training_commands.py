@@ -10,7 +10,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 from tests.commands import fails
-from tests.text import INPUTS, make_rows
+from tests.text import INPUTS, make_rows, user
 from tests.tiny import tiny_model
 from tests.training import save_tiny, weights
 from trl_ext import DPOConfig, SFTConfig, command_line
@@ -127,8 +127,10 @@ def test_a_methods_help_starts_with_its_own_options(capsys):
 
 
 def test_the_command_trains_evaluates_and_prints_only_its_result(tmp_path, capsys):
-    for split in ("train", "test"):
-        Dataset.from_list(make_rows("chat_pair")).to_parquet(tmp_path / "data" / f"{split}.parquet")
+    rows = make_rows("chat_pair")
+    reworded = [row | {"prompt": [user(row["prompt"][0]["content"] + " it")]} for row in rows]
+    for split, part in (("train", rows), ("test", reworded + rows[:2])):
+        Dataset.from_list(part).to_parquet(tmp_path / "data" / f"{split}.parquet")
     flags = (
         f"--dataset_name {tmp_path}/data --output_dir {tmp_path}/run --learning_rate 1e-3 --eval_strategy epoch --json"
     )
@@ -137,6 +139,7 @@ def test_the_command_trains_evaluates_and_prints_only_its_result(tmp_path, capsy
     main(["dpo", "--model_name_or_path", model, *flags.split()])
     result = json.loads(capsys.readouterr().out)
     assert result["steps"] == 3 and result["eval_rewards/accuracies"] == 1
+    assert result["eval_trained_rows_left_out"] == 2
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_best_of_n_writes_what_trains(task, method, tiny, tmp_path):
 
 
 def with_win_rate(folder, *callbacks, judged=True):
-    held_out = Dataset.from_list(make_rows("chat_completion", 2))
+    held_out = Dataset.from_list(make_rows("chat_completion", 2, seed=1))
     options = {"eval_strategy": "steps", "eval_steps": 1, "per_device_train_batch_size": 2, "learning_rate": 0.5}
     trainer = build("SFT", folder, eval_dataset=held_out, eval_on_start=True, callbacks=list(callbacks), **options)
     if judged:

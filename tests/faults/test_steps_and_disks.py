@@ -166,7 +166,7 @@ def test_going_back_sets_later_checkpoints_aside(tmp_path):
 
 def test_a_checkpoint_on_an_epochs_last_step_has_its_evaluation(tmp_path):
     options = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "epoch", "num_train_epochs": 2}
-    options |= {"eval_dataset": make_rows("chat_completion", 2)}
+    options |= {"eval_dataset": make_rows("chat_completion", 2, seed=1)}
     whole = trained("SFT", tmp_path, **options)
     resumed = trained("SFT", tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-1"), **options)
     assert logged(resumed, "eval_loss") == logged(whole, "eval_loss") and len(logged(whole, "eval_loss")) == 2
@@ -181,7 +181,7 @@ def test_a_generator_that_fails_in_evaluation_leaves_a_checkpoint(strategy, tmp_
 
     rows = make_rows("chat_prompt", 2)
     options = {"eval_strategy": strategy, "eval_steps": 2, "metric_for_best_model": "reward", "num_train_epochs": 2}
-    trainer = build("GRPO", tmp_path, rows, eval_dataset=rows, **options)
+    trainer = build("GRPO", tmp_path, rows, eval_dataset=make_rows("chat_prompt", 2, seed=1), **options)
     generate, trainer.rollouts.generator.generate = trainer.rollouts.generator.generate, fail_in_evaluation
     with pytest.raises(GenerationError, match="Step 2 is saved"):
         trainer.train()

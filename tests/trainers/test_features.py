@@ -132,7 +132,7 @@ def test_callbacks_fire_once_a_step_and_can_pick_the_best_model(tmp_path):
         "DPO",
         tmp_path,
         rows,
-        eval_dataset={"same": rows, "flipped": flipped},
+        eval_dataset={"train": rows, "flipped_train": flipped},
         callbacks=[counter, EarlyStoppingCallback(2)],
         num_train_epochs=9,
         per_device_train_batch_size=3,
@@ -141,11 +141,12 @@ def test_callbacks_fire_once_a_step_and_can_pick_the_best_model(tmp_path):
         save_strategy="epoch",
         save_total_limit=1,
         load_best_model_at_end=True,
-        metric_for_best_model="flipped_loss",
+        metric_for_best_model="flipped_train_loss",
     )
     assert counter.begun == trainer.state.global_step == 3
-    assert trainer.evaluate()["eval_flipped_loss"] == pytest.approx(logged(trainer, "eval_flipped_loss")[0])
-    assert logged(trainer, "eval_same_rewards/accuracies")[2] == 1
+    first = logged(trainer, "eval_flipped_train_loss")[0]
+    assert trainer.evaluate()["eval_flipped_train_loss"] == pytest.approx(first)
+    assert logged(trainer, "eval_train_rewards/accuracies")[2] == 1
 
 
 def test_evaluation_before_training_changes_nothing(tmp_path):
@@ -176,9 +177,9 @@ def test_evaluation_generates_answers_for_the_users_function(tmp_path):
     config = SFTConfig(
         str(tmp_path), **SETTINGS | options, eval_on_start=True, eval_max_new_tokens=8, assistant_only_loss=True
     )
-    trainer = SFTTrainer(tiny_model(), config, None, rows, rows, tiny_tokenizer(), eval_score_func=exact)
+    trainer = SFTTrainer(tiny_model(), config, None, rows, {"train": rows}, tiny_tokenizer(), eval_score_func=exact)
     trainer.train()
-    assert logged(trainer, "eval_exact") == [0, 1]
+    assert logged(trainer, "eval_train_exact") == [0, 1]
     assert seen[0] == ([[user(thing)] for thing in facts], list(facts))
 
 

@@ -56,16 +56,16 @@ def test_the_other_methods_learn_and_neither_the_split_nor_a_restart_matters(ste
     def make(folder, **more):
         rows = make_rows(kind_for(stem), 11)
         settings = {"max_steps": 4, "learning_rate": 0.01, "max_length": 16 if stem == "CPT" else 1024}
-        return build(stem, tmp_path / folder, rows, eval_dataset=rows, **settings | more)
+        return build(stem, tmp_path / folder, rows, eval_dataset={"train": rows}, **settings | more)
 
     def run(folder, **more):
         (trainer := make(folder, **more)).train()
         return weights(trainer.model)
 
     whole = make("whole")
-    start, first_loss = weights(whole.model), whole.evaluate()["eval_loss"]
+    start, first_loss = weights(whole.model), whole.evaluate()["eval_train_loss"]
     whole.train()
-    assert whole.evaluate()["eval_loss"] < first_loss - 0.01
+    assert whole.evaluate()["eval_train_loss"] < first_loss - 0.01
     split = run("split", per_device_train_batch_size=2, gradient_accumulation_steps=4, max_tokens_per_pack=40)
     assert_same_update(split, weights(whole.model), start)
     run("resumed", callbacks=[StopAt(3)])
@@ -111,7 +111,7 @@ def test_running_statistics_move_once_a_step_and_not_in_evaluation(tmp_path):
         tmp_path,
         ROWS[:8],
         ref_model=reference,
-        eval_dataset=ROWS,
+        eval_dataset=ROWS[8:],
         eval_on_start=True,
         eval_strategy="epoch",
         save_strategy="epoch",

@@ -24,7 +24,7 @@ class PackedData:
     """Blocks of rows, each with at most `capacity` tokens."""
 
     def __init__(self, data: PreparedData, capacity: int) -> None:
-        self._data = data
+        self.rows, self.capacity = data, capacity
         self._blocks = [
             block
             for indices in batched(range(len(data)), ROWS_AT_ONCE)
@@ -36,19 +36,19 @@ class PackedData:
         return len(self._blocks)
 
     def __getitem__(self, index: int) -> Example:
-        return _join(self._blocks[index], self._data)
+        return _join(self._blocks[index], self.rows)
 
 
 class PackedStream:
     def __init__(self, data: StreamedData, capacity: int) -> None:
-        self._data, self._capacity = data, capacity
+        self._data, self.capacity = data, capacity
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._data, name)
 
     def __iter__(self) -> Iterator[Example]:
         for examples in batched(self._data, ROWS_AT_ONCE):
-            for block in _best_fit(enumerate(examples), self._capacity):
+            for block in _best_fit(enumerate(examples), self.capacity):
                 yield _join(block, examples)
 
 

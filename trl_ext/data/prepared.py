@@ -28,6 +28,7 @@ from trl_ext.errors import is_main_process, logger
 from trl_ext.sequences import Example, TokenSequence, attachments_from, batched
 
 BATCH = 512
+TOKENS_VERSION = 2  # raise it whenever the same rows and settings would give other tokens
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
@@ -54,6 +55,10 @@ class PreparedData:
     def shuffle(self, seed: int) -> None:
         """Into the order that `datasets.Dataset.shuffle` gives."""
         self._order = np.random.default_rng(seed).permutation(len(self))
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        """All that a model sees of it, in the file's order."""
+        return (array for batch in self._batches for array in (batch.lengths, batch.tokens, batch.scored))
 
     def __len__(self) -> int:
         return self.summary.rows
@@ -135,8 +140,7 @@ def _survey(source: Source, reader: Reader, bad_rows: BadRows) -> _Survey:
 
 def _cache_path(name: str, survey: _Survey, encoder: Encoder) -> Path:
     """Messages about bad rows are cached too, so what they say is part of the key."""
-    how = type(encoder).__name__, encoder.options, encoder.media and encoder.media.identity()
-    key = __version__, SCHEMA.names, name, survey, how, _describe_tokenizer(encoder.tokenizer)
+    key = __version__, TOKENS_VERSION, SCHEMA.names, name, survey, describe_encoder(encoder)
     return cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.arrow"
 
 
@@ -203,14 +207,20 @@ def _checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
+def describe_encoder(encoder: Encoder) -> dict[str, Any]:
+    """What decides the tokens of a row, as JSON values under the names that users know."""
+    options = {name: value for name, value in vars(encoder.options).items() if name != "keep_fields"}
+    hashed = {
+        "chat_template": encoder.tokenizer.chat_template,
+        "tokenizer": _describe_tokenizer(encoder.tokenizer),
+        "processor": (type(encoder).__name__, encoder.media and encoder.media.identity()),
+    }
+    return options | {name: xxhash.xxh3_128_hexdigest(ascii(value).encode()) for name, value in hashed.items()}
+
+
 def _describe_tokenizer(tokenizer: Any) -> Any:
     if tokenizer.is_fast:
         tokenizer("")  # a call resets the padding and truncation that the last one left in the backend
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    return (
-        rules,
-        tokenizer.chat_template,
-        tokenizer.special_tokens_map,
-        tokenizer.encode("a"),
-        tokenizer.split_special_tokens,
-    )
+    special = sorted((name, str(token)) for name, token in tokenizer.special_tokens_map.items())
+    return rules, special, tokenizer.encode("a"), tokenizer.split_special_tokens

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+import xxhash
+
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import Reader, is_conversational
@@ -31,8 +33,10 @@ class StreamedData:
         self.summary = DataSummary()  # of the rows read so far in this pass
         self._warned = 0
         self._noted: set[str] = set()
+        self.set_epoch(0)
         first = next(self.reader.read(self.source, BadRows()), None)
         self.conversational = first is not None and is_conversational(first.values)
+        self.first_row = xxhash.xxh3_128_hexdigest(ascii(first and first.values).encode())
         if self.conversational:
             ensure_chat_template(self.encoder.tokenizer)
         list(islice(self, 1))  # so that a fault in the first rows is found before any training

@@ -188,6 +188,9 @@ class DiffusionTrainer(DataTrainer):
 
     # Data
 
+    def holds_out_prompts(self) -> bool:
+        return False  # a row has no image to learn, and what an evaluation holds out is the noise
+
     def encoding_options(self) -> EncodingOptions:
         return EncodingOptions(keep_fields=True)
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+from trl_ext.data.problems import count_rows
+
 Lines = list[dict[str, Any]]
 
 
@@ -13,6 +15,16 @@ def series(lines: Lines, key: str) -> list[tuple[int, float]]:
 
 def diagnose(run: dict[str, Any], lines: Lines, evaluation: dict[str, Any]) -> list[str]:
     return [*_of_the_run(run, lines), *_of_the_curves(lines), *_of_the_evaluation(evaluation.get("measures", {}))]
+
+
+def doubts_about_rows(summary: dict[str, Any]) -> list[str]:
+    """Of an evaluation or a comparison."""
+    doubts = []
+    if count := summary.get("trained_rows_left_out"):
+        doubts.append(f"Left out {count_rows(count)} whose prompts are in the training data.")
+    if not summary.get("known_held_out"):
+        doubts.append("Not all of the model's training data is on record, so these rows may not be held out.")
+    return doubts
 
 
 def _ends(lines: Lines, key: str) -> tuple[float, float] | None:
@@ -26,6 +38,9 @@ def _of_the_run(run: dict[str, Any], lines: Lines) -> Iterator[str]:
     if run and run["status"] != "completed":
         error = (run.get("error") or "").strip().rpartition("\n")[2]
         yield f"The run has not finished: at step {run['step']} it was {run['status']}. {error}".strip()
+    yield from run.get("warnings") or ()
+    for name, count in run.get("trained_rows_left_out", {}).items():
+        yield f"Left {count_rows(count)} out of {name}, as their prompts are in the training data."
     if skipped := series(lines, "skipped_steps"):
         yield f"{skipped[-1][1]} steps were skipped, as their loss or gradient was not finite. Lower the learning rate."
 
@@ -33,13 +48,13 @@ def _of_the_run(run: dict[str, Any], lines: Lines) -> Iterator[str]:
 def _of_the_curves(lines: Lines) -> Iterator[str]:
     if (chosen := _ends(lines, "logps/chosen")) and chosen[1] < 1.5 * chosen[0] < 0:
         yield (
-            f"The chosen answers are collapsing: their log-probability fell from {chosen[0]:.0f} to {chosen[1]:.0f}. "
+            f"The chosen answers are collapsing: their log-probability fell from {chosen[0]:.3g} to {chosen[1]:.3g}. "
             "Lower the learning rate, or use a method that holds them up, such as dpo_nll or orpo."
         )
     length, reward = _ends(lines, "completions/mean_length"), _ends(lines, "reward")
     spread = max(_ends(lines, "reward_std") or (0,))
     if length and reward and length[1] > 1.3 * length[0] and reward[1] - reward[0] <= 0.1 * spread:
-        yield f"Answers only grow longer: from {length[0]:.0f} to {length[1]:.0f} tokens, with no gain in reward."
+        yield f"Answers only grow longer: from {length[0]:.1f} to {length[1]:.1f} tokens, with no gain in reward."
     if (flat := _ends(lines, "frac_reward_zero_std")) and flat[1] >= 0.9:
         since = "never vary" if flat[0] >= 0.9 else "no longer vary"
         yield f"Rewards {since} within a group, so there is nothing to learn from. The task is too hard or too easy."
@@ -48,7 +63,7 @@ def _of_the_curves(lines: Lines) -> Iterator[str]:
     if losses := series(lines, "eval_loss"):
         step, least = min(losses, key=lambda it: it[1])
         if losses[-1][1] > 1.1 * least > 0:
-            yield f"The held-out loss has risen since step {step}, so the model is overfitting. Stop there."
+            yield f"The evaluation loss has risen since step {step}, so the model is overfitting. Stop there."
 
 
 def _of_the_evaluation(measures: dict[str, Any]) -> Iterator[str]:
@@ -59,8 +74,8 @@ def _of_the_evaluation(measures: dict[str, Any]) -> Iterator[str]:
     if grew("nll", 1.25):
         nll = measures["nll"]
         yield (
-            "Good answers have become much less likely: their held-out loss per token rose from "
-            f"{nll['base']['mean']:.2f} to {nll['mean']:.2f}. Read its answers before you trust its accuracy."
+            "Good answers have become much less likely: their loss per token rose from "
+            f"{nll['base']['mean']:.3g} to {nll['mean']:.3g}. Read its answers before you trust its accuracy."
         )
     if grew("answer_tokens", 1.3):
         ratio = measures["answer_tokens"]["mean"] / measures["answer_tokens"]["base"]["mean"]

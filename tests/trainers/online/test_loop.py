@@ -177,7 +177,8 @@ def test_an_adapter_on_a_mixture_resumes_and_evaluation_does_not_disturb_it(tmp_
         options = {"peft_config": LoraConfig(r=2), "max_steps": 3, "num_generations": 4, "beta": 0.1}
         return trained("GRPO", tmp_path / folder, data, **options | more)
 
-    whole = run("whole", eval_dataset=ROWS, eval_strategy="steps", eval_steps=1, num_generations_eval=1)
+    held_out = make_rows("chat_prompt", 6, seed=1)
+    whole = run("whole", eval_dataset=held_out, eval_strategy="steps", eval_steps=1, num_generations_eval=1)
     run("resumed", callbacks=[StopAt(2)])
     assert torch.equal(weights(run("resumed", resume_from_checkpoint=True).model), weights(whole.model))
     assert len(logged(whole, "eval_reward")) == len(logged(whole, "reward/b")) == 3
@@ -256,7 +257,8 @@ def test_the_command_takes_rewards_by_name_and_from_a_file(tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text('{"question": "what is it", "answer": "#### 4"}', encoding="utf-8")
     flags = f"--model_name_or_path {save_tiny(tmp_path / 'model')} --dataset_name {tmp_path / 'rows.jsonl'} --as_chat"
     flags += " --reward_funcs gsm8k tests/training.py:low_tokens --max_completion_length 4 --max_steps 1"
-    flags += f" --eval_dataset_name {tmp_path / 'rows.jsonl'}"
+    (tmp_path / "test.jsonl").write_text('{"question": "why is it", "answer": "#### 4"}', encoding="utf-8")
+    flags += f" --eval_dataset_name {tmp_path / 'test.jsonl'}"
     main(["rlhf", *flags.split(), "--output_dir", str(tmp_path / "run"), "--scale_rewards", "false", "--json"])
     assert {"eval_rewards/gsm8k/mean", "eval_rewards/low_tokens/std"} <= json.loads(capsys.readouterr().out).keys()
     assert json.loads((tmp_path / "run" / "run.json").read_bytes())["trainer"] == trl_ext.SGRPOTrainer.__name__

@@ -101,7 +101,7 @@ def test_the_critic_resumes_and_stays_out_of_the_saved_model(options, tmp_path):
             "PPO", tmp_path / folder, make_rows("prompt"), optim="adamw_torch", learning_rate=1e-2, **settings | more
         )
 
-    whole = run("whole", eval_dataset=make_rows("prompt", 2), eval_strategy="epoch")
+    whole = run("whole", eval_dataset=make_rows("prompt", 2, seed=1), eval_strategy="epoch")
     run("resumed", callbacks=[StopAt(1)])
     resumed = run("resumed", resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))
