@@ -4,8 +4,12 @@ import pytest
 
 from tests.commands import fails, read_jsonl, run, write_jsonl
 from tests.text import make_rows
+from tests.training import save_tiny
+from trl_ext import SFTConfig, SimPOConfig
 from trl_ext.cli.main import main
+from trl_ext.data import load_dataset
 from trl_ext.evaluation import comparison
+from trl_ext.evaluation.split import write_split
 from trl_ext.evaluation.variants import variants_of
 
 
@@ -42,6 +46,30 @@ def test_methods_share_a_split_and_a_reference_and_resume(command, launched, tmp
     more = run(capsys, *command, "--methods", "dpo,ipo,kto,sft,simpo")
     assert launched == ["dpo", "ipo", "kto", "sft", "simpo"] and len(more["ranking"]) == 6
     assert "another `beta`" in fails(capsys, *command, "--methods", "dpo", "--beta", 0.3)
+
+
+@pytest.mark.jobs
+def test_it_leaves_out_trained_rows_shows_default_rates_and_knows_its_base(launched, tmp_path, capsys):
+    rows = make_rows("chat_pair", 6)
+    train, test = write_jsonl(tmp_path / "train.jsonl", rows[:4]), write_jsonl(tmp_path / "test.jsonl", rows[3:])
+    command = ["compare", "--methods", "simpo,sft", "--model_name_or_path", save_tiny(tmp_path / "base")]
+    command += ["--dataset_name", train, "--output_dir", tmp_path / "out", "--max_steps", 1, "--shown_answers", 0]
+    assert "No evaluation row is held out" in fails(capsys, *command, "--eval_dataset_name", train)
+    result = run(capsys, *command, "--eval_dataset_name", test)
+    assert result["trained_rows_left_out"] == 1 and result["ranking"][0]["measures"]["nll"]["rows"] == 2
+    assert result["known_held_out"]
+    rates = f"| learning_rate | {SimPOConfig.learning_rate} | {SFTConfig.learning_rate} |"
+    assert rates in (tmp_path / "out/ranking.md").read_text(encoding="utf-8")
+    assert "<td>learning_rate" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    save_tiny(tmp_path / "base", initializer_range=0.3)
+    assert "`model_name_or_path` names has changed" in fails(capsys, *command, "--eval_dataset_name", test)
+
+
+def test_the_split_has_the_size_asked_for(tmp_path):
+    rows = make_rows("pair", 100)
+    rows[:50] = [row | {"prompt": f"why {number % 5}"} for number, row in enumerate(rows[:50])]
+    write_split(load_dataset(rows), None, 0.2, tmp_path, skip_bad_rows=False, may_differ=False)
+    assert abs(len(read_jsonl(tmp_path / "test.jsonl")) - 20) <= 2
 
 
 def test_a_grid_gives_each_method_its_own_options():

@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM
 from tests.commands import fails, read_jsonl, run, write_jsonl
 from tests.text import make_rows, tiny_tokenizer
 from tests.tiny import tiny_classifier
-from tests.training import trained
+from tests.training import StopAt, trained
 from trl_ext.evaluation.evaluator import Evaluator
+from trl_ext.generation.local_model import LocalModel
 
 FAST = ("--max_new_tokens", 5, "--precision", "float32")
 REWARDS = """
@@ -62,19 +63,19 @@ def test_likelihood_measures_equal_a_plain_forward_pass(measure, tiny, tuned, tm
 def test_an_adapter_is_measured_against_its_base(measure, tiny, tmp_path):
     adapter = LoraConfig(target_modules="all-linear")
     trained("DPO", tmp_path / "lora", model=tiny, learning_rate=9.0, peft_config=adapter).save_model()
-    assert measure(make_rows("chat_pair"), model=tmp_path / "lora")["measures"]["kl_from_base"]["low"] > 0
+    assert measure(make_rows("chat_pair", seed=1), model=tmp_path / "lora")["measures"]["kl_from_base"]["low"] > 0
 
 
 def test_pass_at_k(measure, tmp_path):
     (tmp_path / "rewards.py").write_text(REWARDS, encoding="utf-8")
-    summary = measure(make_rows("chat_prompt"), "--reward_funcs", f"{tmp_path}/rewards.py:even", "--samples", 4)
+    summary = measure(make_rows("chat_prompt", seed=1), "--reward_funcs", f"{tmp_path}/rewards.py:even", "--samples", 4)
     rewards = [[it["reward"] for it in row["answers"]] for row in read_jsonl(tmp_path / "out/rows.jsonl")]
     assert 0 < summary["measures"]["pass@1"]["mean"] == sum(map(sum, rewards)) / 32 < 1
     assert summary["measures"]["pass@4"]["mean"] == sum(map(any, rewards)) / 8
 
 
 def test_an_interrupted_evaluation_goes_on(measure, tmp_path, monkeypatch):
-    rows, real, seen = make_rows("chat_pair"), Evaluator.measure, []
+    rows, real, seen = make_rows("chat_pair", seed=1), Evaluator.measure, []
 
     def counting(self, model, cases, *rest):
         seen.extend(cases)
@@ -94,9 +95,49 @@ def test_an_interrupted_evaluation_goes_on(measure, tmp_path, monkeypatch):
     assert measure(rows[:5])["rows"] == 5 and (tmp_path / "out/earlier/1/rows.jsonl").exists()
 
 
+def test_rows_that_the_run_trained_on_are_left_out(measure, tiny, tuned, tmp_path, capsys):
+    seen, fresh = make_rows("chat_pair"), make_rows("chat_pair", 3, seed=1)
+    summary = measure(seen[:2] + fresh)
+    assert (summary["rows"], summary["trained_rows_left_out"]) == (3, 2)
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "Left out 2 rows" in page and "Held out" in page
+    assert summary["measures"] == measure(fresh)["measures"]
+    data = write_jsonl(tmp_path / "seen.jsonl", seen)
+    assert "No row of" in fails(capsys, "eval", tuned, "--dataset_name", data, "--output_dir", tmp_path / "out")
+    assert not measure(fresh, model=tiny)["known_held_out"]
+    assert "Held out" not in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_a_users_function_scores_the_kept_answers_again(measure, endpoint, tmp_path, monkeypatch):
+    reward = (
+        f"def paid(completions, **_):\n    return [float(open({str(tmp_path / 'pay')!r}).read())] * len(completions)"
+    )
+    (tmp_path / "rewards.py").write_text(reward, encoding="utf-8")
+
+    def pay(amount):
+        (tmp_path / "pay").write_text(amount, encoding="utf-8")
+        return judged(measure, endpoint, lambda _: "Better: 1", "--reward_funcs", f"{tmp_path}/rewards.py:paid")
+
+    assert pay("1")["measures"]["reward"]["mean"] == 1
+    asked = len(endpoint.requests)
+    monkeypatch.delattr(LocalModel, "sample")
+    reward = pay("3")["measures"]["reward"]
+    assert reward["mean"] == reward["base"]["mean"] == 3 and len(endpoint.requests) == asked > 0
+    assert read_jsonl(tmp_path / "out/earlier/1/rows.jsonl")[0]["measures"]["reward"] == 1
+
+
+def test_a_report_drops_the_evaluation_of_an_earlier_step(tiny, tmp_path, capsys):
+    trained("SFT", tmp_path, model=tiny, max_steps=2, callbacks=[StopAt(1)])
+    data = write_jsonl(tmp_path / "data.jsonl", make_rows("chat_completion", 2, seed=1))
+    assert run(capsys, "eval", tmp_path, "--dataset_name", data, *FAST)["known_held_out"]
+    trained("SFT", tmp_path, model=tiny, max_steps=2, resume_from_checkpoint=True)
+    assert "gone on since step 1" in run(capsys, "report", tmp_path)["warnings"][-1]
+    assert "Held out" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def judged(measure, endpoint, reply, *flags):
     endpoint.reply = lambda request: reply(json.loads(request.text))
-    return measure(make_rows("chat_prompt"), "--judge", "big", "--judge_url", endpoint.url, *flags)
+    return measure(make_rows("chat_prompt", seed=1), "--judge", "big", "--judge_url", endpoint.url, *flags)
 
 
 def test_a_judge_is_asked_in_both_orders(measure, endpoint, tmp_path):
@@ -128,9 +169,11 @@ def test_criteria(measure, endpoint):
 def test_a_reward_model_or_a_local_model_is_a_judge(measure, tiny, tmp_path):
     tiny_classifier().save_pretrained(tmp_path / "scorer")
     tiny_tokenizer().save_pretrained(tmp_path / "scorer")
-    outcomes = measure(make_rows("chat_prompt"), "--judge", tmp_path / "scorer")["outcomes"]
+    outcomes = measure(make_rows("chat_prompt", seed=1), "--judge", tmp_path / "scorer")["outcomes"]
     assert outcomes["wins"] + outcomes["losses"] > 0 == outcomes["unreadable"]
-    assert measure(make_rows("chat_prompt", 2), "--judge", tiny)["outcomes"]["unreadable"] > 0  # it writes nonsense
+    assert (
+        measure(make_rows("chat_prompt", 2, seed=1), "--judge", tiny)["outcomes"]["unreadable"] > 0
+    )  # it writes nonsense
 
 
 @pytest.mark.parametrize(
@@ -143,5 +186,5 @@ def test_a_reward_model_or_a_local_model_is_a_judge(measure, tiny, tmp_path):
     ],
 )
 def test_wrong_input(kind, flags, words, tiny, tmp_path, capsys):
-    data = write_jsonl(tmp_path / "data.jsonl", make_rows(kind))
+    data = write_jsonl(tmp_path / "data.jsonl", make_rows(kind, seed=1))
     assert words in fails(capsys, "eval", tiny, "--dataset_name", data, "--output_dir", tmp_path / "out", *flags)

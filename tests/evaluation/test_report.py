@@ -51,6 +51,10 @@ def test_warnings(curves, words):
     assert [words in warning for warning in diagnose({}, lines, {})] == [True] * bool(words)
 
 
+def test_a_runs_own_warnings_are_shown():
+    assert diagnose({"status": "completed", "warnings": ["It learnt nothing."]}, [], {}) == ["It learnt nothing."]
+
+
 def test_a_folder_with_no_run_or_a_newer_one(tmp_path, capsys):
     assert "holds no run" in fails(capsys, "report", tmp_path)
     (tmp_path / "run.json").write_text('{"format_version": 99}', encoding="utf-8")

@@ -3,7 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from trl_ext.evaluation.ranking import rank, verdict
+from trl_ext.evaluation.ranking import rank, ranking_table, verdict
 from trl_ext.evaluation.statistics import difference, estimate, pass_at, seed_margin
 
 
@@ -41,6 +41,31 @@ def test_a_ranking_tells_noise_from_a_gap():
     assert [entry["label"] for entry in ranking[2:]] == ["c", "base"]
     assert [entry["against_best"]["within_noise"] for entry in ranking[1:]] == [True, False, False]
     assert "is within noise" in verdict({"ranking": ranking, "rank_by": "reward", "seeds": [1]})
+
+
+def compared(**means):
+    ranking = rank({name: [rows_of([mean] * 30)] for name, mean in means.items()}, "reward")
+    return {"ranking": ranking, "rank_by": "reward", "seeds": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("means", "words"),
+    [
+        ({"b": 0.0, "a": 0.0}, "No method beat the base on reward: a and b tie with it."),
+        ({"b": 0.1 + 0.2, "a": 0.3}, "a and b tie for the lead on reward, and every other gap is beyond noise."),
+        ({"b": 0.0, "a": 1.0}, "a leads on reward, and every gap is beyond noise."),
+    ],
+)
+def test_ties_are_ties_in_any_order(means, words):
+    typed, backwards = compared(**means), compared(**dict(reversed(means.items())))
+    assert verdict(typed) == words and ranking_table(typed) == ranking_table(backwards)
+    assert any("tie" in row for row in ranking_table(typed))
+
+
+def test_figures_that_differ_look_different():
+    _, first, second, _ = ranking_table(compared(a=10.81, b=10.77))
+    assert [first[1].split()[0], second[1].split()[0], second[2]] == ["10.81", "10.77", "-0.040"]
+    assert ranking_table(compared(a=1.00002, b=1.0))[2][2] == "-0.00002"
 
 
 def test_seeds_that_disagree_make_a_gap_noise():

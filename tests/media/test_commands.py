@@ -27,10 +27,15 @@ def data(tmp_path):
     return write_jsonl(tmp_path / "rows.jsonl", rows)
 
 
-def test_an_adapter_is_trained_evaluated_and_exported_with_its_processor(model, data, tmp_path, capsys):
+@pytest.fixture
+def held_out(data):
+    return write_jsonl(data.with_name("test.jsonl"), [row | {"prompt": "why"} for row in read_jsonl(data)])
+
+
+def test_an_adapter_is_trained_evaluated_and_exported_with_its_processor(model, data, held_out, tmp_path, capsys):
     flags = "--use_peft", "--learning_rate", 0.02, "--max_steps", 3, "--output_dir", tmp_path / "run"
     run(capsys, "dpo", "--model_name_or_path", model, "--dataset_name", data, *flags)
-    run(capsys, "eval", tmp_path / "run", "--dataset_name", data, "--output_dir", tmp_path / "eval")
+    run(capsys, "eval", tmp_path / "run", "--dataset_name", held_out, "--output_dir", tmp_path / "eval")
     run(capsys, "export", tmp_path / "run", "--output", merged := tmp_path / "merged")
     inputs, _ = plain_inputs(AutoProcessor.from_pretrained(merged), {"prompt": [user("what")], "images": [picture(0)]})
     logits = [AutoModelForMultimodalLM.from_pretrained(it)(**inputs).logits for it in (merged, tmp_path / "run", model)]
@@ -52,13 +57,13 @@ def test_chat_shows_the_image_to_the_model(model, data, tmp_path, capsys, monkey
     assert chats[0][1] != chats[1][1]
 
 
-def test_processor_settings_are_used_and_saved(data, tmp_path, capsys):
+def test_processor_settings_are_used_and_saved(data, held_out, tmp_path, capsys):
     flags = "--model_name_or_path", save_multimodal(tmp_path / "model", "smolvlm"), "--dataset_name", data
     flags += "--max_steps", 1, "--output_dir", tmp_path / "run", "--processor_init_kwargs"
     assert "has `splitting`" in fails(capsys, "dpo", *flags, '{"splitting": false}')
     run(capsys, "dpo", *flags, '{"do_image_splitting": false}')
     assert not AutoProcessor.from_pretrained(tmp_path / "run").image_processor.do_image_splitting
-    assert "kl_from_base" in json.dumps(run(capsys, "eval", tmp_path / "run", "--dataset_name", data))
+    assert "kl_from_base" in json.dumps(run(capsys, "eval", tmp_path / "run", "--dataset_name", held_out))
     assert "`processor_init_kwargs` was" in fails(capsys, "dpo", *flags[:-1], "--resume_from_checkpoint")
 
 

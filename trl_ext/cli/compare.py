@@ -9,7 +9,7 @@ from trl_ext.errors import InputError
 from trl_ext.evaluation.comparison import CompareConfig, Comparison
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.ranking import ranking_table, verdict
-from trl_ext.evaluation.report import write_report
+from trl_ext.evaluation.report import settings_table, write_report
 from trl_ext.methods import method_named
 from trl_ext.options import take
 from trl_ext.runs.files import write_whole
@@ -32,6 +32,11 @@ def build(given: dict[str, Any]) -> Comparison:
     return Comparison(CompareConfig(**take(CompareConfig, given)), EvalConfig(**take(EvalConfig, given)), training)
 
 
+def _markdown(table: list[list[str]]) -> str:
+    header, *rows = ([cell.replace("|", "\\|") for cell in row] for row in table)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
 def main(argv: list[str]) -> None:
     given = parse(groups(peek(argv, "methods")), argv, "trl-ext compare", SUMMARY)
     with logs_apart():
@@ -40,8 +45,8 @@ def main(argv: list[str]) -> None:
         page, warnings = write_report(comparison.folder)
     if "ranking" not in result:
         raise InputError("Every run failed:\n" + "\n".join(warnings))
-    header, *rows = table = ranking_table(result)
-    markdown = "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-    write_whole(comparison.folder / "ranking.md", f"{markdown}\n{verdict(result)}\n")
-    lines = [columns(table), verdict(result), *warnings, f"The report is {page}."]
+    tables = list(filter(None, [ranking_table(result), settings_table(comparison.folder, result)]))
+    words = [verdict(result), *warnings]
+    write_whole(comparison.folder / "ranking.md", "\n\n".join([*map(_markdown, tables), *words]) + "\n")
+    lines = [*map(columns, tables), *words, f"The report is {page}."]
     show(result | {"warnings": warnings}, given.get("json", False), "\n\n".join(lines))

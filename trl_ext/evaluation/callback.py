@@ -27,7 +27,7 @@ class WinRateCallback(TrainerCallback):
     Args:
         judge: An `LLMJudge`, any object with such a method `judge`, or any reward.
         trainer: The trainer that this is added to.
-        prompts: A data set, or a list of questions or of conversations.
+        prompts: A data set, or a list of questions or of conversations. Those that are trained on are left out.
         num_prompts: Take only the first ones.
     """
 
@@ -38,7 +38,7 @@ class WinRateCallback(TrainerCallback):
             raise InputError("`WinRateCallback` runs when the trainer evaluates, so give that an `eval_dataset`.")
         self._trainer, self._max_new_tokens = trainer, max_new_tokens
         self._judge = Judge(judge, args=trainer.args)
-        self._cases = read_prompts(prompts, self._speaker().encoder, num_prompts)
+        self._cases = read_prompts(prompts, self._speaker().encoder, num_prompts, trainer.trained_rows)
         self._first: list[Answer] | None = None
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:

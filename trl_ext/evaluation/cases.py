@@ -12,8 +12,9 @@ from trl_ext.data.layouts import Row
 from trl_ext.data.messages import say
 from trl_ext.data.problems import BadRows, RowError, count_rows
 from trl_ext.data.sources import as_source
-from trl_ext.errors import logger
+from trl_ext.errors import InputError, logger
 from trl_ext.rewards.texts import transcript
+from trl_ext.runs.trained_rows import TrainedRows
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,28 @@ class Case:
 
 
 def read_cases(
-    dataset: Any, encoders: list[Encoder], task: str | None, max_rows: int | None, skip_bad_rows: bool | None
-) -> list[Case]:
-    """The rows that all these encoders take, under training's rule on bad rows. With `None` for that, any stops it."""
+    dataset: Any,
+    encoders: list[Encoder],
+    task: str | None,
+    max_rows: int | None,
+    skip_bad_rows: bool | None,
+    trained: TrainedRows | None = None,
+) -> tuple[list[Case], int]:
+    """The rows that all these encoders take, and the number that were left out as `trained`.
+
+    Training's rule on bad rows applies. With `None` for `skip_bad_rows`, any stops it.
+    """
     source, bad_rows = as_source(dataset, "the data"), BadRows(bool(skip_bad_rows))
     rows = checked_rows(task or guess_task(source), source, bad_rows)
     cut: set[str] = set()
+    left_out: list[str] = []
 
     def usable() -> Iterator[Case]:
-        for case in map(_case_of, rows):
+        for row in rows:
+            if trained and row.values in trained:
+                left_out.append(row.where)
+                continue
+            case = _case_of(row)
             encoded = [encoder.encode([case.values])[0] for encoder in encoders]
             if error := next((it for it in encoded if isinstance(it, RowError)), None):
                 bad_rows.add(case.where, error)
@@ -48,22 +62,31 @@ def read_cases(
                 yield case
 
     cases = list(islice(usable(), max_rows))
+    if left_out and not cases:
+        raise InputError(
+            f"No row of {source.name} is held out: the model or its base was trained on the prompts of "
+            f"{count_rows(len(left_out))}. Measure it on other rows, or train with `--eval_split`."
+        )
+    if left_out:
+        logger.info(f"Leaving out {count_rows(len(left_out))} of the training data, such as {left_out[0]}.")
     if skip_bad_rows is None:
         bad_rows.stop_if_any(source.name, len(cases), "Mend or remove them.")
     bad_rows.judge(source.name, len(cases) + bad_rows.count)
     if cut:
         logger.warning(f"{count_rows(len(cut))} had to be cut to the model's context, such as {min(cut)}.")
-    return cases
+    return cases, len(left_out)
 
 
-def read_prompts(prompts: Any, encoder: Encoder, max_rows: int | None = None) -> list[Case]:
+def read_prompts(
+    prompts: Any, encoder: Encoder, max_rows: int | None = None, trained: TrainedRows | None = None
+) -> list[Case]:
     """From any data set, or from a list of questions or of conversations."""
     if isinstance(prompts, list) and all(isinstance(prompt, str | list) for prompt in prompts):
         source = as_source([{"prompt": prompt} for prompt in prompts], "the prompts")
         prompts = replace(source, as_chat=bool(encoder.tokenizer.chat_template))
     source = as_source(prompts, "the prompts")
     task = "preference" if guess_task(source) == "preference" else "prompt"
-    return read_cases(source, [encoder], task, max_rows, None)  # results must line up with the prompts
+    return read_cases(source, [encoder], task, max_rows, None, trained)[0]  # results must line up with the prompts
 
 
 def _case_of(row: CheckedRow) -> Case:

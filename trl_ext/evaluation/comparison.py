@@ -13,13 +13,15 @@ from accelerate.utils.memory import clear_device_cache
 from trl_ext.data.convert import new_file
 from trl_ext.data.mixing import Mixture
 from trl_ext.errors import InputError, logger
+from trl_ext.evaluation import inputs
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.evaluation import evaluate
 from trl_ext.evaluation.evaluator import Evaluator
 from trl_ext.evaluation.measures import MEASURES, stem_of
+from trl_ext.evaluation.observing import Observer
 from trl_ext.evaluation.ranking import choose_measure, rank
-from trl_ext.evaluation.split import write_split
-from trl_ext.evaluation.stored import COMPARISON, FORMAT_VERSION, IN_A_RUN, ROWS, read_comparison
+from trl_ext.evaluation.split import Split, write_split
+from trl_ext.evaluation.stored import COMPARISON, FORMAT_VERSION, IN_A_RUN, INPUTS, ROWS, read_comparison
 from trl_ext.evaluation.variants import Variant, variants_of
 from trl_ext.methods import METHODS
 from trl_ext.options import option, required, take
@@ -73,6 +75,7 @@ class Comparison:
                 configure(trainer_class(variant.method).config_class, self._values(variant, config.seeds[0], "sft"))
             except (InputError, TypeError) as error:
                 raise InputError(f"For {variant.label}: {error}") from None
+        self._test = self.folder / "data" / "test.jsonl"
         self._names: list[str] = []  # of the measures
         self.base = training["model_name_or_path"]
 
@@ -80,21 +83,26 @@ class Comparison:
         """Returns what `comparison.json` holds."""
         check_writable(self.folder)
         with locked(self.folder):
-            read_comparison(self.folder)  # refuses a newer format
-            task, evaluator = self._write_split(), Evaluator(self.base, self.measuring)
+            earlier = read_comparison(self.folder)
+            split = self._write_split(may_differ=bool(earlier) and "eval_split" not in earlier)
+            evaluator = Evaluator(self.base, self.measuring)
             work = [(variant, seed) for seed in self.config.seeds for variant in self.variants]
             runs = [
                 {"label": it.label, "seed": seed, "folder": f"runs/{it.folder(seed)}", "status": "waiting"}
                 for it, seed in work
             ]
             self._record: dict[str, Any] = {"base": self.base, "seeds": self.config.seeds, "runs": runs}
+            if split.is_as_asked:
+                self._record["eval_split"] = self._share
             for run, (variant, seed) in zip(runs, work, strict=True):
-                self._write_config(variant.method, self._values(variant, seed, task), run)
+                self._write_config(variant.method, self._values(variant, seed, split.task), run)
+            self._check_old_runs(evaluator, runs)
+            (self.folder / "ranking.md").unlink(missing_ok=True)
             # All train first, so that no model held here takes their memory.
             for number, (run, (variant, _)) in enumerate(zip(runs, work, strict=True), 1):
                 logger.info(f"Run {number} of {len(runs)}: {run['label']}, seed {run['seed']}.")
                 self._train(variant.method, run)
-            results = self._measure(evaluator, [run for run in runs if run["status"] == "trained"])
+            results = self._measure(evaluator, [run for run in runs if run["status"] == "trained"], split)
             if results:
                 measure = choose_measure(self._names, self.config.rank_by)
                 self._record |= {"rank_by": measure, "ranking": rank(results, measure)}
@@ -115,40 +123,57 @@ class Comparison:
             }
         )
 
-    def _write_split(self) -> str:
+    def _write_split(self, may_differ: bool) -> Split:
         if isinstance(train := self._data.load_train(), Mixture) or train.is_stream:
             raise InputError("A comparison takes one data set, and no stream. Join them with `trl-ext data convert`.")
         test, share = self._data.load_named_eval(), self._share or HELD_OUT
-        return write_split(train, test, share, self.folder / "data", self.measuring.skip_bad_rows)
+        return write_split(train, test, share, self.folder / "data", self.measuring.skip_bad_rows, may_differ)
 
     def _write_config(self, method: str, values: dict[str, Any], run: dict[str, Any]) -> None:
         folder, values = self.folder / run["folder"], json.loads(to_json(values))
-        if (path := folder / "settings.yaml").exists() and (_is_trained(folder) or checkpoints.in_order(folder)):
+        if (path := folder / "settings.yaml").exists() and _has_begun(folder):
             then, free = yaml.safe_load(path.read_bytes()), (*LEAVE_THE_RESULT, "dataset_name", "output_dir")
             if changed := [it for it in then | values if then.get(it) != values.get(it) and it not in free]:
                 raise InputError(f"{folder} was trained with another `{changed[0]}`. Choose another `output_dir`.")
+            inputs.check(folder)
         with new_file(path) as file:
             file.write(f"# trl-ext {method} --config settings.yaml\n{yaml.safe_dump(values)}")
+
+    def _check_old_runs(self, evaluator: Evaluator, runs: list[dict[str, Any]]) -> None:
+        """Those of the first release, which kept no hashes of their inputs."""
+        base = Observer(evaluator.load(self.base), self.measuring)
+        for run in runs:
+            folder = self.folder / run["folder"]
+            if _is_trained(folder) and not (folder / INPUTS).exists():
+                run["base_is_unchecked"] = not inputs.recognise_base(folder, base, self._test)
+        del base
+        gc.collect()
+        clear_device_cache()
 
     def _train(self, method: str, run: dict[str, Any]) -> None:
         folder = self.folder / run["folder"]
         if not _is_trained(folder):
             run["status"] = "training"
             self._save("running")
+            inputs.note(folder)
             status = run_module(["trl_ext", method, "--config", str(folder / "settings.yaml")], folder / "log.txt")
+            inputs.note(folder, only_new=True)  # what it had to download
             if not _is_trained(folder):
                 return self._fail(run, why_it_failed(status or 0, folder / "log.txt"))
         for checkpoint in checkpoints.in_order(folder):  # they were for resuming, and are thrice the model's size
             checkpoints.discard(checkpoint)
         run["status"] = "trained"
 
-    def _measure(self, evaluator: Evaluator, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    def _measure(self, evaluator: Evaluator, runs: list[dict[str, Any]], split: Split) -> dict[str, Any]:
         results: dict[str, Any] = {}
+        if runs and evaluator.base:
+            _ = evaluator.base.model.model  # loading it fetches any newer one from the Hub, which the check must see
         for run in runs:
             self._save("running")
             folder = self.folder / run["folder"]
             try:
-                summary = evaluate(evaluator, str(folder), self.folder / "data" / "test.jsonl", folder / IN_A_RUN)
+                inputs.check(folder)
+                summary = evaluate(evaluator, str(folder), self._test, folder / IN_A_RUN, trained=split.trained)
             except (FloatingPointError, MemoryError, torch.OutOfMemoryError) as error:
                 self._fail(run, str(error))
                 continue
@@ -156,6 +181,7 @@ class Comparison:
                 gc.collect()
                 clear_device_cache()
             run["status"], self._names = "measured", list(summary["measures"])
+            self._record |= {name: summary[name] for name in ("trained_rows_left_out", "known_held_out")}
             results.setdefault(run["label"], []).append(list(read_lines(folder / IN_A_RUN / ROWS)))
         if len({tuple(row["row"] for row in rows) for seeds in results.values() for rows in seeds}) > 1:
             raise InputError("The models can read different held-out rows, so they cannot be ranked row by row.")
@@ -168,6 +194,10 @@ class Comparison:
     def _save(self, status: str) -> None:
         self._record["status"] = status
         write_versioned(self.folder / COMPARISON, FORMAT_VERSION, self._record)
+
+
+def _has_begun(folder: Path) -> bool:
+    return _is_trained(folder) or bool(checkpoints.in_order(folder))
 
 
 def _is_trained(folder: Path) -> bool:

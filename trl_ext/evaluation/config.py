@@ -49,5 +49,9 @@ class EvalConfig:
         return bool(self.reward_funcs or self.judge)
 
     @property
+    def rows_at_once(self) -> int:
+        return max(1, self.generation_rows // self.samples)
+
+    @property
     def temperature(self) -> float:
         return float(self.samples > 1) if self.sampling_temperature is None else self.sampling_temperature

@@ -1,7 +1,7 @@
 """An evaluation and its folder: `evaluation.json` and `rows.jsonl`."""
 
 import json
-import uuid
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,17 @@ from tqdm.auto import tqdm
 
 from trl_ext.errors import InputError, logger
 from trl_ext.evaluation.cases import Case, read_cases
-from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.evaluator import Evaluator
 from trl_ext.evaluation.measures import summarise
 from trl_ext.evaluation.observing import Observer
+from trl_ext.evaluation.scoring import Judge
 from trl_ext.evaluation.stored import FORMAT_VERSION, ROWS, SUMMARY, read_evaluation
-from trl_ext.functions import names_function
+from trl_ext.generation.local_model import LocalModel
 from trl_ext.rewards.calling import name_of
 from trl_ext.runs.files import read_lines, to_json, write_versioned, write_whole
 from trl_ext.runs.folder import check_writable, locked, set_aside
 from trl_ext.runs.record import read_run
+from trl_ext.runs.trained_rows import TrainedRows
 from trl_ext.sequences import batched
 
 HOW_TO_RUN = ("generation_rows", "judge_key_env", "skip_bad_rows", "trust_remote_code", "max_rows")
@@ -34,12 +35,24 @@ def base_of(model: str) -> str | None:
     return json.loads(adapter.read_bytes()).get("base_model_name_or_path") if adapter.exists() else None
 
 
-def evaluate(evaluator: Evaluator, model: Any, dataset: Any, folder: Path, task: str | None = None) -> dict[str, Any]:
-    """Returns the summary. Rows that `folder` holds from the same models, data and settings are not measured again."""
+def evaluate(
+    evaluator: Evaluator,
+    model: Any,
+    dataset: Any,
+    folder: Path,
+    task: str | None = None,
+    trained: TrainedRows | None = None,
+) -> dict[str, Any]:
+    """Returns the summary. Rows that `folder` holds from the same models, data and settings are not measured again.
+
+    Rows that the model or its base was trained on are left out. `trained` has any that the caller knows of.
+    """
     check_writable(folder)
     config, observer = evaluator.config, Observer(evaluator.load(model), evaluator.config)
     observers = [observer, *filter(None, [evaluator.base])]
-    cases = read_cases(dataset, [it.model.encoder for it in observers], task, config.max_rows, config.skip_bad_rows)
+    trained, is_held_out = _trained_rows(observers, trained)
+    encoders = [it.model.encoder for it in observers]
+    cases, left_out = read_cases(dataset, encoders, task, config.max_rows, config.skip_bad_rows, trained)
     if config.needs_answers and "prompt" not in cases[0].values:
         raise InputError("Rewards and judges need prompts, and the data is plain text.")
     if not (config.needs_answers or cases[0].has_answers):
@@ -50,15 +63,19 @@ def evaluate(evaluator: Evaluator, model: Any, dataset: Any, folder: Path, task:
         "base": evaluator.base and evaluator.base.model.name,
         "settings": settings,
         "rows": len(cases),
-        "fingerprint": _fingerprint(observers, cases, settings, config),
+        "trained_rows_left_out": left_out,
+        "known_held_out": is_held_out,
+        "step": _step_of(observer.model),
+        "fingerprint": _fingerprint(observers, cases, settings, evaluator.judge),
     }
     kl_base = evaluator.comparable_base(observer.model)
     answered = len(cases) if config.needs_answers else config.shown_answers
     with locked(folder):
-        rows = _earlier_rows(folder, record["fingerprint"])
+        rows = _earlier_rows(folder, record["fingerprint"], evaluator, observer, cases)
         write_versioned(folder / SUMMARY, FORMAT_VERSION, record | {"status": "running"})
+        write_whole(folder / ROWS, "".join(to_json(row) + "\n" for row in rows))  # less a last line that was cut short
         with tqdm(desc="Evaluating", total=len(cases), initial=len(rows), unit=" rows", delay=1) as bar:
-            for some in batched(cases[len(rows) :], max(1, config.generation_rows // config.samples)):
+            for some in batched(cases[len(rows) :], config.rows_at_once):
                 results = evaluator.measure(observer, some, answered - len(rows), kl_base)
                 with (folder / ROWS).open("a", encoding="utf-8") as file:
                     file.writelines(to_json(result) + "\n" for result in results)
@@ -69,34 +86,48 @@ def evaluate(evaluator: Evaluator, model: Any, dataset: Any, folder: Path, task:
     return record
 
 
-def _earlier_rows(folder: Path, fingerprint: str) -> list[Any]:
+def _trained_rows(observers: list[Observer], known: TrainedRows | None) -> tuple[TrainedRows, bool]:
+    """Those of the model and of its base, and whether all of the model's are known."""
+    own, *others = (TrainedRows.read(Path(observer.model.home)) for observer in observers)
+    is_known = bool(own) and not own.has_gaps
+    if known and not own:
+        is_known = not any(other.has_gaps for other in others)
+    for other in filter(None, [*others, known]):
+        own.update(other)
+    return own, is_known
+
+
+def _earlier_rows(
+    folder: Path, fingerprint: str, evaluator: Evaluator, model: Observer, cases: list[Case]
+) -> list[Any]:
+    """The rows that need not be measured again. An evaluation whose results no longer hold is set aside."""
     earlier = read_evaluation(folder)
     if not earlier and (folder / ROWS).exists():
         raise InputError(f"{folder} holds a {ROWS} that is no evaluation's. Choose another `output_dir`.")
-    if earlier and earlier["fingerprint"] != fingerprint:
+    stored = list(read_lines(folder / ROWS))
+    rows = deepcopy(stored) if earlier.get("fingerprint") == fingerprint else []
+    if evaluator.scores_may_change:
+        for some in batched(zip(cases, rows, strict=False), evaluator.config.rows_at_once):
+            evaluator.score_again(model, [case for case, _ in some], [row for _, row in some])
+        rows = json.loads(to_json(rows))
+    if earlier and (earlier["fingerprint"] != fingerprint or rows != stored):
         aside = set_aside(folder, [folder / ROWS, folder / "report.html", folder / SUMMARY])
-        logger.info(f"The model, data or settings have changed. The earlier evaluation is now in {aside}.")
-    rows = list(read_lines(folder / ROWS))
-    write_whole(folder / ROWS, "".join(to_json(row) + "\n" for row in rows))  # less a last line that was cut short
-    return rows
+        logger.info(f"The model, data, settings or scores have changed. The earlier evaluation is now in {aside}.")
+    return [row | {"row": case.where} for case, row in zip(cases, rows, strict=False)]  # the file may have moved
 
 
-def _fingerprint(observers: list[Observer], cases: list[Case], settings: dict[str, Any], config: EvalConfig) -> str:
+def _fingerprint(observers: list[Observer], cases: list[Case], settings: dict[str, Any], judge: Judge | None) -> str:
     deciding = {name: value for name, value in settings.items() if name not in HOW_TO_RUN}
-    scorers = list(map(_identity, [*(config.reward_funcs or ()), None if config.judge_url else config.judge]))
-    digest = xxhash.xxh3_128(ascii([[it.fingerprint for it in observers], deciding, scorers]).encode())
+    facts = [[it.fingerprint for it in observers], deciding, judge and judge.identity()]
+    digest = xxhash.xxh3_128(ascii(facts).encode())
     for case in cases:
         digest.update(ascii((case.values, case.columns)).encode())
     return digest.hexdigest()
 
 
-def _identity(scorer: Any) -> Any:
-    """What its scores depend on, besides its name. Where that cannot be told, no earlier row is used."""
-    if not isinstance(scorer, str):
-        return scorer and (scorer.identity() if hasattr(scorer, "identity") else uuid.uuid4().hex)
-    if names_function(scorer):
-        return Path(scorer.rpartition(":")[0]).read_bytes()
-    return [(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in sorted(Path(scorer).glob("*.safetensors"))]
+def _step_of(model: LocalModel) -> int | None:
+    """How far the model's run has come, so that its report can tell when it has gone on since."""
+    return read_run(Path(model.name).expanduser()).get("step")
 
 
 def _named(value: Any) -> Any:

@@ -11,6 +11,7 @@ from trl_ext.evaluation.scoring import Judge, Scorer, total
 from trl_ext.evaluation.statistics import mean_of_known, pass_at
 from trl_ext.generation.local_model import Answer, LocalModel
 from trl_ext.rewards.llm_judge import LLMJudge
+from trl_ext.rewards.lookup import BUILT_IN
 
 Measured = dict[str, float | None]
 Likelihoods = list[dict[str, float]]
@@ -21,7 +22,7 @@ class Evaluator:
 
     def __init__(self, base: Any, config: EvalConfig) -> None:
         self.config, trust = config, config.trust_remote_code
-        self.base = None if base is None else Observer(self.load(base), config, is_cached=True)
+        self.base = None if base is None else Observer(self.load(base), config)
         self.scorer = Scorer(config.reward_funcs, None, trust) if config.reward_funcs else None
         self.judge = Judge(config.judge, config.judge_url, config.judge_key_env, None, trust) if config.judge else None
         self.criteria = config.criteria or {}
@@ -63,39 +64,58 @@ class Evaluator:
             ours = model.likelihoods(cases, kl_base)
             theirs = self.base.likelihoods(cases) if self.base else [None] * len(cases)
             for row, case, own, other in zip(rows, cases, ours, theirs, strict=True):
-                row["measures"] |= _likelihood_measures(case, own)
+                row["measures"] |= likelihood_measures(case, own)
                 if other:
                     row["measures"] |= _movement(case, own, other)
-                    row["base_measures"] |= _likelihood_measures(case, other)
+                    row["base_measures"] |= likelihood_measures(case, other)
                 if kl_base:
                     row["measures"]["kl_from_base"] = sum(it["kl"] for it in own) / sum(it["tokens"] for it in own)
         if (some := cases[: max(0, answered)]) and "prompt" in cases[0].values:
-            answers = self._answer(model, some, rows, "")
-            if self.base:
-                base_answers = self._answer(self.base, some, rows, "base_")
-                outcomes = self.judge.outcomes(some, answers, base_answers) if self.judge else []
-                for row, outcome in zip(rows, outcomes, strict=False):
-                    row["measures"]["win_rate"] = outcome
+            self._judge(some, rows, self._answer(model, some, rows))
         return rows
 
-    def _answer(self, model: Observer, cases: list[Case], rows: list[dict[str, Any]], side: str) -> list[Answer]:
-        """Adds one model's answers and their measures to `rows`. Returns the first answer to each."""
-        groups = model.answers(cases)
-        firsts = [group[0] for group in groups]
-        scores = self.scorer(cases, groups) if self.scorer else [[[] for _ in group] for group in groups]
-        grades = {name: self.judge.grades(cases, firsts, it) for name, it in self.criteria.items() if self.judge}
-        for number, (row, group, scored) in enumerate(zip(rows, groups, scores, strict=False)):
-            row[f"{side}answers"] = [
-                {"text": it.text, "tokens": len(it.tokens), "stop_reason": it.stop_reason, "reward": total(rewards)}
-                for it, rewards in zip(group, scored, strict=True)
-            ]
-            row[f"{side}measures"] |= {
-                "answer_tokens": fmean(len(it.tokens) for it in group),
-                "answers_cut": fmean(it.stop_reason == "length" for it in group),
-                **self._reward_measures(scored),
-                **{f"rubric/{name}": values[number] for name, values in grades.items()},
-            }
+    @property
+    def scores_may_change(self) -> bool:
+        """Nobody can tell all that a user's function reads. A judge with an `identity` says what it depends on."""
+        are_built_in = all(isinstance(it, str) and it in BUILT_IN for it in self.config.reward_funcs or ())
+        return not are_built_in or (self.judge is not None and self.judge.identity() is None)
+
+    def score_again(self, model: Observer, cases: list[Case], rows: list[dict[str, Any]]) -> None:
+        """Brings the rewards in `rows` up to date. A known judge, who may be paid, is asked only of new answers."""
+        before = list(map(_texts, rows))
+        firsts = self._answer(model, cases, rows)
+        if self.judge and (self.judge.identity() is None or list(map(_texts, rows)) != before):
+            self._judge(cases, rows, firsts)
+
+    def _answer(self, model: Observer, cases: list[Case], rows: list[dict[str, Any]]) -> dict[str, list[Answer]]:
+        """Adds the answers of the model and the base to `rows`, with their rewards. Returns each one's first ones."""
+        firsts = {}
+        for side, observer in ({"": model} | ({"base_": self.base} if self.base else {})).items():
+            groups = observer.answers(cases)
+            firsts[side] = [group[0] for group in groups]
+            scores = self.scorer(cases, groups) if self.scorer else [[[] for _ in group] for group in groups]
+            for row, group, scored in zip(rows, groups, scores, strict=False):
+                row[f"{side}answers"] = [
+                    {"text": it.text, "tokens": len(it.tokens), "stop_reason": it.stop_reason, "reward": total(rewards)}
+                    for it, rewards in zip(group, scored, strict=True)
+                ]
+                row[f"{side}measures"] |= {
+                    "answer_tokens": fmean(len(it.tokens) for it in group),
+                    "answers_cut": fmean(it.stop_reason == "length" for it in group),
+                    **self._reward_measures(scored),
+                }
         return firsts
+
+    def _judge(self, cases: list[Case], rows: list[dict[str, Any]], firsts: dict[str, list[Answer]]) -> None:
+        if not self.judge:
+            return
+        for side, answers in firsts.items():
+            for name, rubric in self.criteria.items():
+                for row, grade in zip(rows, self.judge.grades(cases, answers, rubric), strict=False):
+                    row[f"{side}measures"][f"rubric/{name}"] = grade
+        if self.base:
+            for row, outcome in zip(rows, self.judge.outcomes(cases, firsts[""], firsts["base_"]), strict=False):
+                row["measures"]["win_rate"] = outcome
 
     def _reward_measures(self, scored: list[list[float | None]]) -> Measured:
         if not self.scorer:
@@ -113,7 +133,11 @@ class Evaluator:
         return measures
 
 
-def _likelihood_measures(case: Case, answers: Likelihoods) -> Measured:
+def _texts(row: dict[str, Any]) -> list[str]:
+    return [answer["text"] for side in ("answers", "base_answers") for answer in row.get(side, ())]
+
+
+def likelihood_measures(case: Case, answers: Likelihoods) -> Measured:
     per_token = [it["logp"] / it["tokens"] for it in answers]
     if "chosen" not in case.values:
         nll = -sum(it["logp"] for it in answers) / sum(it["tokens"] for it in answers)

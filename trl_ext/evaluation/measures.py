@@ -1,9 +1,14 @@
 """The measures by name, and their summary over rows."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from trl_ext.evaluation.statistics import difference, estimate, mean_of_known
+
+Figure = dict[str, Any]  # a mean, with its interval
 
 
 class Measure(NamedTuple):
@@ -56,22 +61,51 @@ def summarise(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {"measures": measures, "outcomes": {name: counts[value] for value, name in OUTCOMES.items()}}
 
 
-def describe(figure: dict[str, Any] | None, signed: bool = False) -> str:
-    """As `0.620 (0.480 to 0.740)`."""
-    if not figure or figure["mean"] is None:
-        return "none" if figure else ""
-    size = max(abs(figure[end] or 0) for end in ("mean", "low", "high"))
-    form = f"{'+' * signed}.{1 if size >= 10 else 4 if 0 < size < 0.01 else 3}f"
-    interval = "" if figure["low"] is None else f" ({figure['low']:{form}} to {figure['high']:{form}})"
-    return f"{figure['mean']:{form}}{interval}"
+def are_tied(first: float | None, second: float | None) -> bool:
+    """Equal but for the rounding of float32."""
+    return first is not None and second is not None and math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-9)
+
+
+def decimals_for(values: Iterable[float | None]) -> int:
+    """The usual number, or as many more as keep any two values that differ from looking the same."""
+    known = sorted(value for value in values if value is not None)
+    size = max(map(abs, known), default=0)
+    decimals = 1 if size >= 10 else 4 if 0 < size < 0.01 else 3
+    apart = [(low, high) for low, high in pairwise(known) if not are_tied(low, high)]
+    while any(round(low, decimals) == round(high, decimals) for low, high in apart):
+        decimals += 1
+    return decimals
+
+
+def describe_all(figures: Sequence[Figure | None], signed: bool = False, intervals: bool = True) -> list[str]:
+    """Figures that are read against each other, each as `0.620 (0.480 to 0.740)`. Signed ones are read against 0."""
+    means = [figure["mean"] for figure in figures if figure]
+    form = f"{'+' if signed else ''}z.{decimals_for([*means, 0.0] if signed else means)}f"
+
+    def describe(figure: Figure | None) -> str:
+        if not figure or figure["mean"] is None:
+            return "none" if figure else ""
+        if figure["low"] is None or not intervals:
+            return f"{figure['mean']:{form}}"
+        return f"{figure['mean']:{form}} ({figure['low']:{form}} to {figure['high']:{form}})"
+
+    return list(map(describe, figures))
+
+
+def describe_gap(gap: Figure | None, first: float | None, second: float | None, intervals: bool = True) -> str:
+    """`gap` lies between these two means."""
+    if not gap or are_tied(first, second):
+        return "tie" if gap else ""
+    (words,) = describe_all([gap], signed=True, intervals=intervals)
+    return f"{words}, within noise" if gap["within_noise"] else words
 
 
 def measure_table(summary: dict[str, Any]) -> list[list[str]]:
     table = [["Measure", "Model", "Base", "Change", "Rows"]]
     for name, it in summary["measures"].items():
-        change = describe(it.get("change"), True) + ", within noise" * it.get("change", {}).get("within_noise", False)
+        change = describe_gap(it.get("change"), it["mean"], it.get("base", {}).get("mean"))
         rows = f"{it['rows']}, and {it['missing']} with no score" if it["missing"] else str(it["rows"])
-        table.append([name, describe(it), describe(it.get("base")), change, rows])
+        table.append([name, *describe_all([it, it.get("base")]), change, rows])
     return table if summary["base"] else [[*row[:2], row[4]] for row in table]
 
 

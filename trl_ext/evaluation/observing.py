@@ -6,8 +6,10 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+from trl_ext import __version__
 from trl_ext.cache import Store
 from trl_ext.data.encoding import EncodedRow
+from trl_ext.data.prepared import TOKENS_VERSION, describe_encoder
 from trl_ext.engine import Divergence, Request, Teacher
 from trl_ext.evaluation.cases import Case
 from trl_ext.evaluation.config import EvalConfig
@@ -17,21 +19,23 @@ from trl_ext.models import weights
 
 
 class Observer:
-    """With `is_cached`, results are kept on disk, so that a base model is run once for all its offspring."""
+    """Results are kept on disk, so that a base is run once for all its offspring, and answers can be scored again."""
 
-    def __init__(self, model: LocalModel, config: EvalConfig, is_cached: bool = False) -> None:
-        self.model, self._config, self._is_cached = model, config, is_cached
+    def __init__(self, model: LocalModel, config: EvalConfig) -> None:
+        self.model, self._config = model, config
 
     @cached_property
     def fingerprint(self) -> str:
         model = self.model
         facts = weights.fingerprint(model.model), weights.settings(model.model), model.precision, model.device.type
-        media = [model.encoder.media.identity()] if model.encoder.media else []
-        return str([*facts, model.tokenizer.chat_template, model.stop_tokens(is_chat=False), *media])
+        tokens = TOKENS_VERSION, describe_encoder(model.encoder), model.stop_tokens(is_chat=False)
+        return str([__version__, *facts, *tokens])
 
     def likelihoods(self, cases: list[Case], base: LocalModel | None = None) -> list[list[dict[str, float]]]:
         """For each answer of each case: its log-probability, its tokens, and their KL divergence from `base`."""
-        return self._cached("likelihoods", cases, lambda some: self._likelihoods(some, base))
+        if base:
+            return self._likelihoods(cases, base)
+        return self._cached("likelihoods", cases, lambda some: self._likelihoods(some, None))
 
     def answers(self, cases: list[Case]) -> list[list[Answer]]:
         config = self._config
@@ -53,8 +57,6 @@ class Observer:
         return [[next(found) for _ in group] for group in groups]
 
     def _cached(self, what: str, cases: list[Case], compute: Callable[[list[Case]], list[Any]]) -> list[Any]:
-        if not (self._is_cached and cases):
-            return compute(cases) if cases else []
         store, keys = Store("evaluation", self.fingerprint), [ascii((what, case.values)).encode() for case in cases]
         if missing := [place for place, found in enumerate(store.get(keys)) if found is None]:
             results = compute([cases[place] for place in missing])

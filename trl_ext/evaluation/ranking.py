@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from trl_ext.errors import InputError
-from trl_ext.evaluation.measures import column, describe, measure_of
+from trl_ext.evaluation.measures import are_tied, column, describe_all, describe_gap, measure_of
 from trl_ext.evaluation.statistics import difference, estimate, mean_of_known, seed_margin
 
 Runs = list[list[dict[str, Any]]]  # for each seed, its rows
@@ -38,12 +38,13 @@ def rank(results: dict[str, Runs], measure: str) -> list[dict[str, Any]]:
         for label, runs in results.items()
     }
     means = {label: entry["measures"][measure]["mean"] for label, entry in entries.items()}
-    order = sorted(entries, key=lambda it: math.inf if means[it] is None else -measure_of(measure).sign * means[it])
+    order = _in_order(means, measure_of(measure).sign)
 
     def gap(label: str, other: str, comparisons: int) -> dict[str, Any] | None:
         if label == other:
             return None
         found = difference(_by_row(results[label], measure), _by_row(results[other], measure), comparisons)
+        found["within_noise"] |= are_tied(means[label], means[other])
         if not found["within_noise"]:
             seeds = [[value for value in entries[it]["by_seed"] if value is not None] for it in (label, other)]
             found["within_noise"] = abs(found["mean"]) <= math.hypot(
@@ -58,30 +59,52 @@ def rank(results: dict[str, Runs], measure: str) -> list[dict[str, Any]]:
     ]
 
 
+def _in_order(means: dict[str, float | None], sign: int) -> list[str]:
+    """Among tied ones the base comes first, and the others by name, so the order they were given in plays no part."""
+    levels: dict[str, float] = {}
+    level = math.inf
+    for score, label in sorted((math.inf if mean is None else -sign * mean, label) for label, mean in means.items()):
+        levels[label] = level = level if are_tied(score, level) else score
+    return sorted(means, key=lambda label: (levels[label], label != BASE, label))
+
+
 def ranking_table(comparison: dict[str, Any]) -> list[list[str]]:
     measure, ranking = comparison["rank_by"], comparison["ranking"]
-    beside = [name for name in BESIDE if name in ranking[0]["measures"] and name != measure]
-    table = [["Method", measure, "Against the best", "Against the base", *beside]]
-    for entry in ranking:
-        gaps = [_gap_words(entry[name]) for name in ("against_best", "against_base")]
-        others = [describe(entry["measures"][name] | {"low": None}) for name in beside]
-        table.append([entry["label"], describe(entry["measures"][measure]), *gaps, *others])
-    return table
+    means = {entry["label"]: entry["measures"][measure]["mean"] for entry in ranking}
+    columns = {"Method": list(means), measure: describe_all([entry["measures"][measure] for entry in ranking])}
+    for name, other in (("best", ranking[0]["label"]), ("base", BASE)):
+        columns[f"Against the {name}"] = [
+            describe_gap(entry[f"against_{name}"], means[entry["label"]], means[other], intervals=False)
+            for entry in ranking
+        ]
+    for name in BESIDE:
+        if name in ranking[0]["measures"] and name != measure:
+            columns[name] = describe_all([entry["measures"][name] for entry in ranking], intervals=False)
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def verdict(comparison: dict[str, Any]) -> str:
-    best, *others = comparison["ranking"]
-    if best["measures"][comparison["rank_by"]]["mean"] is None:
-        return f"No row has a `{comparison['rank_by']}`, so there is no ranking."
-    close = [it["label"] for it in others if it["against_best"]["within_noise"]]
-    lead = "No method beat the base" if best["label"] == BASE else f"{best['label']} leads on {comparison['rank_by']}"
-    gaps = f"the gap to {', '.join(close)} is within noise" if close else "every gap is beyond noise"
-    one_seed = " With one seed, the noise of training is not counted." * (len(comparison["seeds"]) == 1)
-    return f"{lead}, and {gaps}.{one_seed}"
+    measure, ranking = comparison["rank_by"], comparison["ranking"]
+    if (best := ranking[0]["measures"][measure]["mean"]) is None:
+        return f"No row has a `{measure}`, so there is no ranking."
+    first = sorted(it["label"] for it in ranking if are_tied(it["measures"][measure]["mean"], best))
+    methods, others = [label for label in first if label != BASE], [it for it in ranking if it["label"] not in first]
+    if BASE not in first:
+        words = f"{_listed(methods)} {'tie for the lead' if methods[1:] else 'leads'} on {measure}"
+    elif methods:
+        words = f"No method beat the base on {measure}: {_listed(methods)} {'tie' if methods[1:] else 'ties'} with it"
+    else:
+        words = f"No method beat the base on {measure}"
+    if close := [it["label"] for it in others if it["against_best"]["within_noise"]]:
+        words += f", and the gap to {_listed(close)} is within noise"
+    elif others:
+        words += f", and every {'other gap' if first[1:] else 'gap'} is beyond noise"
+    one_seed = " With one seed, the noise of training is not counted." if len(comparison["seeds"]) == 1 else ""
+    return f"{words}.{one_seed}"
 
 
-def _gap_words(gap: dict[str, Any] | None) -> str:
-    return describe(gap | {"low": None}, signed=True) + ", within noise" * gap["within_noise"] if gap else ""
+def _listed(labels: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
 
 
 def _by_row(runs: Runs, name: str) -> list[float | None]:

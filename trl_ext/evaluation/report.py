@@ -10,16 +10,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from trl_ext.data.convert import new_file
 from trl_ext.errors import InputError
 from trl_ext.evaluation import charts
-from trl_ext.evaluation.diagnosis import diagnose
-from trl_ext.evaluation.measures import describe, measure_of, measure_table
+from trl_ext.evaluation.diagnosis import diagnose, doubts_about_rows
+from trl_ext.evaluation.measures import decimals_for, describe_all, measure_of, measure_table
 from trl_ext.evaluation.ranking import ranking_table, verdict
 from trl_ext.evaluation.stored import IN_A_RUN, ROWS, read_comparison, read_evaluation
 from trl_ext.rewards.texts import transcript
-from trl_ext.runs.files import read_lines
+from trl_ext.runs.files import read_lines, to_json
 from trl_ext.runs.record import SAMPLES, read_run
 
 SHOWN_ROWS = 12
 SETTINGS = ("learning_rate", "num_train_epochs", "per_device_train_batch_size", "beta", "max_length", "seed")
+OF_EACH_RUN = ("output_dir", "logging_dir", "run_name", "seed")
 
 
 def write_report(folder: Path, output: Path | None = None) -> tuple[Path, list[str]]:
@@ -42,7 +43,12 @@ def describe_folder(folder: Path) -> dict[str, Any]:
     evaluation, lines = read_evaluation(evaluated), list(read_lines(folder / "metrics.jsonl"))
     if not (run or evaluation):
         raise InputError(f"{folder} holds no run, evaluation or comparison. Give the `output_dir` of one.")
-    content: dict[str, Any] = empty | {"warnings": diagnose(run, lines, evaluation), "charts": charts.curves([lines])}
+    outdated = []
+    if run and evaluation.get("step") not in (None, run["step"]):
+        outdated = [f"The run has gone on since step {evaluation['step']} was evaluated. Evaluate it again."]
+        evaluation = {}
+    warnings = diagnose(run, lines, evaluation) + outdated
+    content: dict[str, Any] = empty | {"warnings": warnings, "charts": charts.curves([lines])}
     if run:
         content |= {"title": f"{run['trainer'].removesuffix('Trainer')} on {Path(run['model']).name or 'a model'}"}
         content |= {"facts": _facts(run), "answers": _last_samples(folder)}
@@ -51,7 +57,9 @@ def describe_folder(folder: Path) -> dict[str, Any]:
     if "measures" in evaluation:
         content["facts"] |= {"Base": evaluation["base"] or "none"}
         content["facts"] |= {name.capitalize(): count for name, count in evaluation.get("outcomes", {}).items()}
-        content["tables"] = [("Held out, with 95% intervals", measure_table(evaluation))]
+        content["warnings"] += doubts_about_rows(evaluation)
+        heading = "Held out" if evaluation.get("known_held_out") else "Measures"
+        content["tables"] = [(f"{heading}, with 95% intervals", measure_table(evaluation))]
         content["answers"] = _side_by_side({"model": evaluated}) or content["answers"]
     return content | {"meanings": _meanings(evaluation.get("measures", {}))}
 
@@ -63,6 +71,8 @@ def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
         lines = list(read_lines(home / "metrics.jsonl"))
         found = [run["error"]] if "error" in run else diagnose(read_run(home), lines, read_evaluation(home / IN_A_RUN))
         warnings += [f"{name}{' failed' * ('error' in run)}: {warning}" for warning in found]
+        if run.get("base_is_unchecked"):
+            warnings.append(f"{name}: It has no record of its base, so that may have changed since.")
         if run["status"] == "measured":
             shown.setdefault(run["label"], (home / IN_A_RUN, lines))
     content: dict[str, Any] = {
@@ -76,15 +86,35 @@ def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
     if not (ranking := comparison.get("ranking")):
         return content | {"lead": "There is no ranking yet."}
     measure, names = comparison["rank_by"], list(ranking[0]["measures"])
-    everything = [["Method", *names], *([it["label"], *map(describe, it["measures"].values())] for it in ranking)]
-    content["facts"]["Held-out rows"] = max(it["rows"] for it in ranking[0]["measures"].values())
+    columns = [describe_all([it["measures"][name] for it in ranking]) for name in names]
+    everything = [["Method", *names], *zip([it["label"] for it in ranking], *columns, strict=True)]
+    rows = "Held-out rows" if comparison.get("known_held_out") else "Rows"
+    content["facts"][rows] = max(it["rows"] for it in ranking[0]["measures"].values())
+    content["warnings"] += doubts_about_rows(comparison)
+    tables = {
+        "Ranking": ranking_table(comparison),
+        "Settings that differed": settings_table(folder, comparison),
+        "All measures, with 95% intervals": everything,
+    }
     return content | {
         "lead": verdict(comparison),
         "intervals": charts.intervals({it["label"]: it["measures"][measure] for it in ranking}),
-        "tables": [("Ranking", ranking_table(comparison)), ("All measures, with 95% intervals", everything)],
+        "tables": [(heading, table) for heading, table in tables.items() if table],
         "meanings": _meanings(names),
         "answers": _side_by_side({it["label"]: shown[it["label"]][0] for it in ranking if it["label"] in shown}),
     }
+
+
+def settings_table(folder: Path, comparison: dict[str, Any]) -> list[list[str]]:
+    """The settings that the ranked methods ran with, where they were not the same. Each has its own defaults."""
+    runs = {it["label"]: read_run(folder / it["folder"]) for it in comparison["runs"] if it["status"] == "measured"}
+    settings = [run.get("config", {}) | {"steps": run.get("step")} for run in runs.values()]
+    table = []
+    for name in dict.fromkeys(name for own in settings for name in own if name not in OF_EACH_RUN):
+        values = [to_json(own[name]).strip('"') if name in own else "" for own in settings]
+        if len(set(values) - {""}) > 1:
+            table.append([name, *values])
+    return [["Setting", *runs], *table] if table else []
 
 
 def _facts(run: dict[str, Any]) -> dict[str, Any]:
@@ -103,20 +133,23 @@ def _side_by_side(folders: dict[str, Path]) -> list[dict[str, Any]]:
     for rows in islice(zip(*answered, strict=False), SHOWN_ROWS):
         base = [("base", answer) for answer in rows[0].get("base_answers", [])[:1]]
         answers = [*base, *((label, row["answers"][0]) for label, row in zip(folders, rows, strict=True))]
-        cards = [(label, _notes(answer), answer["text"]) for label, answer in answers]
+        decimals = decimals_for(answer["reward"] for _, answer in answers)
+        cards = [(label, _notes(answer, decimals), answer["text"]) for label, answer in answers]
         shown.append({"prompt": transcript(rows[0]["prompt"]), "cards": cards})
     return shown
 
 
 def _last_samples(folder: Path) -> list[dict[str, Any]]:
     groups: dict[str, list[Any]] = {}
-    for sample in deque(read_lines(folder / SAMPLES), 32):
-        card = f"step {sample['step']}", _notes(sample), transcript(sample["completion"])
+    samples = deque(read_lines(folder / SAMPLES), 32)
+    decimals = decimals_for(sample["reward"] for sample in samples)
+    for sample in samples:
+        card = f"step {sample['step']}", _notes(sample, decimals), transcript(sample["completion"])
         groups.setdefault(transcript(sample["prompt"]), []).append(card)
     return [{"prompt": prompt, "cards": cards} for prompt, cards in list(groups.items())[-SHOWN_ROWS:]]
 
 
-def _notes(answer: dict[str, Any]) -> str:
+def _notes(answer: dict[str, Any], decimals: int) -> str:
     notes = [f"{answer['tokens']} tokens"] if "tokens" in answer else []
     notes += ["cut short"] * (answer["stop_reason"] == "length")
-    return ", ".join(notes + ([] if answer["reward"] is None else [f"reward {answer['reward']:.3g}"]))
+    return ", ".join(notes + ([] if answer["reward"] is None else [f"reward {answer['reward']:.{decimals}f}"]))

@@ -87,6 +87,10 @@ class Judge:
         self.judge = judge
         self._scorer = None if hasattr(judge, "judge") else Scorer([judge], args, trust_remote_code)
 
+    def identity(self) -> Any:
+        """What its verdicts depend on, or None where that cannot be told."""
+        return self.judge.identity() if hasattr(self.judge, "identity") else None
+
     def outcomes(self, cases: list[Case], ours: list[Answer], theirs: list[Answer]) -> Scores:
         """1 for a win, 0 for a loss, 0.5 for a tie, and None where the judge gave no verdict."""
         open_rows = [row for row in range(len(cases)) if ours[row].text != theirs[row].text]

@@ -1,33 +1,48 @@
 """The one split that all runs of a comparison share, as files."""
 
 import filecmp
+import io
 from pathlib import Path
+from typing import NamedTuple
 
 from trl_ext.data.convert import checked_rows, new_file, write_rows
 from trl_ext.data.examples import guess_task
-from trl_ext.data.holdout import prompt_key
+from trl_ext.data.holdout import held_out_prompts, prompt_key
 from trl_ext.data.layouts import Row
 from trl_ext.data.problems import BadRows, count_rows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError, logger
+from trl_ext.runs.trained_rows import TrainedRows
 
 
-def write_split(train: Source, test: Source | None, share: float, folder: Path, skip_bad_rows: bool) -> str:
-    """Writes `train.jsonl` and `test.jsonl`, and for supervised methods `good.jsonl`. Returns the data's task."""
+class Split(NamedTuple):
+    task: str
+    trained: TrainedRows
+    is_as_asked: bool
+
+
+def write_split(
+    train: Source, test: Source | None, share: float, folder: Path, skip_bad_rows: bool, may_differ: bool
+) -> Split:
+    """Writes `train.jsonl` and `test.jsonl`, and for supervised methods `good.jsonl`.
+
+    With `may_differ`, any split of the same rows that `folder` holds is kept.
+    """
     task = guess_task(train)
     rows = _read(train, task, skip_bad_rows)
+    is_as_asked = True
     if test is None:
-        keys = sorted({prompt_key(row) for row in rows})
-        if len(keys) < 2:
-            raise InputError("All rows have one prompt, so none can be held out.")
-        held = set(keys[: min(len(keys) - 1, max(1, round(share * len(keys))))])
+        held = held_out_prompts(rows, share)
         parts = {"train": [it for it in rows if prompt_key(it) not in held]}
         parts["test"] = [it for it in rows if prompt_key(it) in held]
+        if may_differ and (stored := _stored_split(rows, folder)) and stored != parts:
+            logger.warning(f"Keeping the split in {folder}, which the runs there have trained on.")
+            parts, is_as_asked = stored, False
     else:
         parts = {"train": rows, "test": _read(test, guess_task(test), skip_bad_rows)}
-        seen = set(map(prompt_key, rows))
-        if leaked := sum(prompt_key(row) in seen for row in parts["test"]):
-            logger.warning(f"The prompt of {count_rows(leaked, 'evaluation')} is also trained on.")
+    trained = TrainedRows(parts["train"])
+    if not (held_out := sum(row not in trained for row in parts["test"])):
+        raise InputError("No evaluation row is held out: all their prompts are in the training data. Give others.")
     if task in ("preference", "unpaired"):
         parts["good"] = [_good_answer(row) for row in parts["train"] if row.get("label", True)]
     for name, part in parts.items():
@@ -38,8 +53,19 @@ def write_split(train: Source, test: Source | None, share: float, folder: Path, 
             draft.unlink()
             raise InputError(f"{folder.parent} holds a comparison on other rows. Choose another `output_dir`.")
         draft.replace(path)
-    logger.info(f"Training on {count_rows(len(parts['train']))}, and measuring on {len(parts['test']):,}.")
-    return task
+    logger.info(f"Training on {count_rows(len(parts['train']))}, and measuring on {held_out:,}.")
+    return Split(task, trained, is_as_asked)
+
+
+def _stored_split(rows: list[Row], folder: Path) -> dict[str, list[Row]] | None:
+    if not (path := folder / "test.jsonl").exists():
+        return None
+    write_rows(text := io.StringIO(), rows)
+    lines, held = text.getvalue().encode(errors="backslashreplace").splitlines(), set(path.read_bytes().splitlines())
+    parts: dict[str, list[Row]] = {"train": [], "test": []}
+    for row, line in zip(rows, lines, strict=True):
+        parts["test" if line in held else "train"].append(row)
+    return parts if parts["test"] else None
 
 
 def _read(source: Source, task: str, skip_bad_rows: bool) -> list[Row]:

@@ -7,6 +7,7 @@ from trl_ext.runs.files import read_versioned
 
 FORMAT_VERSION = 1
 SUMMARY, ROWS, COMPARISON = "evaluation.json", "rows.jsonl", "comparison.json"
+INPUTS = "inputs.json"  # in each run of a comparison
 IN_A_RUN = "evaluation"  # the folder
 
 
