@@ -19,10 +19,11 @@ from trl_ext.generation.drawing import Watcher
 from trl_ext.generation.interface import Prompt, Sampling, StopReason
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.reply_text import ReplyText
-from trl_ext.models import loading, tokenizing
+from trl_ext.models import loading, outputs, stored, tokenizing
 from trl_ext.models.devices import best_device, has_bf16
-from trl_ext.runs import merging
+from trl_ext.runs import checkpoints, merging
 from trl_ext.runs.export import find_model
+from trl_ext.runs.folder import has_weights
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -63,7 +64,7 @@ class LocalModel(ChatModel):
     def home(self) -> str:
         """Where its weights are. In a run's folder that may be a checkpoint."""
         folder = Path(self.name).expanduser()
-        if not self._is_loaded and (folder / "run.json").exists():
+        if not self._is_loaded and any((folder / name).exists() for name in ("run.json", checkpoints.SEAL)):
             return str(find_model(folder))
         return str(folder) if self.name and folder.is_dir() else self.name
 
@@ -72,10 +73,11 @@ class LocalModel(ChatModel):
         if self._is_loaded:
             return self._given
         options = self.load_options | ({"dtype": "bfloat16"} if self.precision == "bfloat16" else {})
-        if (Path(self.home) / "adapter_config.json").exists():
-            model = merging.load_trained(Path(self.home), options)
-        elif merging.has_shards(Path(self.home)):
-            model = merging.load_trained(Path(self.home), self.load_options)
+        home = Path(self.home)
+        if merging.has_shards(home) and not has_weights(home):
+            model = merging.load_trained(home, self.load_options)
+        elif stored.holds_adapter(home) or (home / outputs.FILE).exists():
+            model = merging.load_trained(home, options)
         else:
             model = loading.load_model(self.home, options)
         if not model.can_generate() or loading.is_classifier(model.config):

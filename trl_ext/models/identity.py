@@ -30,6 +30,11 @@ def of_model(model: Any, base: str | None = None) -> str:
     return _hash(model, set(weights.identifying(model)))
 
 
+def of_last_trainable(model: Any) -> str:
+    """Of the few trainable weights that are nearest the output, which any gradient reaches."""
+    return _hash(model, set(weights.trainable_names(model)[-16:]))
+
+
 def is_of_format_1(recorded: str) -> bool:
     return not recorded.startswith(PREFIX)
 

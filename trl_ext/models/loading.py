@@ -27,8 +27,8 @@ from transformers.integrations.deepspeed import (
 from trl_ext.errors import InputError, import_extra
 from trl_ext.media.medium import KINDS
 from trl_ext.models import hollow
+from trl_ext.models.stored import BASE_FILE, BASE_FORMAT_VERSION, StoredModel, adapter_folder, holds_adapter, read_base
 
-BASE_FILE, BASE_FORMAT_VERSION = "trl_ext_base.json", 2
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 UNPACKED = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}  # they have no backward pass
 
@@ -68,7 +68,8 @@ def load_model(
     if adapter := adapter_in(name):
         with explaining("an adapter", name):
             base = _load_base(adapter, Path(name), options, loader, is_hollow)
-            return import_extra("peft", "peft").PeftModel.from_pretrained(base, name, is_trainable=True)
+            home = str(adapter_folder(Path(name)))
+            return import_extra("peft", "peft").PeftModel.from_pretrained(base, home, is_trainable=True)
     with explaining("a model", name):
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
@@ -90,20 +91,36 @@ def load_model(
             raise ValueError(f"it has no trained `{min(report['missing_keys'])}`, so it is a model of another kind")
         if is_hollow:
             hollow.fill_with_zeros(model)
+        changes = options.keys() & config.to_dict().keys() - {"dtype", "quantization_config"}
+        model.config_changes = {key: options[key] for key in changes}
         return model
 
 
 def adapter_in(name: str) -> Any:
-    """Its config, if this is the folder of an adapter."""
-    if not (Path(name) / "adapter_config.json").exists() or (Path(name) / "config.json").exists():
+    """Its config, if this is the folder of an adapter. It names the base that the adapter was trained on."""
+    folder = Path(name)
+    if not holds_adapter(folder):
         return None
     peft = import_extra("peft", "peft")
     with explaining("an adapter", name):
-        return peft.PeftConfig.from_pretrained(name)
+        adapter = peft.PeftConfig.from_pretrained(str(adapter_folder(folder)))
+    description = read_base(folder)
+    adapter.base_options = description.get("options", {})
+    if recorded := (description.get("origin") or {}).get("base"):
+        base = StoredModel.find(recorded, folder, adapter.base_model_name_or_path or "")
+        if base is None:
+            raise InputError(
+                f"The adapter in {name} was trained on the model in {recorded['name']}, which is gone or has other "
+                "weights now. Restore it, or give its place as `base_model_name_or_path` in adapter_config.json."
+            )
+        adapter.base_model_name_or_path, adapter.revision = base.name, base.revision
+        adapter.base_options |= {"subfolder": base.subfolder} if base.subfolder else {}
+    return adapter
 
 
 def options_for_base(adapter: Any, options: dict[str, Any]) -> dict[str, Any]:
-    return options | ({"revision": adapter.revision} if options.get("revision") in (None, "main") else {})
+    revision = {"revision": adapter.revision} if options.get("revision") in (None, "main") else {}
+    return adapter.base_options | options | revision
 
 
 def _load_base(adapter: Any, folder: Path, options: dict[str, Any], loader: Any, is_hollow: bool) -> Any:
@@ -155,7 +172,7 @@ def grow_embeddings(model: Any, size: int) -> None:
         model.resize_token_embeddings(size)
 
 
-def describe_base(model: Any, folder: Path) -> None:
+def describe_base(model: Any, folder: Path, origin: dict[str, Any] | None) -> None:
     """Write down what an adapter's own files, or a checkpoint's shards, do not say about the model."""
     config, quantization = (
         model.config.get_text_config(decoder=True),
@@ -167,6 +184,9 @@ def describe_base(model: Any, folder: Path) -> None:
         "pad_token_id": getattr(config, "pad_token_id", None),
         "quantization": quantization if isinstance(quantization, dict | None) else quantization.to_dict(),
         "rounded_to": _rounded_to(model) if has_adapter(model) else None,
+        "adapter": active_adapter(model) if hasattr(model, "get_base_model") else None,
+        "options": getattr(model, "config_changes", {}),
+        "origin": origin,
         "stop_tokens": model.generation_config.eos_token_id if model.can_generate() else None,
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -177,17 +197,6 @@ def _rounded_to(model: Any) -> str | None:
     dtypes = {weight.dtype for weight in model.parameters() if not weight.requires_grad}
     halves = (name for name in ("bfloat16", "float16") if getattr(torch, name) in dtypes)
     return next(halves, getattr(model, "rounded_to", None))
-
-
-def read_base(folder: Path) -> dict[str, Any]:
-    """Empty for an adapter from elsewhere."""
-    if not (folder / BASE_FILE).exists():
-        return {}
-    with explaining(BASE_FILE, str(folder)):
-        description = json.loads((folder / BASE_FILE).read_bytes())
-    if description["format_version"] > BASE_FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer trl-ext. Upgrade to load it.")
-    return description
 
 
 def restore_base(model: Any, folder: Path) -> None:
@@ -215,6 +224,11 @@ def _require_one_output(config: Any) -> None:
 
 def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
+
+
+def active_adapter(model: Any) -> str:
+    names = model.active_adapters
+    return (names() if callable(names) else names)[0]  # a method in transformers, and a property in PEFT
 
 
 def stop_tokens(model: Any) -> tuple[int, ...]:

@@ -4,14 +4,18 @@ import json
 import os
 import re
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
+from trl_ext.checksums import checksums, first_changed
 from trl_ext.errors import InputError, logger
 from trl_ext.runs.files import write_whole
 
 FORMAT_VERSION = 2
 SEAL = "trl_ext_state.json"
+# Users are told to edit or delete the last two.
+UNSEALED = (SEAL, "README.md", "adapter_config.json", "trl_ext_outputs.json")
 
 
 class _TooNew(InputError):
@@ -20,12 +24,13 @@ class _TooNew(InputError):
 
 def seal(checkpoint: Path, state: dict[str, Any]) -> None:
     """Written last, so that a checkpoint with this file is whole."""
-    files = [file for file in checkpoint.rglob("*") if file.is_file() and file.name not in (SEAL, "README.md")]
+    files = [file for file in checkpoint.rglob("*") if file.is_file() and file.name not in UNSEALED]
     for file in files:  # or after a power cut, the seal might be on the disk and they not
         with file.open("r+b") as opened:
             os.fsync(opened.fileno())
     sizes = {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
-    write_whole(checkpoint / SEAL, json.dumps({"format_version": FORMAT_VERSION, "files": sizes, **state}, indent=2))
+    own = {"format_version": FORMAT_VERSION, "files": sizes, "checksums": checksums(checkpoint, files)}
+    write_whole(checkpoint / SEAL, json.dumps(own | state, indent=2))
 
 
 def unseal(checkpoint: Path) -> None:
@@ -49,15 +54,35 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
+def verify(checkpoint: Path) -> None:
+    """Reads all of it, which `read_state` does not."""
+    state = read_state(checkpoint)
+    if "checksums" in state:
+        name = first_changed(checkpoint, state["checksums"])
+    else:  # format 1, in which only torch's own files have them
+        name = next((name for name in state["files"] if name.endswith(".pt") and _is_bad_zip(checkpoint / name)), None)
+    if name:
+        raise InputError(f"In {checkpoint}, {name} is damaged. Use an earlier checkpoint.")
+
+
+def _is_bad_zip(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is not None
+    except zipfile.BadZipFile:
+        return True
+
+
 def find(request: str | Path | bool | None, run: Path) -> Path | None:
     """What `resume_from_checkpoint` means: a path, `True` for the newest whole one, or "auto" for that or none."""
     if not request or str(request).lower() == "false":
         return None
     if str(request).lower() not in ("true", "auto"):
+        verify(Path(str(request)))
         return Path(str(request))
     for checkpoint in reversed(in_order(run)):
         try:
-            read_state(checkpoint)
+            verify(checkpoint)
         except _TooNew:
             raise
         except InputError as error:

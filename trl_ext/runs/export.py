@@ -13,6 +13,7 @@ from trl_ext.engine.media import MediaInputs
 from trl_ext.errors import InputError, logger
 from trl_ext.media.processing import MediaProcessor, tokenizer_of
 from trl_ext.models import tokenizing
+from trl_ext.models.outputs import PROBE
 from trl_ext.runs import checkpoints, merging
 from trl_ext.runs.folder import check_writable, explaining_write_errors, has_weights
 from trl_ext.runs.record import read_run
@@ -20,7 +21,6 @@ from trl_ext.runs.record import read_run
 # The mean error allowed, as a share of the spread of the logits. A quantised base also rounds its activations.
 TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
 QUANTISED_TOLERANCE = 0.1
-PROBE = "The quick brown fox jumps over the lazy dog. What is 17 + 25? It is 42, since 7 + 5 carries a 1."
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,18 @@ def push(folder: Path, repository: str, private: bool, token: str | None = None,
 
 
 def find_model(run: Path) -> Path:
-    if run.name.startswith("checkpoint-") and (run.parent / "run.json").exists():
-        checkpoints.read_state(run)
-    checkpoint, record = checkpoints.find("auto", run), read_run(run)
-    if checkpoint and (not has_weights(run) or record.get("model_step", -1) < checkpoints.step_of(checkpoint)):
-        logger.info(f"Taking {checkpoint.name}, which has the newest weights in {run}.")
-        return checkpoint
+    """Where a run's result is: its saved model, unless a checkpoint is newer, or is the one that it chose to keep."""
+    if (run / checkpoints.SEAL).exists() or (run.name.startswith("checkpoint-") and (run.parent / "run.json").exists()):
+        checkpoints.verify(run)
+        return run
+    record, found = read_run(run), checkpoints.in_order(run)
+    saved_at = record.get("saved_at_step", record.get("model_step", -1))
+    if not has_weights(run) or (found and saved_at < checkpoints.step_of(found[-1])):
+        best = record.get("kept_step") and run / f"checkpoint-{record['kept_step']}"
+        checkpoint = checkpoints.find(best or "auto", run)
+        if checkpoint and (best or not has_weights(run) or saved_at < checkpoints.step_of(checkpoint)):
+            logger.info(f"Taking {checkpoint.name}, which has the {'best' if best else 'newest'} weights in {run}.")
+            return checkpoint
     if has_weights(run) or merging.has_shards(run):
         return run
     raise InputError(f"{run} holds no model and no whole checkpoint. Give a run's `output_dir`, or a checkpoint.")
@@ -119,6 +125,7 @@ def _model_card(source: Path, name: str, error: float) -> str:
         "Learning rate": run.get("config", {}).get("learning_rate"),
         "Versions": ", ".join(f"{package} {version}" for package, version in run.get("versions", {}).items()),
     }
+    facts["Warnings"] = " ".join(run.get("warnings", []))
     lines = "".join(f"- {label}: {value}\n" for label, value in facts.items() if value)
     return (
         f"---\n{data.to_yaml()}\n---\n\n# {name}\n\nTrained with trl-ext. It loads in plain transformers.\n\n{lines}\n"

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from trl_ext.errors import InputError, logger
+from trl_ext.models.stored import adapter_folder
 from trl_ext.runs import checkpoints
 from trl_ext.runs.record import RECORDS
 
@@ -27,7 +28,7 @@ def check_writable(folder: Path, option: str = "output_dir") -> None:
 
 def has_weights(folder: Path) -> bool:
     patterns = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "pytorch_lora_*", "model_index.json")
-    return any(any(folder.glob(pattern)) for pattern in patterns)
+    return any(any(adapter_folder(folder).glob(pattern)) for pattern in patterns)
 
 
 @contextmanager

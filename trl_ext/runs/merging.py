@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.quantizers import AutoQuantizationConfig
 
 from trl_ext.errors import InputError, import_extra
-from trl_ext.models import loading, trainable
+from trl_ext.models import loading, outputs, stored, trainable
 from trl_ext.models.weights import CRITIC, Weights
 from trl_ext.runs.folder import has_weights
 
@@ -21,11 +21,20 @@ def has_shards(folder: Path) -> bool:
 
 
 def load_trained(folder: Path, options: dict[str, Any]) -> Any:
-    """In float32, and over the quantised base where it was trained on one."""
-    if (folder / "adapter_config.json").exists():
+    """In float32, and over the quantised base where it was trained on one. It gives the outputs that were saved."""
+    outputs.check_files(folder)
+    model = _load(folder, options)
+    # An adapter's float32 weights and a base in half precision run together under autocast alone.
+    halves = {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}
+    outputs.check(folder, model, autocast=next(iter(halves), None))
+    return model
+
+
+def _load(folder: Path, options: dict[str, Any]) -> Any:
+    if stored.holds_adapter(folder):
         with loading.explaining("an adapter", str(folder)):
-            adapter = import_extra("peft", "peft").PeftConfig.from_pretrained(str(folder))
-        base = loading.read_base(folder)
+            adapter = import_extra("peft", "peft").PeftConfig.from_pretrained(str(stored.adapter_folder(folder)))
+        base = stored.read_base(folder)
         quantization = base.get("quantization") and AutoQuantizationConfig.from_dict(base["quantization"])
         options = options | {"quantization_config": quantization}
         model = loading.load_model(str(folder), options, _loader(adapter.task_type == "SEQ_CLS"))

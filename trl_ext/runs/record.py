@@ -4,11 +4,11 @@ import json
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from trl_ext import __version__
+from trl_ext.errors import logger
 from trl_ext.runs.files import read_versioned, to_json, write_whole
 
 FORMAT_VERSION = 1
@@ -42,11 +42,23 @@ class RunRecord:
             file.writelines(to_json(sample) + "\n" for sample in samples)
 
     def _keep_samples_up_to(self, step: int) -> None:
-        """Lines are in order of their steps, and the last may have been cut short."""
-        if (path := self.folder / SAMPLES).exists():
-            with path.open("r+b") as file:
-                kept = takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
-                file.truncate(sum(map(len, kept)))
+        """The last line may have been cut short."""
+        path = self.folder / SAMPLES
+        if not path.exists():
+            return
+        draft, damaged = path.with_name(f".{SAMPLES}.partial"), []
+        with path.open("rb") as lines, draft.open("wb") as kept:
+            for line in lines:
+                try:
+                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                        kept.write(line)
+                except (ValueError, LookupError, TypeError):
+                    damaged.append(line)
+        if damaged:
+            with path.with_suffix(".damaged").open("ab") as aside:
+                aside.writelines(damaged)
+            logger.warning(f"{path} had damaged lines. They are now in {Path(aside.name).name}.")
+        draft.replace(path)
 
 
 def read_run(folder: Path) -> dict[str, Any]:

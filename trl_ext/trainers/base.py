@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,6 +26,7 @@ from trl_ext.step.metrics import Means
 from trl_ext.step.recomputing import Recomputing
 from trl_ext.step.runner import Coupling, StepRunner
 from trl_ext.trainers import backends, fusing
+from trl_ext.trainers.beginning import Beginning
 from trl_ext.trainers.feeding import DataTrainer
 from trl_ext.trainers.model_loader import ModelLoader
 from trl_ext.trainers.precision import optimiser_class
@@ -147,16 +149,6 @@ class BaseTrainer(DataTrainer):
         """Only a model of the same kind takes this processor's output."""
         media = self.encoder.media if model.config.model_type == self.model.config.model_type else None
         return backends.frozen_engine(model, self.accelerator, self.autocast_dtype, media)
-
-    @property
-    def autocast_dtype(self) -> torch.dtype | None:
-        if self.is_deepspeed_enabled:
-            return None
-        if self.accelerator.mixed_precision in ("bf16", "fp16"):
-            return torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else torch.float16
-        # Frozen half-precision weights beside float32 trainable ones can only run together under autocast.
-        dtypes = {parameter.dtype for parameter in self.model.parameters()}
-        return next(iter(dtypes & {torch.bfloat16, torch.float16}), None) if torch.float32 in dtypes else None
 
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
         optimizer = super().create_optimizer(*arguments, **options)
@@ -284,7 +276,19 @@ class BaseTrainer(DataTrainer):
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
+        has_trained = self.state.global_step > 0
+        name = None if has_trained else self.model_loader.name
+        beginning = Beginning(self.model, self.processing_class, self.args, name, self.model_loader.options)
+        if checkpoint:
+            self.origin = beginning.of_resumed_run(checkpoint, state.get("origin"), has_trained)
+        else:
+            self.origin = beginning.of_new_run()
         self._counts, self.train_means = Counter(state.get("counts", {})), Means(state.get("unlogged", {}))
+
+    def note_step_state(self, undo: ExitStack) -> None:
+        super().note_step_state(undo)
+        undo.callback(setattr, self, "_counts", self._counts.copy())
+        undo.callback(setattr, self, "train_means", Means(dict(self.train_means.totals)))
 
     def begin_training(self) -> None:
         is_reentrant = (vars(self.args)["activation_checkpointing_kwargs"] or {}).get("use_reentrant")

@@ -20,6 +20,7 @@ from trl_ext.trainers.precision import OF_FORMAT_1, Precision, Wanted
 from trl_ext.trainers.room import require_room
 from trl_ext.trainers.setup import load_policy
 
+OF_ONE_REPOSITORY = ("revision", "code_revision", "subfolder", "variant")
 NOT_OF_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "config")
 
 
@@ -44,11 +45,15 @@ class ModelLoader:
     optimiser: Any  # its class, if that is known
 
     def __post_init__(self) -> None:
-        self._options = load_options(self.args, self.quantization_config)
+        self.options = load_options(self.args, self.quantization_config)
         self._reloaders: WeakKeyDictionary[Any, Callable[[str], Any]] = WeakKeyDictionary()
         wanted = self._wanted()
         self.precision = Precision.choose(self.args, wanted)
         require_room(self.args, wanted, self.precision)
+
+    @property
+    def name(self) -> str | None:
+        return str(self.model) if isinstance(self.model, str | Path) else None
 
     def load_policy(self, processing_class: Any) -> tuple[Any, Any]:
         """Under FSDP, only the first process has its weights until `shard_policy`."""
@@ -72,11 +77,13 @@ class ModelLoader:
         backends.shard_frozen(model, accelerator, self.args)
         return model
 
-    def load_reference(self, name: str, accelerator: Any) -> Any:
+    def load_reference(self, name: str, accelerator: Any, is_given: bool = False) -> Any:
         """In the policy's dtype, so that equal weights give equal scores. FSDP casts both as it gathers them."""
+        left_out = OF_ONE_REPOSITORY if is_given and name != self.name else ()
 
         def load(dtype: Any) -> Any:
-            return self.load_frozen(name, self._options_in(dtype), accelerator)
+            options = {key: value for key, value in self._options_in(dtype).items() if key not in left_out}
+            return self.load_frozen(name, options, accelerator)
 
         if backends.wants_fsdp(self.args):
             return load(None)
@@ -101,11 +108,11 @@ class ModelLoader:
         return broadcast_object_list([found])[0]
 
     def _options_in(self, dtype: Any) -> dict[str, Any]:
-        return self._options if self._asked_dtype or not dtype else self._options | {"dtype": dtype}
+        return self.options if self._asked_dtype or not dtype else self.options | {"dtype": dtype}
 
     @property
     def _asked_dtype(self) -> Any:
-        return self._options.get("dtype") or self._options.get("torch_dtype")
+        return self.options.get("dtype") or self.options.get("torch_dtype")
 
     def _policy_in(self, dtype: str | None, processing_class: Any, is_hollow: bool) -> tuple[Any, Any]:
         options = self._options_in(dtype)
@@ -129,18 +136,18 @@ class ModelLoader:
             dtype = getattr(config, "dtype", None) if dtype == "auto" else getattr(torch, dtype, None)
             dtype = dtype if isinstance(dtype, torch.dtype) else torch.float32
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-        is_quantised = "quantization_config" in self._options or method not in (None, *loading.UNPACKED)
+        is_quantised = "quantization_config" in self.options or method not in (None, *loading.UNPACKED)
         adapter = adapter or self.peft_config
         needs_float32_base = is_quantised or trainable.rewrites_base(adapter)
         return Wanted(shape, dtype, adapter is not None, is_quantised, needs_float32_base, self.optimiser)
 
     def _config_and_shape(self, adapter: Any) -> tuple[Any, Shape | None]:
         name = adapter.base_model_name_or_path if adapter else str(self.model)
-        options = loading.options_for_base(adapter, self._options) if adapter else self._options
+        options = loading.options_for_base(adapter, self.options) if adapter else self.options
         options = {key: value for key, value in options.items() if value is not None and key not in NOT_OF_THE_CONFIG}
         with loading.explaining("a model", name), loading.unsharded(self.args):
             config = AutoConfig.from_pretrained(name, **options)
-            if self._options.get("device_map") or self._options.get("config"):
+            if self.options.get("device_map") or self.options.get("config"):
                 return config, None
             loader = AutoModelForSequenceClassification if self.is_scalar else loading.language_model_loader(config)
             return config, Shape.of_config(config, loader, options["trust_remote_code"])

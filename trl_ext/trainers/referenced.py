@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainingArguments
 from trl_ext.engine import Engine, Request
 from trl_ext.errors import InputError
 from trl_ext.models.reference import Reference
-from trl_ext.options import needless, option
+from trl_ext.options import needless, option, refuse_idle
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Step
 from trl_ext.step.loader import FixedLoader, Loader
@@ -23,6 +23,8 @@ from trl_ext.step.schedule import Schedule
 from trl_ext.trainers.base import BaseTrainer
 from trl_ext.trainers.config import BaseConfig, given_once
 from trl_ext.trainers.run import BASE_WEIGHTS
+
+OF_SYNCING = ("ref_model_mixup_alpha", "ref_model_sync_steps")
 
 
 @dataclass
@@ -44,6 +46,11 @@ class ReferenceConfig(BaseConfig):
         )
         if self.sync_ref_model and self.precompute_ref_log_probs:
             raise InputError("`sync_ref_model` moves the reference, so `precompute_ref_log_probs` would be stale.")
+        refuse_idle(self, not self.sync_ref_model, "needs `sync_ref_model`", *OF_SYNCING)
+
+    def objective(self) -> dict[str, Any]:
+        idle = () if self.sync_ref_model else OF_SYNCING
+        return {name: value for name, value in super().objective().items() if name not in idle}
 
 
 class ReferenceTrainer(BaseTrainer):
@@ -87,7 +94,7 @@ class ReferenceTrainer(BaseTrainer):
             raise InputError("This loss has no reference model, so leave out `ref_model` and `sync_ref_model`.")
         load = partial(self.model_loader.load_reference, accelerator=self.accelerator)
         if isinstance(ref_model, str | Path):
-            ref_model = load(str(ref_model))
+            ref_model = load(str(ref_model), is_given=True)
         elif ref_model is not None and ref_model is model:
             ref_model = self.model  # to be refused, even if an adapter has been put around it
         if ref_model is not None and ref_model.config.get_text_config().vocab_size < len(self.encoder.tokenizer):

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -20,9 +21,10 @@ from trl_ext.runs import checkpoints, folder
 from trl_ext.runs.files import to_json
 from trl_ext.runs.record import RunRecord, without_secrets
 from trl_ext.runs.signals import StopRequest
-from trl_ext.trainers import backends
+from trl_ext.trainers import backends, failing
 from trl_ext.trainers.fusing import without_trainers_liger
 from trl_ext.trainers.saving import SavingTrainer
+from trl_ext.trainers.totals import Totals
 
 BASE_WEIGHTS = "base weights"
 
@@ -34,9 +36,12 @@ class RunTrainer(SavingTrainer):
         self.record: RunRecord | None = None
         self._request = StopRequest()
         self._objective: dict[str, Any] = {}
-        self._events = _Events(self)
+        self._events, self._rescue = _Events(self), failing.Rescue(self)
         self._reason_to_stop: BaseException | None = None
-        super().__init__(callbacks=[self._events, *(callbacks or [])], **arguments)
+        self._earlier_parts = Totals()
+        self._first_weights: str | None = None
+        self.warnings: list[str] = []
+        super().__init__(callbacks=[self._events, self._rescue, *(callbacks or [])], **arguments)
 
     def describe_run(self) -> dict[str, Any]:
         config = without_secrets(self.args.to_dict()) | {"save_total_limit": self.checkpoint_limit}
@@ -45,6 +50,8 @@ class RunTrainer(SavingTrainer):
             "backend": backends.describe(self.accelerator),
             "max_steps": self.state.max_steps,
             "config": config,
+            "origin": self.origin and self.origin.describe(Path(self.args.output_dir)),
+            "warnings": self.warnings,
         }
 
     def describe_objective(self) -> dict[str, Any]:
@@ -71,7 +78,23 @@ class RunTrainer(SavingTrainer):
         """Called after each optimiser step, before any logging, evaluation or saving."""
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        return {"objective": self._objective}
+        return {
+            "objective": self._objective,
+            "origin": self.origin and self.origin.describe(checkpoint),
+            "totals": vars(self._totals()),
+            "first_weights": self._first_weights,
+        }
+
+    def note_step_state(self, undo: ExitStack) -> None:
+        """Called between steps. Add to `undo` what would put back all that a failed step can leave half changed."""
+        failing.note_random_state(undo, self.args.device)
+
+    def warn_in_record(self, text: str) -> None:
+        """For what a user must know about the result. It is logged, and stands in `run.json`."""
+        logger.warning(text)
+        self.warnings.append(text)
+        if self.record:
+            self.record.update(warnings=self.warnings)
 
     def stop(self, reason: BaseException) -> None:
         """Save, and then have `train` raise this. All processes call it together."""
@@ -86,7 +109,7 @@ class RunTrainer(SavingTrainer):
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        status, self._reason_to_stop = "failed", None
+        status, self._reason_to_stop, self.kept_step, self.warnings = "failed", None, None, []
         with ExitStack() as stack:
             checkpoint = self._take_folder(request, stack)
             state = self._read_checkpoint(checkpoint) if checkpoint else {}
@@ -96,16 +119,20 @@ class RunTrainer(SavingTrainer):
             if checkpoint:
                 self._check_objective(checkpoint, state["objective"])
             self.before_training(checkpoint, state)
+            self._resumed_from, self._first_weights = checkpoint, state.get("first_weights")
+            self._earlier_parts = Totals(**state.get("totals", {}))
             if checkpoint and self.args.should_save:
                 folder.set_aside_later(Path(self.args.output_dir), checkpoint)
             if checkpoint and self.args.eval_on_start:  # its line is in the history already
                 self.args.eval_on_start = False
                 stack.callback(setattr, self.args, "eval_on_start", True)
             try:
-                with self.checkpointing(), without_trainers_liger():
+                with self.checkpointing(), without_trainers_liger(), self._rescue.saving_on_failure():
                     output = super().train(checkpoint and str(checkpoint), **options)
+                output = output._replace(training_loss=output.metrics["train_loss"])
                 self._raise_reason_to_stop()
                 status = "completed" if self.state.global_step >= self.state.max_steps else "stopped"
+                self._report_result()
             except KeyboardInterrupt:
                 status = "stopped"
                 raise
@@ -125,7 +152,8 @@ class RunTrainer(SavingTrainer):
     def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
         super().save_model(output_dir, *arguments, **options)
         if self.record and Path(output_dir or self.args.output_dir) == self.record.folder:
-            self.record.update(model_step=self.state.global_step)
+            step = self.state.global_step
+            self.record.update(model_step=self.kept_step or step, saved_at_step=step)
 
     def end(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -133,6 +161,9 @@ class RunTrainer(SavingTrainer):
         super().end()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_runtime" in logs and self._earlier_parts.steps:
+            samples = self.set_initial_training_values(self.args, self.get_train_dataloader())[3]
+            logs.update(self._totals(is_running=False).metrics(samples / self.state.max_steps))
         super().log(logs, start_time)
         if self.record:
             self.record.log(self.state.log_history[-1])
@@ -143,6 +174,30 @@ class RunTrainer(SavingTrainer):
                 Path(self.args.output_dir), self.describe_run(), self.state.log_history, self.state.global_step
             )
         self._set_status("running")
+
+    def _begin(self) -> None:
+        self.saved_step, self._began = self.state.global_step, time.monotonic()
+        if self._resumed_from and self.origin:
+            self.check_outputs(self._resumed_from)
+        if not self._resumed_from:
+            self._first_weights = identity.of_last_trainable(self.model)
+        self.open_record()
+        if self._resumed_from and not self._earlier_parts.steps:
+            self.warn_in_record(f"`train_loss` and the times cover only the steps after {self.state.global_step}.")
+
+    def _totals(self, is_running: bool = True) -> Totals:
+        steps = self.state.global_step - self._initial_global_step
+        unlogged = self._tr_loss.item() if is_running else 0.0  # at the end, `Trainer` has added it
+        return self._earlier_parts.plus(steps, self._total_loss_scalar + unlogged, time.monotonic() - self._began)
+
+    def _report_result(self) -> None:
+        step, planned = self.state.global_step, self.state.max_steps
+        if step < planned:
+            self.warn_in_record(f"The run stopped early, after {step} of its {planned} steps.")
+        if self._first_weights == identity.of_last_trainable(self.model):
+            self.warn_in_record("The run learnt nothing: no step had both a gradient and a learning rate.")
+        if self.record and self.kept_step:
+            self.record.update(kept_step=self.kept_step)
 
     def _set_status(self, status: str) -> None:
         if self.record:
@@ -204,9 +259,8 @@ class _Events(TrainerCallback):
         self.while_training = ExitStack()
         self._owes_save = False
 
-    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        self.trainer.saved_step = state.global_step
-        self.trainer.open_record()
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trainer._begin()
         self.while_training.enter_context(old_objects_unscanned())
         self.trainer.begin_training()
         self.while_training.callback(self.trainer._request.close)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from copy import deepcopy
 from dataclasses import MISSING, dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers.integrations import INTEGRATION_TO_CALLBACK
 from trl_ext.errors import InputError, did_you_mean, import_extra, logger
 from trl_ext.models.devices import cpu_has_bf16, has_fast_fp16_alone
 from trl_ext.options import Help, option, refuse_idle, refused
+from trl_ext.runs.record import without_secrets
 from trl_ext.trainers.backends import check_request
 
 OPERATIONAL = re.compile(
@@ -21,6 +23,7 @@ OPERATIONAL = re.compile(
 )
 # A checkpoint restores these with the optimiser, so a new value would be ignored.
 OF_THE_OPTIMISER = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+OF_THE_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
 
 
 @dataclass
@@ -86,6 +89,24 @@ class RunConfig(TrainingArguments):
             name = "include_for_metrics" if self.include_for_metrics else "accelerator_config.split_batches"
             raise InputError(f"`{name}` is not supported. Leave it out.")
 
+    def to_dict(self) -> dict[str, Any]:
+        """Loggers store this."""
+        return {name: without_secrets(value) for name, value in super().to_dict().items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`Trainer` pickles the config into each model that it saves or pushes."""
+        return without_secrets(vars(self))
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(deepcopy(vars(self), memo))
+        return twin
+
     @property
     def rows_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
@@ -96,7 +117,7 @@ class RunConfig(TrainingArguments):
 
     def objective(self) -> dict[str, Any]:
         """The optimiser's and the method's own options, less those that only say how to run it."""
-        shared = self._shared_options() - set(OF_THE_OPTIMISER)
+        shared = self._shared_options() - {*OF_THE_OPTIMISER, *OF_THE_SCHEDULE}
         own = [item.name for item in fields(self) if not Help.of(item).is_idle]
         values = {name: getattr(self, name) for name in own if name not in shared and not OPERATIONAL.search(name)}
         return {"method": type(self).__name__.removesuffix("Config"), **values}

@@ -6,17 +6,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, Trainer
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from trl_ext.models import loading
+from trl_ext.errors import logger
+from trl_ext.media.processing import tokenizer_of
+from trl_ext.models import loading, outputs, stored, weights
 from trl_ext.runs import checkpoints, folder
+from trl_ext.runs.origin import Origin
 from trl_ext.trainers.backends import saving_whole
 
 
 class SavingTrainer(Trainer):
     checkpoint_limit: int | None = None
     saved_step: int | None = None  # that of the last whole checkpoint
+    kept_step: int | None = None  # that of the checkpoint which `load_best_model_at_end` has loaded
+    origin: Origin | None = None
     _unfinished: Path | None = None
 
     def save_state(self, checkpoint: Path) -> dict[str, Any]:
@@ -40,13 +46,57 @@ class SavingTrainer(Trainer):
     def write_model(self, target: Path, is_checkpoint: bool, write_as_usual: Callable[[], None]) -> None:
         """Called on all processes."""
         has_adapter = loading.has_adapter(self.model)
+        measured = self._measure_outputs()
         with saving_whole(self.model_wrapped, self.accelerator) if has_adapter or not is_checkpoint else nullcontext():
+            if self.args.should_save:
+                for name in (outputs.FILE, stored.BASE_FILE):  # those of a model that this one replaces
+                    (target / name).unlink(missing_ok=True)
             if self.args.should_save and (has_adapter or is_checkpoint):
-                loading.describe_base(self.model, target)
+                loading.describe_base(self.model, target, self.origin and self.origin.describe(target))
             write_as_usual()
+        if self.args.should_save:
+            outputs.write(target, measured, with_checksums=not is_checkpoint)  # a seal has its own
         if self.args.should_save and is_checkpoint and not (target / "tokenizer_config.json").exists():
             self.model.config.save_pretrained(target)  # FSDP writes its shards alone, and an export needs more
             self.processing_class.save_pretrained(target)
+
+    def check_outputs(self, checkpoint: Path) -> None:
+        """Call this on all processes, once the checkpoint is loaded."""
+        outputs.check(checkpoint, self.model, self._model_to_call(), self.autocast_dtype)
+
+    def _measure_outputs(self) -> dict[str, Any]:
+        if not (self.args.should_save or weights.is_partitioned(self.model)):
+            return {}
+        try:
+            tokenizer = tokenizer_of(self.processing_class)
+            return outputs.measure(self.model, self._model_to_call(), tokenizer, self.autocast_dtype)
+        except (RuntimeError, ValueError) as error:  # the weights matter more
+            logger.warning(f"The model is saved without test outputs, so loading cannot check it: {error}")
+            return {}
+
+    def _model_to_call(self) -> Any:
+        """DDP's wrapper would wait for the other processes, which need not save."""
+        return self.model_wrapped if weights.is_partitioned(self.model) else self.model
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        if self.is_deepspeed_enabled:
+            return None
+        if self.accelerator.mixed_precision in ("bf16", "fp16"):
+            return torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else torch.float16
+        # Frozen half-precision weights beside float32 trainable ones can only run together under autocast.
+        dtypes = {parameter.dtype for parameter in self.model.parameters()}
+        return next(iter(dtypes & {torch.bfloat16, torch.float16}), None) if torch.float32 in dtypes else None
+
+    def _load_best_model(self) -> None:
+        best = Path(self.state.best_model_checkpoint)
+        checkpoints.verify(best)
+        self.kept_step = checkpoints.step_of(best)
+        if stored.adapter_folder(best) == best or self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            super()._load_best_model()
+        else:  # `Trainer` looks only for an adapter named `default`
+            self.model.load_adapter(stored.adapter_folder(best), loading.active_adapter(self.model), is_trainable=True)
+        self.check_outputs(best)
 
     def create_model_card(self, dataset_name: str | None = None, **options: Any) -> None:
         """Takes TRL's `dataset_name` as well."""
@@ -67,6 +117,16 @@ class SavingTrainer(Trainer):
             raise OSError(message + whole) from error
         finally:
             self.args.save_total_limit, self._unfinished = self.checkpoint_limit, None
+
+    @property
+    def can_save_a_new_step(self) -> bool:
+        """Not if saving is what has failed, or the weights are by now those of an earlier step."""
+        return self._unfinished is None and self.kept_step is None and self.state.global_step != self.saved_step
+
+    def save_checkpoint(self) -> None:
+        """Outside `Trainer`'s own schedule. All processes call this together."""
+        self._save_checkpoint(self.model_wrapped, None)
+        self.seal_checkpoint()
 
     def seal_checkpoint(self) -> None:
         checkpoint = self._checkpoint()

@@ -67,4 +67,9 @@ def finish(trainer: Any) -> dict[str, Any]:
     trainer.save_model()
     if trainer.eval_dataset is not None:
         metrics |= trainer.evaluate()
-    return {"output_dir": trainer.args.output_dir, "steps": trainer.state.global_step, **metrics}
+    result = {"output_dir": trainer.args.output_dir, "steps": trainer.state.global_step, **metrics}
+    if trainer.kept_step:
+        result["kept_step"] = trainer.kept_step
+    if trainer.warnings:
+        result["warnings"] = " ".join(trainer.warnings)
+    return result

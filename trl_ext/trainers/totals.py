@@ -1,0 +1,22 @@
+"""The closing figures of a run, over all its parts. `Trainer` counts from where it resumed."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Totals:
+    steps: int = 0
+    loss: float = 0.0  # the sum of the steps' losses
+    seconds: float = 0.0
+
+    def plus(self, steps: int, loss: float, seconds: float) -> "Totals":
+        return Totals(self.steps + steps, self.loss + loss, self.seconds + seconds)
+
+    def metrics(self, samples_per_step: float) -> dict[str, float]:
+        rate = self.steps / self.seconds
+        return {
+            "train_runtime": round(self.seconds, 4),
+            "train_samples_per_second": round(rate * samples_per_step, 3),
+            "train_steps_per_second": round(rate, 3),
+            "train_loss": self.loss / self.steps,
+        }
