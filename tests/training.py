@@ -119,3 +119,14 @@ def spoil_row(trainer, row):
     """Make the loss of any batch with this row infinite, and leave its gradient finite."""
     sound = trainer.batch_loss
     trainer.batch_loss = lambda batch: sound(batch) + (torch.inf if any(it.row == row for it in batch.examples) else 0)
+
+
+def fail_in_step(trainer, step):
+    sound = trainer.batch_loss
+
+    def failing(batch):
+        if trainer.state.global_step + 1 == step:
+            raise ZeroDivisionError("a bug in the loss")
+        return sound(batch)
+
+    trainer.batch_loss = failing

@@ -8,7 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
+from transformers import AutoModelForCausalLM
+from transformers.integrations import deepspeed as deepspeed_integration
+from trl_ext.engine.patching import patched
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from datasets import Dataset
@@ -17,7 +21,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from tests.text import make_rows
-from tests.training import NEW_TOKENS, StopAt, build, kind_for, spoil_row
+from tests.training import NEW_TOKENS, StopAt, build, fail_in_step, kind_for, spoil_row
 from trl_ext.data import mix
 from trl_ext.engine import engine
 from trl_ext.step import reference_scores
@@ -67,6 +71,7 @@ CASES = {
     "spin": ("SPIN", {"max_steps": 2, "ref_model_sync_steps": 1}),
     "dpo_resumed": ("DPO", RESUMED),
     "dpo_in_windows": ("DPO", RESUMED | {"windows": True}),
+    "dpo_failed": ("DPO", {"adapter": True, "changed_base": True, "fails": True}),
     "sft_not_finite": ("SFT", {}),
 }
 
@@ -94,26 +99,37 @@ def run(case, model, folder, processes, backend="ddp"):
         windows.enter_context(patch.multiple(reference_scores, FIRST_WINDOW_SECONDS=-1, WINDOW_SECONDS=-1))
         windows.enter_context(patch.dict(os.environ, TRL_EXT_CACHE=f"{folder}-cache"))
 
+    fails, changes_base = options.pop("fails", False), options.pop("changed_base", False)
+
     def make(**more):
+        given = model
+        if changes_base:
+            with patched(deepspeed_integration, "_hf_deepspeed_config_weak_ref", None):
+                given = AutoModelForCausalLM.from_pretrained(model)
+            given.model.norm.weight.data *= 1.5
         return build(
             method,
             folder,
             rows,
-            model,
+            given,
             eval_dataset=Dataset.from_list(make_rows(kind_for(method), 5, seed=1)),
             per_device_train_batch_size=8 // processes // options.get("gradient_accumulation_steps", 1),
             per_device_eval_batch_size=4 // processes,
             max_grad_norm=1000.0,
-            **options | more | copy.deepcopy(BACKENDS[backend]),
+            **copy.deepcopy(options) | more | copy.deepcopy(BACKENDS[backend]),
         )
 
     with windows:
         if resume:
             make(callbacks=[StopAt(1)]).train()
-        trainer = make()
+        if fails:
+        fail_in_step(failing := make(), 2)
+        with pytest.raises(ZeroDivisionError):
+            failing.train()
+    trainer = make()
         if case == "sft_not_finite":
             spoil_row(trainer, 12)
-        trainer.train(resume)
+        trainer.train(resume or fails)
     sharded = all(hasattr(it, "ds_id") or isinstance(it, DTensor) for it in trainer.model.parameters())
     trainer.evaluate()
     trainer.save_model()

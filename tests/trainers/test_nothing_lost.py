@@ -10,20 +10,9 @@ from transformers import TrainerCallback
 from tests.commands import read_jsonl
 from tests.text import make_rows
 from tests.tiny import tiny_model
-from tests.training import StopAt, build, kind_for, logged, save_tiny, trained, weights
+from tests.training import StopAt, build, fail_in_step, kind_for, logged, save_tiny, trained, weights
 from trl_ext import DPOConfig, InputError
 from trl_ext.runs.record import read_run
-
-
-def fail_in_step(trainer, step):
-    sound = trainer.batch_loss
-
-    def failing(batch):
-        if trainer.state.global_step + 1 == step:
-            raise ZeroDivisionError("a bug in the loss")
-        return sound(batch)
-
-    trainer.batch_loss = failing
 
 
 @pytest.mark.parametrize("method", ["SFT", "BetaDPO"])
@@ -79,6 +68,12 @@ def test_damaged_samples_are_set_aside(tmp_path):
     trained("GRPO", tmp_path, max_steps=2, resume_from_checkpoint=True)
     assert {sample["step"] for sample in read_jsonl(path)} == {1, 2}
     assert path.with_suffix(".damaged").read_bytes() == b"\0\xff\n"
+
+
+def test_a_users_file_is_not_taken_for_a_record(tmp_path):
+    (tmp_path / "completions.jsonl").write_text("mine", encoding="utf-8")
+    with pytest.raises(InputError, match=r"completions\.jsonl that this run would overwrite"):
+        trained("GRPO", tmp_path)
 
 
 def test_no_token_is_stored(tmp_path):

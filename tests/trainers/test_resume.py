@@ -128,7 +128,7 @@ def test_weights_that_are_saved_under_other_names_come_back(name, tmp_path):
         ({"rows": make_rows("chat_pair", seed=1)}, "other data"),
         ({"gradient_accumulation_steps": 1}, "rows_per_step was 4 and is 2"),
         ({"seed": 1}, "seed"),
-        ({"sync_ref_model": False}, "`sync_ref_model` was True"),
+        ({"ref_model_sync_steps": 7}, "`ref_model_sync_steps` was"),
         ({"resume_from_checkpoint": None}, "of an earlier run"),
     ],
 )

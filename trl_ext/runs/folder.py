@@ -56,6 +56,8 @@ def clear_for_new_run(folder: Path) -> None:
         )
     if has_weights(folder):
         raise InputError(f"{folder} holds a model, which this run would overwrite. Choose another `output_dir`.")
+    if not is_ours and (theirs := [name for name in RECORDS if (folder / name).exists()]):
+        raise InputError(f"{folder} holds a {theirs[0]} that this run would overwrite. Choose another `output_dir`.")
     if is_ours:  # run.json goes last, as it vouches for the rest
         aside = set_aside(folder, [*found, *(folder / name for name in RECORDS)])
         logger.info(f"An earlier run here saved no weights. Its records are now in {aside}.")

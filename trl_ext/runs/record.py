@@ -23,6 +23,7 @@ class RunRecord:
         """`history` holds the metrics up to the checkpoint that the run starts from. Later lines will come again."""
         self.folder = folder
         self._run = {"format_version": FORMAT_VERSION, **description, "versions": versions(), "started": now()}
+        self.update(status="running", step=step)  # first, as it shows whose the other files are
         write_whole(folder / "metrics.jsonl", "".join(to_json(line) + "\n" for line in history))
         self._keep_samples_up_to(step)
 
