@@ -5,6 +5,7 @@ import xxhash
 
 from trl_ext import InputError
 from trl_ext.data import load_dataset
+from trl_ext.data.audit import audit
 from trl_ext.data.examples import Reader
 from trl_ext.data.holdout import hold_out, prompt_key
 from trl_ext.data.problems import BadRows
@@ -45,6 +46,12 @@ def test_conversations_stay_with_their_first_question_in_the_order_that_saved_ru
     rows = [chat(question, then) for question in questions for then in ("Why?", "Sure?")]
     lowest = sorted(questions, key=lambda text: xxhash.xxh3_64_intdigest(text.encode(), 42))[:5]
     assert split(rows, 0.1, 42) == [row for row in rows if row["messages"][0]["content"] in lowest]
+
+
+def test_an_earlier_turn_of_a_conversation_counts_as_trained():
+    rows = load_dataset([chat("Hi", "Is 8 prime?"), chat("Is 7 prime?", "Why?")])
+    report = audit(rows, "sft", evaluation=load_dataset([chat("Is 7 prime?"), chat("Hi", "Is 9 prime?")]))
+    assert report["also_in_evaluation"] == {"count": 1, "examples": ["dataset, row 2"]}
 
 
 def test_a_size_that_no_split_has_is_refused():

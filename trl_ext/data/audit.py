@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from trl_ext.data.convert import checked_rows
 from trl_ext.data.examples import CheckedRow, guess_task, locate
-from trl_ext.data.holdout import prompt_key
+from trl_ext.data.holdout import prompt_key, prompt_keys
 from trl_ext.data.problems import BadRows, RowError
 from trl_ext.data.sources import Source
 from trl_ext.data.summary import DataSummary
@@ -87,7 +87,8 @@ class _Tally:
         elif "label" in parts:
             self.opposites.append(hash(tuple((parts | {"label": repr(not values["label"])}).values())))
         if self.wants_prompts:
-            self.prompts.append(prompt_key(values))
+            for key in prompt_keys(values):
+                self.prompts.extend((len(self.numbers) - 1, key))  # the row's place, then its key
         if encoded:
             self.summary.add(encoded)
             first, *others = (sequence.tokens for sequence in encoded.sequences)
@@ -130,7 +131,8 @@ class _Tally:
         return report
 
     def overlap(self, others: np.ndarray) -> dict[str, Any]:
-        rows = np.flatnonzero(np.isin(np.array(self.prompts, dtype=np.uint64), others))
+        places, keys = np.array(self.prompts, dtype=np.uint64).reshape(-1, 2).T
+        rows = np.unique(places[np.isin(keys, others)])
         return {"count": len(rows), "examples": [self._where(row) for row in rows[:EXAMPLES_NAMED]]}
 
     def _where(self, index: Any) -> str:

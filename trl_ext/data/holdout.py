@@ -26,6 +26,12 @@ def prompt_key(values: Row, seed: int = 0) -> int:
     return _key(values, seed, None)
 
 
+def prompt_keys(values: Row) -> list[int]:
+    """The keys of all that a row trains an answer to: for a conversation, each question with those before it."""
+    questions = sum(message["role"] == "user" for message in values.get("messages") or ())
+    return [*(_key(values, 0, turns) for turns in range(1, questions)), prompt_key(values)]
+
+
 def opening_key(values: Row, seed: int = 0) -> int:
     """Like `prompt_key`, but a conversation is known by its first question, whose answer is trained too."""
     return _key(values, seed, 1 if "messages" in values else None)
