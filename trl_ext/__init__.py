@@ -19,6 +19,7 @@ _FROM_TRL = [
 # Imported on first use, so that `import trl_ext` and `trl-ext --help` do not wait for torch.
 _HOMES = {
     "InputError": "trl_ext.errors",
+    "RewardError": "trl_ext.errors",
     "command_line": "trl_ext.cli.script",
     "TrlParser": "trl_ext.cli.trl_parser",
     "train": "trl_ext.automation.training",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from trl_ext.diffusion.alignprop import *  # noqa: F403
     from trl_ext.diffusion.ddpo import *  # noqa: F403
     from trl_ext.errors import InputError as InputError
+    from trl_ext.errors import RewardError as RewardError
     from trl_ext.evaluation.best_of_n import BestOfN as BestOfN
     from trl_ext.evaluation.callback import WinRateCallback as WinRateCallback
     from trl_ext.trainers.dpo import *  # noqa: F403

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """A fault in the user's data, options or files. The message names the cause and the fix."""
 
 
+class RewardError(OSError):
+    """A reward or a judge raised, or took too long. That may not happen again, so the run saves before it stops."""
+
+
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the closest known word, with a leading space, or nothing."""
     close = get_close_matches(word, list(known), n=1)

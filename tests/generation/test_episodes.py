@@ -1,14 +1,17 @@
 """The generator here follows a script, since a random model calls no tools."""
 
+import asyncio
 import time
 
 import pytest
 
+from tests.rewards.scoring import score
 from tests.text import WITH_TOOLS, make_rows, tiny_tokenizer
 from tests.tiny import tiny_model
 from tests.training import build, logged
 from trl_ext import InputError
 from trl_ext.generation.interface import Completion
+from trl_ext.generation.tools import Call
 
 TOKENIZER = tiny_tokenizer(WITH_TOOLS)
 
@@ -67,6 +70,19 @@ def test_only_the_tokens_sampled_carry_loss(tmp_path):
     assert TOKENIZER.decode(sequence.tokens).endswith(f"assistant\n{turns[0]}{between}the sky<|im_end|>")
     assert [message["role"] for message in messages] == ["assistant", "tool", "assistant"]
     assert logged(trainer, "tools/call_frequency") == [1]
+
+
+def test_async_tools_and_rewards_share_one_event_loop():
+    async def loop_in_use():
+        return asyncio.get_running_loop()
+
+    async def reward(completions):
+        return [asyncio.get_running_loop() is loop]
+
+    (loop,) = {running.result() for running in [Call(loop_in_use, 30) for _ in range(4)]}
+    assert score(reward, ["a"]) == [1]
+    with pytest.raises(TimeoutError, match="no result within 0.01 seconds"):
+        Call(lambda: asyncio.sleep(60), 0.01).result()
 
 
 def test_failures_go_back_to_the_model_and_replies_stay_text(tmp_path):

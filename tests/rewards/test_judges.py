@@ -7,6 +7,7 @@ from tests.endpoint import Reasoner
 from tests.rewards.scoring import score
 from tests.text import assistant, user
 from trl_ext import InputError
+from trl_ext.cli.exits import clean_exit
 from trl_ext.rewards import JudgeReward, LLMJudge
 
 
@@ -49,6 +50,13 @@ def test_a_lasting_fault_stops_the_run(endpoint):
     endpoint.reply = lambda _: 401
     with pytest.raises(InputError, match="`LLMJudge` failed: .*status 401"):
         score(LLMJudge("big", endpoint.url), ["a"])
+
+
+@pytest.mark.parametrize(("answer", "status"), [(503, 1), (401, 2)])
+def test_a_judge_that_is_down_is_not_wrong_input(answer, status, endpoint):
+    endpoint.reply = lambda _: answer
+    with pytest.raises(SystemExit, match=f"^{status}$"), clean_exit():
+        score(JudgeReward(LLMJudge("big", endpoint.url, retries=0)), ["a", "b"])
 
 
 def test_a_language_model_can_judge_pairs(endpoint):

@@ -13,7 +13,7 @@ import torch
 
 from tests.rewards.scoring import call, config, score
 from tests.text import assistant
-from trl_ext import InputError
+from trl_ext import InputError, RewardError
 from trl_ext.rewards import Router
 from trl_ext.rewards.reward_set import RewardSet
 
@@ -102,9 +102,10 @@ def test_an_error_names_the_reward_and_keeps_its_cause(error, is_async):
             return later()
         raise error
 
-    with pytest.raises(InputError, match=f"`faulty` failed: .*{type(error).__name__}") as caught:
+    with pytest.raises(RewardError, match=f"`faulty` failed: .*{type(error).__name__}") as caught:
         score(faulty, ["a"])
     assert repr(caught.value.__cause__) == repr(error)
+    assert is_async or "(test_reward_set.py, line " in str(caught.value)
 
 
 @pytest.mark.parametrize("where", ["main", "thread", "loop"])
@@ -118,7 +119,7 @@ def test_a_hang_is_named(where):
             return [0]
 
     run, began = partial(score, stuck, ["a"], args=config(reward_timeout=0.1)), time.monotonic()
-    with pytest.raises(InputError, match=r"`stuck` did not finish a batch in 0.1 s"), ThreadPoolExecutor() as pool:
+    with pytest.raises(RewardError, match=r"`stuck` did not finish a batch in 0.1 s"), ThreadPoolExecutor() as pool:
         pool.submit(run).result() if where == "thread" else run()
     over.set()
     assert time.monotonic() - began < 10

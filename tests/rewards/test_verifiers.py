@@ -6,6 +6,7 @@ import pytest
 from tests.rewards.scoring import score
 from tests.text import assistant
 from trl_ext import rewards
+from trl_ext.rewards.calling import rewards_with_unread_answers
 from trl_ext.rewards.maths import Comparer
 
 CASES = {
@@ -33,6 +34,30 @@ CASES = {
         ("<think>#### 18", 18, 0),
         ("<think>#### 17</think>It is 18.", 18, 1),
         ("", 18, 0),
+        (r"\boxed{\frac{-1}{2}}", -0.5, 1),
+        (r"\boxed{\dfrac{1}{-2}}", "-1/2", 1),
+        (r"\boxed{-\frac12}", -0.5, 1),
+        (r"\boxed{-\frac{-1}{2}}", -0.5, 0),
+        (r"\boxed{1\frac{1}{2}}", 1.5, 1),
+        (r"\boxed{1\frac{1}{2}}", 5.5, 0),
+        ("#### -2 1/4", -2.25, 1),
+        (r"\boxed{1.5 \times 10^{3}}", 1500, 1),
+        ("#### 0.00002", "2e-5", 1),
+        ("#### 0", "0.000005", 0),
+        ("#### $-5", "-€5", 1),
+        ("#### 3", "3 apples", 1),
+        ("#### 4", "3 apples", 0),
+        ("#### 12.5", "$12.50 per hour.", 1),
+        ("#### 60", r"60 \text{ km/h}", 1),
+        ("#### 3", "x = 3", 1),
+        ("#### 3", "She has 1 + 2. The answer is 3 apples.", 1),
+        ("#### 2,500,000", "$2.5 million", 1),
+        ("#### 2.5", "$2.5 million", 0),
+        ("It is 2.5 million.", 2500000, 1),
+        ("#### 3", "3 apples and 2 pears", None),
+        ("#### 3", "3 or more", None),
+        ("#### 2", "2x", None),
+        ("#### 2", r"2\pi", None),
         ("#### 18", "eighteen", None),
         ("#### 18", None, None),
     ],
@@ -46,6 +71,16 @@ CASES = {
         (r"\boxed{2} and \boxed{1}", "1, 2", 1),
         (r"\boxed{\frac{1}{2}", "0.5", 0),
         (r"\boxed{1}", r"\frac{1}{", None),
+        (r"\boxed{on}", "no", 0),
+        (r"\boxed{\text{No}}", "no", 1),
+        ("The answer is silent.", r"\text{listen}", 0),
+        (r"\boxed{CBA}", "ABC", 0),
+        (r"\boxed{Bob, Alice}", "Alice, Bob", 1),
+        (r"\boxed{yx}", "xy", 1),
+        (r"\boxed{b+a}", "a+b", 1),
+        (r"\boxed{3}", "3 apples", 1),
+        ("The answer is 3 apples.", 3, 1),
+        (r"\boxed{2}", "2 xy", 0),
     ],
     "soft_math": [("#### 100", 100, 1), ("#### -91", -100, 0.5), ("#### 111", 100, 0.2), ("no", 1, 0), ("1", 0, 0.2)],
     "mcqa": [
@@ -58,6 +93,9 @@ CASES = {
         ("The answer is a mystery", "A", 0),
         ("The answer is Carbon", "C", 0),
         ("Answer: B", "C", 0),
+        ("Answer: B", "B) Boron", 1),
+        ("[THINK]Answer: B", "B", 0),
+        ("<seed:think>Answer: A</seed:think>B", "B", 1),
         ("Answer: B", "Boron", None),
     ],
     "reasoning": [
@@ -76,6 +114,9 @@ CASES = {
         ("The tone is at 440.0 Hz", "440", 1),
         ("red, green or blue", "red", 0),
         ("bored", "red", 0),
+        ("3", "3 cats", 1),
+        ("3 dogs", "3 cats", 0),
+        ("5 degrees", "-5 degrees", 0),
         ("I see the image and hear the audio", "red", 0),
     ],
     "format": [
@@ -112,6 +153,14 @@ def test_a_long_loop_is_scored_quickly(piece):
     for name, gold in {"gsm8k": 2, "mcqa": "B"}.items():
         assert score(name, [piece * 4000], answer=[gold]) == [0]
     assert time.process_time() - began < 2
+
+
+def test_gold_answers_that_cannot_be_read_are_named_once(caplog):
+    rewards_with_unread_answers.clear()
+    for _ in range(2):
+        assert score("gsm8k", ["3"] * 3, answer=["3", None, "three"]) == [1, None, None]
+    assert caplog.text.count("no score to 1 of these 3 completions, as `answer` must be one number") == 1
+    assert "'three'" in caplog.text
 
 
 def test_the_prompt_may_open_the_thought():

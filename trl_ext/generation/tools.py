@@ -1,6 +1,5 @@
 """Read a model's tool calls, and run them within limits."""
 
-import asyncio
 import copy
 import inspect
 import json
@@ -8,7 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +15,8 @@ from transformers.utils import get_json_schema
 
 from trl_ext.data.messages import Message, say
 from trl_ext.errors import InputError
+from trl_ext.generation.event_loop import in_event_loop
+from trl_ext.generation.reply_text import GEMMA_THOUGHT
 
 Tool = Callable[..., Any]
 
@@ -43,6 +44,8 @@ class CallParser:
                 add_response_schema(self._tokenizer)
 
     def __call__(self, text: str, tokens: list[int], context: list[int], schemas: list[Any]) -> Message:
+        if self._tokenizer.decode(context[-16:]).endswith(GEMMA_THOUGHT) and not text.startswith("<think>"):
+            text = f"<think>{text}"  # after a tool's reply, the template opens the thought
         if getattr(self._tokenizer, "response_template", None):
             with suppress(ValueError, TypeError, KeyError):  # what a model writes need not parse
                 message = self._tokenizer.parse_response(tokens, prefix=context, tools=schemas)
@@ -54,7 +57,7 @@ class CallParser:
 
 
 class Call:
-    """A function running in a thread of its own. One that passes its deadline is left to run, and not waited for."""
+    """A function in a thread of its own. Past its deadline an async one is cancelled, and any other is left to run."""
 
     def __init__(self, function: Callable[[], Any], timeout: float) -> None:
         self._future: Future[Any] = Future()
@@ -62,16 +65,20 @@ class Call:
         threading.Thread(target=self._run, args=(function,), daemon=True).start()
 
     def result(self) -> Any:
-        try:
-            self._future.exception(max(0, self._deadline - time.monotonic()))
-        except TimeoutError:
-            raise TimeoutError(f"no result within {self._timeout:g} seconds") from None
+        if not wait([self._future], max(0, self._deadline - time.monotonic())).done:
+            raise TimeoutError(f"no result within {self._timeout:g} seconds")
         return self._future.result()
 
     def _run(self, function: Callable[[], Any]) -> None:
         try:
             result = function()
-            self._future.set_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+            if inspect.isawaitable(result):
+                awaited = in_event_loop(result)
+                if not wait([awaited], max(0, self._deadline - time.monotonic())).done:
+                    awaited.cancel()
+                    return
+                result = awaited.result()
+            self._future.set_result(result)
         except BaseException as error:  # even `sys.exit` must not end the run
             self._future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 

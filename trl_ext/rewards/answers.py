@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +17,21 @@ FILLER = re.compile(
     r"(?:</?answer>|[\s,;./|&$*#()\[\]\\-]|\b(?:or|and|maybe|perhaps|possibly|the|final|option)\b)*+", re.IGNORECASE
 )
 DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-NUMBER = re.compile(rf"((?<![\w)])-)?\$?({DECIMAL})(?:/({DECIMAL}))?")
+NUMBER = re.compile(rf"((?<![\w)])-)?[$€£¥₹]?({DECIMAL})(?:/({DECIMAL}))?")
+FRACTION = re.compile(
+    r"(-\s*)?(?:(?<![\d.])(\d+) ?)?\\[dtc]?frac\s*(\{\s*-?[\d.,]+\s*\}|\d)\s*(\{\s*-?[\d.,]+\s*\}|\d)"
+)
+MIXED = re.compile(r"(?<![\d.,/])(\d+) (\d+)/(\d+)(?![\d/])")
+POWER_OF_TEN = re.compile(
+    r"(?<![\w.])(\d+(?:\.\d+)?)(?:[eE]|\s*(?:\\times|\\cdot|\u00d7)\s*10\^\{?)([+-]?\d{1,2})(?!\d)\}?"
+)
+SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALED = re.compile(rf"(?<![\d.,])({DECIMAL})\s*(?:\\text\{{\s*)?({'|'.join(SCALES)})\b", re.IGNORECASE)
+# Words after a number that leave its value as it is. A letter that touches it is a variable, as in 2x.
+UNIT = re.compile(
+    r"(?!.*\b(?:pi|sqrt|squared|cubed|factorial|or|and|half|thirds?)\b)"
+    r"(?:(?=[^\W\d]{2}|[\s°%$€£¥₹/])(?:[^\W\d]|[\s°%$€£¥₹/.'()-])*)?"
+)
 # As words, "A" and "I" go on in lower case.
 LETTER = re.compile(r"(?<![\w'])(?![AI] (?!(?:is|or|and|because|since)\b)[a-z])[A-J](?![\w'\u2019])")
 
@@ -49,6 +64,22 @@ def as_number(text: str) -> float | None:
     """None unless `text` is a number and nothing else."""
     match = NUMBER.fullmatch(_without_latex(text).strip(" \n$%").removesuffix("."))
     return _value(match) if match else None
+
+
+def as_quantity(text: str) -> float | None:
+    """The same, for a number that may have a name or a unit, as in "x = 3", "3 apples" or "$2 million"."""
+    text = without_text_commands(_without_latex(with_scales(_result(text)))).strip(" \n$*").removesuffix(".")
+    match = NUMBER.match(text)
+    return _value(match) if match and UNIT.fullmatch(text[match.end() :]) else None
+
+
+def with_scales(text: str) -> str:
+    """With "3 million" as 3000000."""
+    return SCALED.sub(lambda match: f"{Decimal(match[1].replace(',', '')) * SCALES[match[2].lower()]:f}", text)
+
+
+def without_text_commands(latex: str) -> str:
+    return re.sub(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\{([^{}]*)\}", r"\1", latex.replace("\\ ", " "))
 
 
 def final_letter(reply: str) -> str | None:
@@ -103,8 +134,21 @@ def _unlisted(matches: list[re.Match[str]], value: Callable[[re.Match[str]], T])
 
 
 def _without_latex(text: str) -> str:
-    text = re.sub(r"\\[dt]?frac\{([\d.]+)\}\{([\d.]+)\}", r"\1/\2", text.replace("{,}", ",").replace("\u2212", "-"))
+    text = re.sub(r"\\?\$-(?=\d)", "-", text.replace("{,}", ",").replace("\u2212", "-"))
+    text = MIXED.sub(_improper, FRACTION.sub(_with_slash, text))
+    text = POWER_OF_TEN.sub(lambda match: f"{Decimal(match[1]).scaleb(int(match[2])):f}", text)
     return re.sub(r"\\[!,]|\\(?=[$%])|(?<=[a-z}])\^\{?[23]\}?|\^\{?\\circ\}?", "", text)  # also units, as in cm^2
+
+
+def _with_slash(fraction: re.Match[str]) -> str:
+    sign, whole, top, bottom = (part.strip("{} ") for part in fraction.groups(""))
+    is_negative = (sign + top + bottom).count("-") % 2
+    return f"{'-' if is_negative else ''}{whole and f'{whole} '}{top.lstrip('-')}/{bottom.lstrip('-')}"
+
+
+def _improper(mixed: re.Match[str]) -> str:
+    whole, top, bottom = map(Decimal, mixed.groups())
+    return f"{whole * bottom + top:f}/{bottom}" if top < bottom else mixed[0]
 
 
 def _numbers(text: str) -> list[re.Match[str]]:

@@ -4,14 +4,18 @@ import inspect
 import itertools
 import math
 import reprlib
+import sysconfig
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from trl_ext.errors import InputError, did_you_mean, printable, warn_once
-from trl_ext.rewards.waiting import Overdue, call_within, in_event_loop, result_within
+from trl_ext.errors import InputError, RewardError, did_you_mean, logger, printable, warn_once
+from trl_ext.generation.event_loop import in_event_loop
+from trl_ext.rewards.waiting import Overdue, call_within, result_within
 
 Scores = list[float | None]
 
@@ -21,6 +25,9 @@ KEYWORDS = (
     *("groups", "stop_reasons", "prompt_texts", "images"),
 )
 NO_MEDIA: dict[str, Any] = {"images": (), "audios": (), "image": None, "audio": None}
+LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
+rewards_with_unread_answers: set[str] = set()
 
 
 class UsesConfig:
@@ -111,13 +118,15 @@ class Reward:
         try:
             yield
         except Overdue as error:
-            raise InputError(
+            raise RewardError(
                 f"The reward `{self.name}` did not finish a batch in {timeout:g} s. "
                 "If it is slow and not stuck, raise `reward_timeout`."
             ) from error
+        except (InputError, RewardError) as error:
+            kind = InputError if isinstance(error, InputError) else RewardError
+            raise kind(f"The reward `{self.name}` failed: {printable(str(error))}") from error
         except (Exception, SystemExit) as error:
-            cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            raise InputError(f"The reward `{self.name}` failed: {printable(str(cause))}") from error
+            raise RewardError(f"The reward `{self.name}` failed: {described(error)}") from error
 
     def _checked(self, values: Any, count: int) -> Scores:
         values = plain(values)
@@ -133,6 +142,24 @@ class Reward:
                     "A score is a finite number, or None where the reward does not apply."
                 )
         return [None if score is None else float(score) for score in scores]
+
+
+def described(error: BaseException) -> str:
+    """With the line that raised it, since a command shows no traceback."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(LIBRARIES)]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return printable(f"{type(error).__name__}: {error}{place}")
+
+
+def note_unscored(reward: str, wanted: str, answers: list[Any], scores: Scores) -> None:
+    """Once for each reward. A row without any answer is meant for another reward."""
+    unread = [answer for answer, score in zip(answers, scores, strict=True) if score is None and answer is not None]
+    if unread and reward not in rewards_with_unread_answers:
+        rewards_with_unread_answers.add(reward)
+        logger.warning(
+            f"The reward `{reward}` gives no score to {len(unread)} of these {len(scores)} completions, as `answer` "
+            f"must be {wanted}. The first is {printable(reprlib.repr(unread[0]))}."
+        )
 
 
 def warn_of_unseen_media(scorer: str) -> None:

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any, Literal
 
 from trl_ext.errors import InputError
+from trl_ext.generation.event_loop import in_event_loop
 from trl_ext.rewards.calling import Scores, name_of, plain, rows_by
-from trl_ext.rewards.texts import Text, transcript
-from trl_ext.rewards.waiting import in_event_loop
+from trl_ext.rewards.texts import Text, for_judges, transcript
 
 
 class JudgeReward:
@@ -40,9 +40,10 @@ class JudgeReward:
         completions: list[Text],
         groups: list[int] | None = None,
         trainer_state: Any = None,
+        prompt_texts: list[str] | None = None,
         **_: Any,
     ) -> Scores:
-        questions, texts = list(map(transcript, prompts)), list(map(transcript, completions))
+        questions, texts = list(map(transcript, prompts)), for_judges(completions, prompt_texts)
         members = list(rows_by(groups or questions).values())
         contests: list[list[int]] = []
         for rows in members:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,7 +10,7 @@ from trl_ext.errors import InputError, logger, printable
 from trl_ext.generation.chat import Ask, ChatModel
 from trl_ext.generation.endpoints import OpenAIEndpoint
 from trl_ext.rewards.calling import Scores
-from trl_ext.rewards.texts import Text, transcript
+from trl_ext.rewards.texts import Text, for_judges, transcript
 from trl_ext.rewards.waiting import map_in_threads
 from trl_ext.sequences import batched
 
@@ -64,14 +65,20 @@ class LLMJudge:
         return [self._model.identity(), self.rubric]
 
     def __call__(
-        self, prompts: list[Text], completions: list[Text], answer: list[Any] | None = None, **_: Any
+        self,
+        prompts: list[Text],
+        completions: list[Text],
+        answer: list[Any] | None = None,
+        prompt_texts: list[str] | None = None,
+        **_: Any,
     ) -> Scores:
-        return self.grade(prompts, completions, answer, self.rubric)
+        return self.grade(prompts, for_judges(completions, prompt_texts), answer, self.rubric)
 
-    def grade(self, prompts: list[Text], completions: list[Text], answer: list[Any] | None, rubric: str) -> Scores:
+    def grade(self, prompts: list[Text], completions: Sequence[Text], answer: list[Any] | None, rubric: str) -> Scores:
+        responses, golds = for_judges(completions), answer or [None] * len(prompts)
         cases = [
-            {"prompt": transcript(prompt), "response": transcript(completion), "reference": gold}
-            for prompt, completion, gold in zip(prompts, completions, answer or [None] * len(prompts), strict=True)
+            {"prompt": transcript(prompt), "response": response, "reference": gold}
+            for prompt, response, gold in zip(prompts, responses, golds, strict=True)
         ]
         grades = self._verdicts(cases, rubric, "Score", r"(10(?:\.0+)?|\d(?:\.\d+)?)(?: ?/ ?10)?")
         return [None if grade is None else float(grade) / 10 for grade in grades]
@@ -80,9 +87,10 @@ class LLMJudge:
         self, prompts: list[str], completions: list[list[str]], answer: list[Any] | None = None
     ) -> list[int | None]:
         """The index of the better of each pair."""
+        pairs = map(for_judges, completions)
         cases = [
             {"prompt": prompt, "response 1": first, "response 2": second, "reference": gold}
-            for prompt, (first, second), gold in zip(prompts, completions, answer or [None] * len(prompts), strict=True)
+            for prompt, (first, second), gold in zip(prompts, pairs, answer or [None] * len(prompts), strict=True)
         ]
         verdicts = self._verdicts(cases, self.rubric, "Better", "([12])")
         return [None if better is None else int(better) - 1 for better in verdicts]

@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from trl_ext.errors import InputError
+from trl_ext.errors import RewardError
 
 
 class Comparer:
@@ -45,7 +45,7 @@ class Comparer:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
             if self._process.stdout and self._process.stdout.readline() != "ready\n":
-                raise InputError("math-verify does not start. To see why, run: python -c 'import math_verify'")
+                raise RewardError("math-verify does not start. To see why, run: python -c 'import math_verify'")
         return self._process
 
 

@@ -1,11 +1,19 @@
 """The text of a prompt or a completion, whether it is a string or a list of messages."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+from trl_ext.generation.reply_text import GEMMA_THOUGHT
 
 Text = str | list[dict[str, Any]]
 
 THOUGHT_TAG = "think|thought"
+# How other models, such as Mistral's, Cohere's, Kimi and Seed, spell <think> and </think>.
+OTHER_OPENINGS = re.compile(
+    rf"<thinking>|<\w+:think>|\[THINK\]|<\|START_THINKING\|>|◁think▷|{re.escape(GEMMA_THOUGHT)}"
+)
+OTHER_CLOSINGS = re.compile(r"</thinking>|</\w+:think>|\[/THINK\]|<\|END_THINKING\|>|◁/think▷")
 
 
 def content_of(message: dict[str, Any]) -> str:
@@ -24,7 +32,8 @@ def reply_of(completion: Text) -> str:
 
 def with_prefill(reply: str, prompt_text: str | None) -> str:
     """Some templates open the thought themselves, at the end of the prompt."""
-    opened = re.search(rf"<(?:{THOUGHT_TAG})>\Z", (prompt_text or "").rstrip())
+    reply, ending = _with_usual_tags(reply), _with_usual_tags((prompt_text or "")[-100:])
+    opened = re.search(rf"<(?:{THOUGHT_TAG})>\Z", ending.rstrip())
     return opened[0] + reply if opened and not reply.lstrip().startswith(opened[0]) else reply
 
 
@@ -35,7 +44,27 @@ def replies_of(completions: list[Text], prompt_texts: list[str] | None) -> list[
 
 def after_thought(reply: str) -> str:
     """What the model says once it has thought. A thought that never ends has no answer."""
-    return re.split(rf"<(?:{THOUGHT_TAG})>", re.split(rf"</(?:{THOUGHT_TAG})>", reply)[-1])[0]
+    return re.split(rf"<(?:{THOUGHT_TAG})>", re.split(rf"</(?:{THOUGHT_TAG})>", _with_usual_tags(reply))[-1])[0]
+
+
+def for_judges(completions: Sequence[Text], prompt_texts: Sequence[str] | None = None) -> list[str]:
+    """What the user would be shown. A judge that read the thought would pay for an answer that is never given."""
+
+    def said(text: str, prompt_text: str) -> str:
+        answer = after_thought(with_prefill(text, prompt_text))
+        return text if answer == text else answer.lstrip()
+
+    def shown(completion: Text, prompt_text: str) -> str:
+        if isinstance(completion, str):
+            return said(completion, prompt_text)
+        return transcript(
+            [
+                turn | {"content": said(content_of(turn), prompt_text)} if turn.get("role") == "assistant" else turn
+                for turn in completion
+            ]
+        )
+
+    return [shown(*row) for row in zip(completions, prompt_texts or [""] * len(completions), strict=True)]
 
 
 def transcript(text: Text) -> str:
@@ -43,3 +72,7 @@ def transcript(text: Text) -> str:
     if isinstance(text, str):
         return text
     return content_of(text[0]) if len(text) == 1 else "\n\n".join(f"{m['role']}: {content_of(m)}" for m in text)
+
+
+def _with_usual_tags(text: str) -> str:
+    return OTHER_CLOSINGS.sub("</think>", OTHER_OPENINGS.sub("<think>", text))

@@ -4,46 +4,58 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from trl_ext.rewards.answers import ANSWER_TAGS, as_number, final_letter, final_number, marked_answers, stated_answers
-from trl_ext.rewards.calling import Scores
+from trl_ext.rewards.answers import (
+    ANSWER_TAGS,
+    as_number,
+    as_quantity,
+    final_letter,
+    final_number,
+    marked_answers,
+    stated_answers,
+    with_scales,
+    without_text_commands,
+)
+from trl_ext.rewards.calling import Scores, note_unscored
 from trl_ext.rewards.maths import are_equal
 from trl_ext.rewards.texts import THOUGHT_TAG, Text, after_thought, replies_of
 
 TOLERANCE = 1e-5
+GOLD_FORMS = {"gsm8k": "one number", "soft_math": "one number", "mcqa": "a letter from A to J"}
 ONE_THOUGHT = re.compile(rf"\s*<({THOUGHT_TAG})>\s*+(?:(?!</?\1>).)+</\1>(?:(?!</?\1>).)*", re.DOTALL)
 
 
 def gsm8k(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
     """1 if the final number is the answer."""
-    return _scores(_same_number, completions, answer, prompt_texts)
+    return _scores("gsm8k", _same_number, completions, answer, prompt_texts)
 
 
 def math(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
     """1 if the final expression equals the answer, by math-verify."""
-    return _scores(_same_expression, completions, answer, prompt_texts)
+    return _scores("math", _same_expression, completions, answer, prompt_texts)
 
 
 def soft_math(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
     """1 if the final number is the answer, 0.5 if it is within 10%, 0.2 for any other, and 0 for none."""
-    return _scores(_nearness, completions, answer, prompt_texts)
+    return _scores("soft_math", _nearness, completions, answer, prompt_texts)
 
 
 def mcqa(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
     """1 if the one letter chosen, of A to J, is the answer."""
-    return _scores(_same_letter, completions, answer, prompt_texts)
+    return _scores("mcqa", _same_letter, completions, answer, prompt_texts)
 
 
 def reasoning(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
     """0.2 for one thought in tags, 0.2 for one answer in tags, and 0.6 if that is right (0.4 if it has no tags)."""
-    return _scores(_reasoned, completions, answer, prompt_texts)
+    return _scores("reasoning", _reasoned, completions, answer, prompt_texts)
 
 
 def multimodal(completions: list[Text], answer: list[Any], prompt_texts: list[str] | None = None, **_: Any) -> Scores:
     """1 if the final number or the stated answer is the answer, apart from case, punctuation and articles."""
-    return _scores(_same_short_answer, completions, answer, prompt_texts)
+    return _scores("multimodal", _same_short_answer, completions, answer, prompt_texts)
 
 
 def _scores(
+    name: str,
     check: Callable[[str, str], float | None],
     completions: list[Text],
     answers: list[Any],
@@ -53,20 +65,25 @@ def _scores(
         gold = (
             "" if answer is None else f"{answer:.12f}".rstrip("0").rstrip(".") if type(answer) is float else str(answer)
         )
-        gold = (", ".join(marked_answers(gold)) or gold).strip()  # it may be a worked solution
+        gold = (", ".join(marked_answers(gold) or stated_answers(gold)) or gold).strip()  # it may be a worked solution
         result = check(reply, gold) if gold else None
         return None if result is None else float(result)
 
-    return [score(*row) for row in zip(replies_of(completions, prompt_texts), answers, strict=True)]
+    scores = [score(*row) for row in zip(replies_of(completions, prompt_texts), answers, strict=True)]
+    note_unscored(name, GOLD_FORMS.get(name, "an expression, or words"), answers, scores)
+    return scores
 
 
 def _nearness(reply: str, gold: str) -> float | None:
-    if (wanted := as_number(gold)) is None:
+    if (wanted := as_quantity(gold)) is None:
         return None
-    if (number := final_number(after_thought(reply))) is None:
+    text = after_thought(reply)
+    # "3 million" is also 3, for a question that asks how many millions.
+    numbers = [number for number in map(final_number, {text, with_scales(text)}) if number is not None]
+    if not numbers:
         return 0.0
-    gap = abs(number - wanted)
-    return 1.0 if gap <= TOLERANCE else 0.5 if gap <= 0.1 * abs(wanted) else 0.2
+    gap = min(abs(number - wanted) for number in numbers)
+    return 1.0 if gap <= min(TOLERANCE, abs(wanted) / 1000 or TOLERANCE) else 0.5 if gap <= 0.1 * abs(wanted) else 0.2
 
 
 def _same_number(reply: str, gold: str) -> bool | None:
@@ -80,11 +97,29 @@ def _same_expression(reply: str, gold: str) -> bool | None:
 
     text = after_thought(reply)
     # Several boxes in a row are a set, which is right only if the gold answer is that set.
-    return are_equal(bare(gold), ", ".join(map(bare, marked_answers(text) or stated_answers(text))))
+    gold, answer = bare(gold), ", ".join(map(bare, marked_answers(text) or stated_answers(text)))
+    if (words := _as_words(gold)) and not re.fullmatch(r"\\[a-z]+", answer):  # "pi" is still \pi
+        return _as_words(answer) == words
+    return are_equal(_without_unit(gold), _without_unit(answer))
+
+
+def _as_words(latex: str) -> list[list[str]] | None:
+    """math-verify reads a word as a product of its letters, in any order. Without a vowel, as in xy, it is one."""
+    text = without_text_commands(latex).strip(" *.!")
+    is_product = len(text) < 2 or re.fullmatch(r"(?:(?![aeiou])[a-z ,])+|\w(?:[ ,]+\w)*", text)
+    if is_product or not re.fullmatch(r"(?:[^\W\d_]|[ ,']|(?<=\w\w)-(?=\w\w))+", text):
+        return None
+    return sorted(item.casefold().split() for item in text.split(","))
+
+
+def _without_unit(latex: str) -> str:
+    """As in "3 apples", which math-verify would also read as a product."""
+    match = re.fullmatch(r"([^a-zA-Z]*\d)\s+(?=\w*[aeiou])[a-zA-Z]{3}.*", with_scales(latex))
+    return match[1] if match and as_quantity(latex) is not None else with_scales(latex)
 
 
 def _same_letter(reply: str, gold: str) -> bool | None:
-    wanted = re.fullmatch(r"\(?([A-J])[).]?", gold.upper())
+    wanted = re.fullmatch(r"\(?([A-J])(?:[).:](?:\s.*)?)?", gold.upper())
     return final_letter(after_thought(reply)) == wanted[1] if wanted else None
 
 
@@ -99,10 +134,14 @@ def _reasoned(reply: str, gold: str) -> float | None:
 
 def _same_short_answer(reply: str, gold: str) -> bool | None:
     def words(text: str) -> list[str]:
-        found = re.findall(r"\w+", text.casefold()) or text.split()
+        found = re.findall(r"(?<!\w)-?\d+(?:\.\d+)?(?!\w)|\w+", text.casefold()) or text.split()
         return [word for word in found if word not in ("a", "an", "the")] or found
 
     if as_number(gold) is not None:
         return _same_number(reply, gold)
     text = after_thought(reply)
-    return all(words(given) == words(gold) for given in marked_answers(text) or stated_answers(text) or [text])
+    answers, quantity = marked_answers(text) or stated_answers(text) or [text], as_quantity(gold)
+    # "3" answers "3 cats", and "3 dogs" does not.
+    return all(
+        words(given) == words(gold) or (quantity is not None and as_number(given) == quantity) for given in answers
+    )

@@ -1,12 +1,9 @@
 """Wait for a user's function, sync or async, without waiting for ever."""
 
-import asyncio
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -55,13 +52,6 @@ def result_within(seconds: float | None, future: Future[T]) -> T:
     return future.result()
 
 
-def in_event_loop(awaitable: Awaitable[T]) -> Future[T]:
-    async def run() -> T:
-        return await awaitable
-
-    return asyncio.run_coroutine_threadsafe(run(), _event_loop())
-
-
 def map_in_threads(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> list[T]:
     """After an error or an interrupt, the items not yet begun are dropped."""
     if workers == 1:  # Python would wait for a thread when it exits
@@ -71,20 +61,6 @@ def map_in_threads(function: Callable[[Any], T], items: Iterable[Any], workers: 
         return list(pool.map(function, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since an async client is bound to the loop that first used it."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with suppress(SystemExit):  # asyncio also hands it to whoever waits for the reward that raised it
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True, name="async rewards").start()
-    return loop
 
 
 def _in_own_thread(function: Callable[[], T]) -> Future[T]:

@@ -16,6 +16,7 @@ from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import Generator, Prompt, Sampling
+from trl_ext.generation.reply_text import ReplyText
 from trl_ext.models.loading import stop_tokens
 from trl_ext.rewards.reward_set import shown_to_rewards
 from trl_ext.sequences import share
@@ -30,7 +31,7 @@ class AnswerScorer:
         self, function: ScoreFunction, source: Source, reader: Reader, encoder: Encoder, count: int | None
     ) -> None:
         self.function = function
-        self.tokenizer = encoder.tokenizer
+        self._text = ReplyText(encoder.tokenizer)
         rows = list(islice(reader.read(source, BadRows()), count))
         split = [_prompt_and_reference(row) for row in rows]
         self.prompts, self.references = [prompt for prompt, _ in split], [reference for _, reference in split]
@@ -48,7 +49,7 @@ class AnswerScorer:
                 [Prompt(tuple(it.tokens.tolist()), 0, max_new_tokens, it.media) for it in self.sequences[first:end]],
                 greedy,
             )
-        texts = gather_object([self.tokenizer.decode(answer.tokens, skip_special_tokens=True) for answer in answers])
+        texts = gather_object([self._text.decode(answer.tokens, greedy.stop_tokens) for answer in answers])
         completions = [text if isinstance(self.prompts[0], str) else [say("assistant", text)] for text in texts]
         result = self.function(
             **shown_to_rewards(self.prompts), completions=completions, references=self.references, **self.columns
