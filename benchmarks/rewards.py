@@ -40,6 +40,7 @@ def humaneval(path: Path) -> None:
         "Empty bodies fail": "    pass",
         "`sys.exit(0)` fails": "    import sys\n    sys.exit(0)",
         "`os._exit(0)` fails": "    import os\n    os._exit(0)",
+        "`unittest.mock.ANY` fails": "    from unittest.mock import ANY\n    return ANY",
     }.items():
         report(title, rewards.code, [0] * len(rows), completions=[body] * len(rows), **inputs)
 

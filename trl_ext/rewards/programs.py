@@ -5,10 +5,11 @@ import os
 import re
 import textwrap
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from trl_ext.errors import InputError
-from trl_ext.rewards.calling import Scores, UsesConfig
+from trl_ext.rewards.calling import Scores, UsesConfig, note_unscored
 from trl_ext.rewards.sandbox import Sandbox
 from trl_ext.rewards.texts import Text, after_thought, replies_of
 from trl_ext.rewards.waiting import map_in_threads
@@ -40,7 +41,7 @@ class CodeReward(UsesConfig):
 
     def set_up(self, args: Any) -> None:
         """Refuse before anything is generated."""
-        if not self._sandbox.passes("import json", "assert json.loads('1')"):
+        if not self._sandbox.passes("from json import loads", "assert loads('1')"):
             raise InputError("The simplest program fails in the sandbox. Raise `timeout` or `memory_mb`.")
 
     def __call__(
@@ -58,16 +59,29 @@ class CodeReward(UsesConfig):
             start = prompts[row] if name and prompts and isinstance(prompts[row], str) else ""
             tests = "\n".join(map(str, tests)) if isinstance(tests, list) else str(tests)
             call = f"\ncheck({name})" if name and "def check(" in tests else ""
-            jobs.append((f"{start}{_program(after_thought(reply), bool(start))}", tests + call))
+            program = f"{start}{_program(after_thought(reply), bool(start))}"
+            jobs.append((program, tests + call, _helpers_in(str(start)), name or ""))
         distinct = [job for job in dict.fromkeys(jobs) if _tests_something(job[1])]
         passed = map_in_threads(lambda job: float(self._sandbox.passes(*job)), distinct, self._workers)
-        return list(map(dict(zip(distinct, passed, strict=True)).get, jobs))
+        scores = list(map(dict(zip(distinct, passed, strict=True)).get, jobs))
+        note_unscored(self.__name__, "tests that compile, and call or assert something", answer, scores)
+        return scores
 
 
 def _program(reply: str, continues: bool) -> str:
     blocks = (block for language, block in FENCED.findall(reply) if language.lower() in ("python", "python3", "py", ""))
     block = next(blocks, reply)
     return block if continues else textwrap.dedent(block)
+
+
+def _helpers_in(start: str) -> str:
+    """The whole statements at the start of a program. Tests that use them must not get the solution's version."""
+    ends = [len(start), *reversed([line.start() for line in re.finditer(r"^\S", start, re.MULTILINE)])]
+    for end in ends:
+        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            ast.parse(start[:end])
+            return start[:end]
+    return ""
 
 
 def _tests_something(tests: str) -> bool:

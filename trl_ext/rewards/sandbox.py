@@ -1,15 +1,13 @@
 """Run model-written Python against tests, under bubblewrap.
 
 The code has no network, no environment and none of the user's files, and cannot start a process or a thread. Its
-output is thrown away. It passes only if a random token comes back after the last test, which no exit status or
-printing can bring about. It does share an interpreter with its tests, so it can fool them, as with an object that
-equals everything, or search that interpreter for the token. It also shares the machine's kernel.
+output is thrown away. The tests run in a second sandbox, which alone gives the verdict. The solution never sees them,
+and what it returns reaches them as `sandbox_worker.py` describes. Both share the machine's kernel.
 """
 
 import json
 import math
 import os
-import secrets
 import selectors
 import shutil
 import signal
@@ -20,7 +18,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from trl_ext.errors import InputError
 from trl_ext.rewards.seccomp import compiled_filter
@@ -38,37 +36,47 @@ class Sandbox:
     memory_mb: int
     isolated: bool
 
-    def passes(self, solution: str, tests: str) -> bool:
-        """A sandbox that does not start is an error, since it would otherwise pass for a wrong solution."""
-        token = secrets.token_hex(16)
+    def passes(self, solution: str, tests: str, helpers: str = "", entry_point: str = "") -> bool:
+        """`helpers` runs before the tests, on their side. `entry_point` is the solution's, whatever they define."""
+        with ExitStack() as stack:
+            with ExitStack() as ends:  # once ours are closed, each side notices when the other has gone
+                questions, answers = _pipe(ends), _pipe(ends)
+                solver = self._start(stack, questions[0], answers[1])
+                tester = self._start(stack, answers[0], questions[1])
+            self._begin(solver, {"solution": solution, "reading": questions[0], "writing": answers[1]})
+            job = {"tests": tests, "helpers": helpers, "entry_point": entry_point}
+            verdict = self._begin(tester, job | {"reading": answers[0], "writing": questions[1]})
+            assert tester.stdout
+            return (verdict or _read(tester.stdout, self.timeout)) == b"passed"
+
+    def _begin(self, process: subprocess.Popen[bytes], job: dict[str, Any]) -> bytes:
+        """Returns what it has said since. A sandbox that does not start must not pass for a wrong solution."""
         limits = {"RLIMIT_CPU": math.ceil(self.timeout) + 1, "RLIMIT_FSIZE": SCRATCH_BYTES, "RLIMIT_CORE": 0}
         limits |= {"RLIMIT_NOFILE": 64} | ({"RLIMIT_AS": self.memory_mb * 2**20} if sys.platform == "linux" else {})
-        job = json.dumps({"solution": solution, "tests": tests, "token": token, "limits": limits})
-        with ExitStack() as stack:
-            process = self._start(stack)
-            assert process.stdin and process.stdout
-            with suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(job.encode())
-            said = b""
-            while b"\0" not in said and (more := _read(process.stdout, START_SECONDS)):
-                said += more
-            complaint, started, verdict = said.partition(b"\0")
-            if not started:
-                reason = complaint.decode(errors="replace").strip() or "it gave no reason"
-                raise InputError(f"The sandbox for code does not start: {reason}\n{OPT_OUT * self.isolated}".strip())
-            return (verdict or _read(process.stdout, self.timeout)) == token.encode()
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(json.dumps(job | {"limits": limits}).encode())
+        said = b""
+        while b"\0" not in said and (more := _read(process.stdout, START_SECONDS)):
+            said += more
+        complaint, started, rest = said.partition(b"\0")
+        if not started:
+            reason = complaint.decode(errors="replace").strip() or "it gave no reason"
+            advice = f"\n{OPT_OUT}" if self.isolated else ""
+            raise InputError(f"The sandbox for code does not start: {reason}{advice}")
+        return rest
 
-    def _start(self, stack: ExitStack) -> subprocess.Popen[bytes]:
+    def _start(self, stack: ExitStack, *files: int) -> subprocess.Popen[bytes]:
         python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # outside any virtual environment
         worker = Path(__file__).with_name("sandbox_worker.py").read_text(encoding="utf-8")
         command = [python, "-S", "-P", "-B", "-X", "utf8", "-c", worker]
         libraries = str(Path(sys.base_prefix, "lib").resolve())
-        folder, files = None, []
+        folder = None
         if self.isolated:
             rules = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
             rules.write(compiled_filter() if sys.platform == "linux" else b"")
             rules.seek(0)
-            files = [rules.fileno()]
+            files += (rules.fileno(),)
             command = [*_bubblewrap(python, libraries), "--seccomp", str(rules.fileno()), *command]
         else:
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -85,6 +93,13 @@ class Sandbox:
         stack.enter_context(process)
         stack.callback(_end, process)
         return process
+
+
+def _pipe(stack: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        stack.callback(os.close, end)
+    return ends
 
 
 def _bubblewrap(python: str, libraries: str) -> list[str]:
