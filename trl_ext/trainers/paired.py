@@ -1,13 +1,16 @@
 """Trainers on chosen and rejected answers."""
 
+import inspect
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
+from trl_ext.errors import InputError, did_you_mean
 from trl_ext.objectives import Answers, Pairs
 from trl_ext.step.batch import Batch
+from trl_ext.step.runner import Coupling
 from trl_ext.trainers.objective import Objective, ObjectiveConfig, ObjectiveTrainer
 
 FLIPPED = "The share of preferences taken to be flipped."
@@ -29,6 +32,31 @@ class PairedTrainer(ObjectiveTrainer):
     config_class: ClassVar[type[PairedConfig]] = PairedConfig
     objective: ClassVar[Objective]
     task = "preference"
+
+    def setup(self) -> None:
+        super().setup()
+        if not hasattr(type(self), "objective") or type(self).pair_loss is not PairedTrainer.pair_loss:
+            return
+        self.check_parameters(type(self).objective, inputs=1)
+        own_classes = [kind for kind in type(self).__mro__ if issubclass(kind, PairedTrainer)][:-1]
+        has_other_readers = any(
+            inspect.isfunction(member) or isinstance(member, property)
+            for kind in own_classes
+            for name, member in vars(kind).items()
+            if name != "objective"
+        )
+        parameters = list(inspect.signature(type(self).objective).parameters)[1:]
+        for name in () if has_other_readers else self.own_fields():
+            if name not in parameters:
+                raise InputError(
+                    f"{type(self.args).__name__} has the field `{name}`, which the objective does not take."
+                    f"{did_you_mean(name, parameters)} Put a script's own options into another dataclass."
+                )
+
+    def loss_coupling(self) -> Coupling:
+        """Running statistics are those of whole steps."""
+        objective = getattr(type(self), "objective", None)
+        return "step" if objective and "state" in inspect.signature(objective).parameters else self.coupling
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
         """Override this to give the objective more than the config holds."""
