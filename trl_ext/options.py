@@ -15,6 +15,10 @@ BELOW_ONE: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 BELOW_HALF: Check = (lambda value: 0 <= value < 0.5, "at least 0 and below 0.5")
 
 
+class Default(float):
+    """A number that the user did not give, so that another option may change it."""
+
+
 class Help(str):
     """An option's help, and its rules. `HfArgumentParser` would hand any other metadata to argparse."""
 
@@ -79,7 +83,8 @@ def check_options(config: Any) -> None:
 def refuse_idle(config: Any, is_idle: bool, reason: str, *names: str) -> None:
     """Refuse these options if they are set where the others leave them nothing to do."""
     for name in names:
-        if is_idle and getattr(config, name) != getattr(type(config), name):
+        value = getattr(config, name)
+        if is_idle and value != getattr(type(config), name) and not isinstance(value, Default):
             raise InputError(f"`{name}` {reason}.")
 
 

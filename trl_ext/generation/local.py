@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from trl_ext.engine import Engine
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.engine import in_eval_mode
+from trl_ext.errors import warn_once
 from trl_ext.generation.decoding import decode
 from trl_ext.generation.drawing import Drawer, Watcher
 from trl_ext.generation.graphs import StepRecorder
@@ -76,6 +77,7 @@ class LocalGenerator(Generator):
             on_trees = engine.decodes_on_trees(max(len(prompt.tokens) + prompt.max_new_tokens for prompt in some))
             with engine.active(on_trees):
                 if on_trees:
+                    _note_unused_attention(self.args)
                     budget = (self.args and self.args.max_tokens_per_pack) or PREFILL_TOKENS
                     decode(engine, self._recorder, drawer, budget)
                 else:
@@ -85,6 +87,11 @@ class LocalGenerator(Generator):
 
     def close(self) -> None:
         self._engine = self._recorder = self._copy = None
+
+
+def _note_unused_attention(args: Any) -> None:
+    if (getattr(args, "model_init_kwargs", None) or {}).get("attn_implementation"):
+        warn_once("`attn_implementation` has no effect, since this model runs on trees, with their own attention.")
 
 
 @contextmanager

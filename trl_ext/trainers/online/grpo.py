@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trl_ext.options import preset
+from trl_ext.objectives import policy
+from trl_ext.options import Default, preset
 from trl_ext.trainers.online.policy import PolicyTrainer
 from trl_ext.trainers.online.policy_config import PolicyConfig
 
@@ -31,6 +32,8 @@ __all__ = [
     "SGRPOConfig",
     "SGRPOTrainer",
 ]
+
+DAPO_UPPER_BOUND = 0.28
 
 
 @dataclass
@@ -62,11 +65,14 @@ class DrGRPOTrainer(PolicyTrainer):
 class DAPOConfig(PolicyConfig):
     """The options of `DAPOTrainer`."""
 
-    epsilon_high: float | None = preset(PolicyConfig, "epsilon_high", 0.28)
+    epsilon_high: float | None = preset(PolicyConfig, "epsilon_high", Default(DAPO_UPPER_BOUND))
     dynamic_sampling: bool = preset(PolicyConfig, "dynamic_sampling", True)
 
+    def upper_bound(self) -> float | None:
+        return DAPO_UPPER_BOUND if self.loss in (policy.ppo_clip, policy.clip_cov) else None
+
     def validate(self) -> None:
-        if self.overlong_buffer is None and not self.mask_truncated_completions:
+        if self.overlong_buffer is None and not self.mask_truncated_completions and self.estimator != "gdpo":
             self.overlong_buffer = (self.max_completion_length or 0) // 5  # the paper's 4,096 of 20,480
         super().validate()
 
@@ -82,8 +88,8 @@ class GSPOConfig(PolicyConfig):
     """The options of `GSPOTrainer`."""
 
     loss_type: str = preset(PolicyConfig, "loss_type", "gspo")
-    epsilon: float = preset(PolicyConfig, "epsilon", 0.0003)
-    epsilon_high: float | None = preset(PolicyConfig, "epsilon_high", 0.0004)
+    epsilon: float = preset(PolicyConfig, "epsilon", Default(0.0003))
+    epsilon_high: float | None = preset(PolicyConfig, "epsilon_high", Default(0.0004))
 
 
 class GSPOTrainer(PolicyTrainer):
@@ -123,7 +129,7 @@ class GMPOConfig(PolicyConfig):
     """The options of `GMPOTrainer`."""
 
     loss_type: str = preset(PolicyConfig, "loss_type", "gmpo")
-    epsilon: float = preset(PolicyConfig, "epsilon", 0.4)
+    epsilon: float = preset(PolicyConfig, "epsilon", Default(0.4))
 
 
 class GMPOTrainer(PolicyTrainer):

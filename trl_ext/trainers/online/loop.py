@@ -5,16 +5,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
 from math import ceil, nan
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from trl_ext.data.problems import count_rows
-from trl_ext.errors import logger, printable
+from trl_ext.errors import RewardError, logger, printable
 from trl_ext.generation.episodes import Episode, seed_from
 from trl_ext.generation.interface import GenerationError
 from trl_ext.sequences import Example
@@ -25,6 +27,7 @@ from trl_ext.trainers.online import reports
 from trl_ext.trainers.online.groups import Group
 from trl_ext.trainers.online.rollouts import Job
 from trl_ext.trainers.online.sampling import SamplingTrainer
+from trl_ext.trainers.online.tally import Tally
 
 ROUND_FILE = "round.pt"
 FLAT_GROUPS_BEFORE_WARNING = 8
@@ -33,11 +36,12 @@ TRAINING, EVALUATION = 0, 1  # keys for seeds
 
 @dataclass
 class _Loop:
-    """Where a run stands. The first three go into checkpoints."""
+    """Where a run stands. The first four go into checkpoints."""
 
     drawn: int = 0  # batches of prompts
     round: Step | None = None
     position: int = 0  # steps taken in the round
+    tally: Tally | None = field(default_factory=Tally)  # None if the run began without one
     prompts: Iterator[list[Example]] | None = None
     ahead: tuple[Job, Future[list[Episode]]] | None = None  # being generated during the update
     flat: list[Group] | None = field(default_factory=list)  # the groups so far, until rewards vary
@@ -47,6 +51,7 @@ class OnlineTrainer(SamplingTrainer):
     """A method chooses its examples and gives their loss. Prompts are drawn here: `Trainer`'s loader is a clock."""
 
     rows_are_fixed = False
+    needs_spread: ClassVar[bool] = True  # of rewards, to learn from them
 
     def setup(self) -> None:
         super().setup()
@@ -54,6 +59,11 @@ class OnlineTrainer(SamplingTrainer):
         self._loop = _Loop()
 
     # What a method defines
+
+    @property
+    def compares_prompts(self) -> bool:
+        """Whether it learns from rewards that differ only between groups."""
+        return False
 
     def examples_from(self, groups: list[Group]) -> list[Example]:
         """By default, every episode."""
@@ -101,11 +111,11 @@ class OnlineTrainer(SamplingTrainer):
         self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: Any
     ) -> tuple[list[dict[str, Any]], None]:
         if self._loop.round is None and not self.has_ended():
-            drawn = self._loop.drawn
+            self.note_step_state(undo := ExitStack())
             try:
                 self.begin_round(self._collect())
-            except GenerationError as error:
-                self._loop.drawn = drawn
+            except (GenerationError, RewardError) as error:
+                undo.close()
                 self.stop(error)
         if self.has_ended():  # with no batch, `Trainer` goes straight to saving
             return [], None
@@ -114,6 +124,12 @@ class OnlineTrainer(SamplingTrainer):
         assert step is not None
         samples[-1] |= {"step": step, "examples": step.examples}
         return samples, None
+
+    def note_step_state(self, undo: ExitStack) -> None:
+        """A round that fails half way is drawn anew, and a step is taken anew from its round."""
+        super().note_step_state(undo)
+        loop = replace(self._loop, tally=deepcopy(self._loop.tally), prompts=None, ahead=None)
+        undo.callback(setattr, self, "_loop", loop)
 
     def _collect(self) -> list[Group]:
         args, began = self.args, time.perf_counter()
@@ -138,6 +154,8 @@ class OnlineTrainer(SamplingTrainer):
             self._loop.ahead = self._start_next(skipped=1)
         groups = self._measured(self.rollouts.finish(job, future, self.state))
         self._loop.drawn += 1
+        if self._loop.tally:
+            self._loop.tally.add(groups, self.rollouts.names)
         self._watch_rewards(groups)
         self._write_samples(groups)
         return groups
@@ -208,7 +226,7 @@ class OnlineTrainer(SamplingTrainer):
     def evaluate(self, *arguments: Any, **options: Any) -> dict[str, float]:
         try:
             return super().evaluate(*arguments, **options)
-        except GenerationError as error:
+        except (GenerationError, RewardError) as error:
             if not self.is_in_train:
                 raise
             self.stop(error)
@@ -229,6 +247,13 @@ class OnlineTrainer(SamplingTrainer):
         finally:
             self.rollouts.wait()
             self.weights_have_changed()  # `load_best_model_at_end` may have replaced them
+
+    def _report_result(self) -> None:
+        super()._report_result()
+        if tally := self._loop.tally:
+            needs_spread = self.needs_rewards and self.needs_spread
+            for warning in tally.warnings(self.rollouts.names, needs_spread, self.compares_prompts):
+                self.warn_in_record(warning)
 
     def end(self) -> None:
         self.rollouts.generator.close()
@@ -257,12 +282,17 @@ class OnlineTrainer(SamplingTrainer):
         if self._loop.round is not None and self.args.should_save:
             torch.save(self._loop.round.to_plain(), checkpoint / ROUND_FILE)
         position = None if self._loop.round is None else self._loop.position
-        return super().save_state(checkpoint) | {"loop": {"batches_drawn": self._loop.drawn, "position": position}}
+        tally = self._loop.tally and asdict(self._loop.tally)
+        loop = {"batches_drawn": self._loop.drawn, "position": position, "tally": tally}
+        return super().save_state(checkpoint) | {"loop": loop}
 
     def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
         super().before_training(checkpoint, state)
         loop = {} if self.args.ignore_data_skip else state.get("loop", {})
         self._loop = _Loop(loop.get("batches_drawn", 0), position=loop.get("position") or 0)
+        if checkpoint:
+            tally = state.get("loop", {}).get("tally")
+            self._loop.tally = tally and Tally(**tally)
         self.weights_have_changed()
         if checkpoint and loop.get("position") is not None:
             self._loop.round = Step.from_plain(

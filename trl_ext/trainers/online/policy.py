@@ -12,17 +12,19 @@ from trl_ext.errors import InputError, logger
 from trl_ext.objectives import corrections, policy
 from trl_ext.objectives.advantages import ESTIMATORS, Outcomes, is_per_answer, spread
 from trl_ext.objectives.samples import Samples, row_mean, row_weights
+from trl_ext.options import Default
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.runner import Coupling
 from trl_ext.trainers.online.groups import Group
 from trl_ext.trainers.online.loop import OnlineTrainer
-from trl_ext.trainers.online.policy_config import PolicyConfig
+from trl_ext.trainers.online.policy_config import WITHOUT_GROUPS, PolicyConfig
 from trl_ext.trainers.online.rollouts import Job
 from trl_ext.trainers.referenced import ReferenceTrainer
 
 COUPLED = (policy.clip_cov, policy.kl_cov)
 PULL_WITHOUT_ADVANTAGE = (policy.dro, policy.kl_cov)
 MOST_DISCARDED = 0.8
+LOSS_OPTIONS = "the parameters of the loss"
 
 
 class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
@@ -45,6 +47,10 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
         return self.args.beta > 0
 
     @property
+    def compares_prompts(self) -> bool:
+        return self.args.estimator in WITHOUT_GROUPS
+
+    @property
     def needs_generators_logps(self) -> bool:
         return self.args.corrects_rollouts or bool(self.args.rollout_rejection)
 
@@ -55,6 +61,19 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
         args = self.args
         is_coupled = args.loss in COUPLED or args.top_entropy_quantile < 1 or args.vllm_importance_sampling_normalize
         return "step" if is_coupled else "sequence"
+
+    def describe_objective(self) -> dict[str, Any]:
+        return super().describe_objective() | {LOSS_OPTIONS: self.args.loss_options()}
+
+    def adapt_to(self, state: dict[str, Any]) -> None:
+        """The first release took a bound that was left out from the config's class. Its runs go on as they began."""
+        super().adapt_to(state)
+        then = state["objective"]
+        for name in () if LOSS_OPTIONS in then else ("epsilon", "epsilon_high"):
+            value = getattr(self.args, name)
+            if isinstance(value, Default | None) and then.get(name, value) != value:
+                logger.warning(f"The run goes on with its `{name}` of {then[name]}, where a new one would not.")
+                setattr(self.args, name, then[name])
 
     # A round
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from trl_ext.errors import InputError, did_you_mean
+from trl_ext.errors import InputError, did_you_mean, logger
 from trl_ext.objectives import advantages, corrections, policy
 from trl_ext.objectives.samples import AGGREGATIONS
-from trl_ext.options import NOT_NEGATIVE, POSITIVE, SHARE, one_of, option, refused
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, SHARE, Default, one_of, option, refuse_idle, refused
 from trl_ext.trainers.online.config import OnlineConfig
 from trl_ext.trainers.referenced import ReferenceConfig
 
@@ -47,7 +47,7 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
         None, f"One of {', '.join(AGGREGATIONS)}. None takes the loss's own.", one_of(*AGGREGATIONS)
     )
     loss_kwargs: dict[str, Any] | str | None = option(None, "Parameters of the loss that have no option.")
-    epsilon: float = option(0.2, "How far a ratio may fall below 1.", POSITIVE)
+    epsilon: float = option(Default(0.2), "How far a ratio may fall below 1. Each loss has its own default.", POSITIVE)
     epsilon_high: float | None = option(None, "How far it may rise. For cispo, the largest ratio (5).", POSITIVE)
     delta: float | None = option(None, "The largest ratio where the advantage is negative (dual clip).")
     importance_sampling_level: str = option(
@@ -118,6 +118,7 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
         self.require_one_of("loss_type", tuple(LOSS_TYPES))
         self.require_one_of("advantage_estimator", tuple(advantages.ESTIMATORS))
         self.refuse_idle(self.multi_objective_aggregation == "normalize_then_sum", "advantage_estimator")
+        self._settle_bounds()
         self._check_parameters(self.loss, LOSS_FIELDS, "loss_kwargs")
         self._check_parameters(advantages.ESTIMATORS[self.estimator], ADVANTAGE_FIELDS, "advantage_kwargs")
         self.refuse_idle(self.loss is policy.cispo, "epsilon")
@@ -128,7 +129,11 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
         self.refuse_idle(not self.corrects_rollouts, *CORRECTION_FIELDS)
         self.refuse_idle(not self.rollout_rejection, "rollout_rejection_low", "rollout_rejection_high")
         self.refuse_idle(not str(self.rollout_rejection).endswith("k1"), "rollout_rejection_low")
-        self.refuse_idle(self.estimator == "gdpo", "reward_clip_range", "overlong_buffer", "kl_in_reward")
+        self.refuse_idle(self.estimator == "gdpo", "reward_clip_range", "overlong_buffer")
+        is_dropped = self.estimator == "gdpo" and self.kl_in_reward and self.beta > 0
+        self.require("kl_in_reward", not is_dropped, "false for gdpo, which reads each reward and not their sum")
+        if not self.beta and self.use_bias_correction_kl != type(self).use_bias_correction_kl:
+            logger.info("`use_bias_correction_kl` has no effect, since `beta` is 0.")
         if self.rollout_rejection:
             self.require("rollout_rejection_high", self.rollout_rejection_high is not None, "set")
         highest = 1 + (self.epsilon_high or self.epsilon)
@@ -141,6 +146,27 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
         self.require("overlong_buffer", is_short, "at most `max_completion_length`")
         is_enough = self.num_generations > 1 or self.estimator in WITHOUT_GROUPS
         self.require("num_generations", is_enough, f"at least 2, as {self.estimator} compares a prompt's completions")
+
+    def upper_bound(self) -> float | None:
+        """A method's own `epsilon_high`, for the losses that it was chosen for."""
+        return None
+
+    def _settle_bounds(self) -> None:
+        """Each loss clips another quantity, so a bound that the user left out is that loss's own."""
+        parameters = inspect.signature(self.loss).parameters
+        if "clip_high" not in parameters:
+            return
+        low, high = parameters["clip_low"].default, parameters["clip_high"].default
+        if isinstance(self.epsilon, Default) and low is not None:
+            self.epsilon = Default(low)
+        has_preset = isinstance(type(self).epsilon_high, Default)
+        if isinstance(self.epsilon_high, Default) or (self.epsilon_high is None and not has_preset):
+            is_uneven = isinstance(self.epsilon, Default) and low not in (None, high)
+            bound = self.upper_bound() or (high if is_uneven else None)
+            self.epsilon_high = None if bound is None else Default(bound)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: float(it) if isinstance(it, Default) else it for name, it in super().to_dict().items()}
 
     @property
     def loss(self) -> Callable[..., Any]:
@@ -188,6 +214,8 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
                 raise InputError(
                     f"`{extra}` has `{name}`, which {function.__name__} lacks.{did_you_mean(name, parameters)}"
                 )
+            if name in names and not (function is policy.cispo and name == "clip_low"):
+                refuse_idle(self, True, f"and `{name}` in `{extra}` are the same parameter. Give it once", names[name])
             choices = {"whiten_level": ("sequence", "token"), "scale": ("group", "batch", "none")}.get(name)
             if value not in choices if choices else not isinstance(value, int | float | None):
                 raise InputError(

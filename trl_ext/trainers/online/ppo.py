@@ -1,6 +1,7 @@
 """Proximal policy optimisation, with a critic."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -230,6 +231,10 @@ class PPOTrainer(PolicyTrainer, SteppedTrainer):
             )
 
     # Saving
+
+    def note_step_state(self, undo: ExitStack) -> None:
+        super().note_step_state(undo)
+        undo.callback(setattr, self, "kl_coef", self.kl_coef)
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
         """The model is saved as it would be without a critic, which goes beside it."""

@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
 
 from trl_ext.data.media_rows import for_a_file
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, RewardError
 from trl_ext.generation.episodes import Episode, Player, seed_from
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
 from trl_ext.rewards.reward_set import RewardSet
@@ -23,10 +23,12 @@ from trl_ext.sequences import Example, share
 from trl_ext.trainers.online.groups import Group, Rollout, compact
 from trl_ext.trainers.online.prompts import prompt_of
 
+T = TypeVar("T")
 RolloutFunction = Callable[[list[Any]], dict[str, Any]]
 
 NOT_COLUMNS = {"prompt", "completion", "completion_ids", "chat_template_kwargs", "tools"}
 ENVIRONMENT = "environment"  # the name of its reward
+FAILURES = (GenerationError, RewardError, InputError)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Rollouts:
             try:
                 with _seeded(seed_from(job.seed, self.args.process_index)):
                     future.set_result(play())
-            except GenerationError as error:
+            except Exception as error:
                 future.set_exception(error)
         return future
 
@@ -84,15 +86,12 @@ class Rollouts:
         self._in_background.clear()
 
     def finish(self, job: Job, future: Future[list[Episode]], state: Any) -> list[Group]:
-        failure = future.exception()
-        own = [] if isinstance(failure, GenerationError) else future.result()
-        if failures := [error for error in gather_object([failure]) if error]:
-            raise failures[0]
-        episodes = gather_object(compact(own))
+        episodes = list(chain(*self._from_all(lambda: compact(future.result()))))
+        own = future.result()
         first, end = self._share(len(job.examples))
         mine, environments = episodes[first * job.size : end * job.size], [episode.environment for episode in own]
         with _seeded(seed_from(job.seed, self.args.process_index, 1)):
-            parts = gather_object([self._score(mine, environments, job.size, state)])
+            parts = self._from_all(lambda: self._score(mine, environments, job.size, state))
         scores, extras = np.concatenate([part[0] for part in parts]), list(chain(*(part[1] for part in parts)))
         self.logged = defaultdict(list)
         for name, value in chain(*(part[2] for part in parts)):
@@ -103,6 +102,22 @@ class Rollouts:
             Group(example, episodes[place], scores[place], totals[place], extras[place])
             for example, place in zip(job.examples, places, strict=True)
         ]
+
+    def _from_all(self, function: Callable[[], T]) -> list[T]:
+        """Each process's result. If one fails, all raise, or the others would wait for it for ever."""
+        if self.args.world_size == 1:
+            return [function()]
+        result = failure = cause = None
+        try:
+            result = function()
+        except Exception as error:
+            is_known = type(error) in FAILURES  # any other may not survive pickling
+            failure, cause = error if is_known else GenerationError(f"{type(error).__name__}: {error}"), error
+        outcomes = gather_object([(result, failure)])
+        for _, error_of_one in outcomes:
+            if error_of_one is not None:
+                raise error_of_one from cause
+        return [result for result, _ in outcomes]
 
     @property
     def _keeps_groups_whole(self) -> bool:

@@ -30,6 +30,7 @@ class OnlineRFTTrainer(OnlineTrainer, TokenTrainer):
     """Each round, fine-tunes on the completions that `RFTTrainer` would keep."""
 
     config_class = OnlineRFTConfig
+    needs_spread = False
 
     def examples_from(self, groups: list[Group]) -> list[Example]:
         candidates = [
