@@ -49,4 +49,5 @@ def main(argv: list[str]) -> None:
     words = [verdict(result), *warnings]
     write_whole(comparison.folder / "ranking.md", "\n\n".join([*map(_markdown, tables), *words]) + "\n")
     lines = [*map(columns, tables), *words, f"The report is {page}."]
-    show(result | {"warnings": warnings}, given.get("json", False), "\n\n".join(lines))
+    shown = {"tables": tables, "verdict": verdict(result), "warnings": warnings}
+    show(result | shown, given.get("json", False), "\n\n".join(lines))

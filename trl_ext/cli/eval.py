@@ -50,5 +50,7 @@ def main(argv: list[str]) -> None:
         summary = evaluate(Evaluator(options.base or base_of(model), config), model, source, folder, task)
         page, warnings = write_report(folder)
     outcomes = ", ".join(f"{count} {name}" for name, count in summary.get("outcomes", {}).items())
-    lines = [columns(measure_table(summary)), outcomes, *warnings, f"The report is {page}, beside each row's results."]
-    show(summary | {"output_dir": folder, "warnings": warnings}, options.json, "\n\n".join(filter(None, lines)))
+    table = measure_table(summary)
+    lines = [columns(table), outcomes, *warnings, f"The report is {page}, beside each row's results."]
+    shown = {"output_dir": folder, "tables": [table], "warnings": warnings}
+    show(summary | shown, options.json, "\n\n".join(filter(None, lines)))
