@@ -66,6 +66,17 @@ def test_an_adapter_is_measured_against_its_base(measure, tiny, tmp_path):
     assert measure(make_rows("chat_pair", seed=1), model=tmp_path / "lora")["measures"]["kl_from_base"]["low"] > 0
 
 
+def test_a_run_from_an_adapter_is_measured_against_that_adapter(measure, tiny, tmp_path):
+    adapter, seen = LoraConfig(target_modules="all-linear"), make_rows("chat_completion", seed=2)
+    trained("SFT", tmp_path / "sft", seen, model=tiny, learning_rate=1.0, peft_config=adapter).save_model()
+    trained("DPO", tmp_path / "dpo", model=str(tmp_path / "sft"), learning_rate=1.0).save_model()
+    rows = seen[:1] + make_rows("chat_completion", 2, seed=1)
+    first, second = (measure(rows, "--shown_answers", 0, model=tmp_path / name) for name in ("sft", "dpo"))
+    assert second["measures"]["nll"]["base"]["mean"] == pytest.approx(first["measures"]["nll"]["mean"], rel=1e-5)
+    assert first["measures"]["nll"]["mean"] != pytest.approx(first["measures"]["nll"]["base"]["mean"], rel=1e-3)
+    assert second["trained_rows_left_out"] == 1 and second["known_held_out"]
+
+
 def test_pass_at_k(measure, tmp_path):
     (tmp_path / "rewards.py").write_text(REWARDS, encoding="utf-8")
     summary = measure(make_rows("chat_prompt", seed=1), "--reward_funcs", f"{tmp_path}/rewards.py:even", "--samples", 4)

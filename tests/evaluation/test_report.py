@@ -29,7 +29,8 @@ def test_a_page_has_curves_and_warnings_and_keeps_text_as_text(tmp_path, capsys)
         return [1.0] * len(completions)
 
     trained("GRPO", tmp_path, [{"prompt": [user(HOSTILE)]}] * 4, reward_funcs=constant, log_completions=True)
-    assert "Rewards never vary" in run(capsys, "report", tmp_path)["warnings"][0]
+    warnings = " ".join(run(capsys, "report", tmp_path)["warnings"])
+    assert "learnt nothing" in warnings and "Rewards never vary" in warnings
     page = Page(tmp_path / "report.html")
     assert HOSTILE in page.text and "polyline" in page.tags
     assert not page.tags & {"img", "script", "link"} and not page.attributes & {"src", "href"}

@@ -4,6 +4,8 @@ import json
 
 import pytest
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from tests.text import CHATML, assistant, make_rows, tiny_tokenizer, user
 from tests.training import StopAt, build, logged, trained
@@ -42,6 +44,13 @@ def test_a_run_knows_the_rows_of_the_runs_before_it(tmp_path):
         second = trained("SFT", tmp_path / str(number), FRESH[:1], model, eval_dataset=ROWS[:3] + FRESH)
         second.save_model()
         assert len(second.eval_dataset) == 2 and len(TrainedRows.read(tmp_path / str(number))) == 9
+
+
+def test_an_adapter_that_the_user_loaded_is_a_gap_in_the_record(tiny, tmp_path):
+    for is_new in (True, False):
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny), LoraConfig(r=2, init_lora_weights=is_new))
+        trained("SFT", folder := tmp_path / str(is_new), ROWS, model).save_model()
+        assert TrainedRows.read(folder).has_gaps is not is_new
 
 
 def test_a_streams_rows_are_left_out_once_they_have_come(tmp_path):

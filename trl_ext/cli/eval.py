@@ -36,11 +36,12 @@ def main(argv: list[str]) -> None:
     given = parse(groups(), flags, "trl-ext eval MODEL", "Measure a model on held-out data, with 95% intervals.")
     options, reading = Options(**take(Options, given)), Reading(**take(Reading, given))
     config = EvalConfig(**take(EvalConfig, given))
-    from trl_ext.evaluation.evaluation import base_of, evaluate
+    from trl_ext.evaluation.evaluation import evaluate
     from trl_ext.evaluation.evaluator import Evaluator
     from trl_ext.evaluation.measures import measure_table
     from trl_ext.evaluation.report import write_report
     from trl_ext.evaluation.stored import IN_A_RUN
+    from trl_ext.runs.origin import base_of
 
     source, task = open_held_out(reading, options.dataset_name)
     run = Path(model).expanduser()

@@ -202,4 +202,4 @@ def _has_begun(folder: Path) -> bool:
 
 def _is_trained(folder: Path) -> bool:
     run = read_run(folder)
-    return run.get("status") == "completed" and run.get("model_step") == run["step"]
+    return run.get("status") == "completed" and run.get("saved_at_step", run.get("model_step")) == run["step"]

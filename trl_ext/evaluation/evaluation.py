@@ -26,15 +26,6 @@ from trl_ext.sequences import batched
 HOW_TO_RUN = ("generation_rows", "judge_key_env", "skip_bad_rows", "trust_remote_code", "max_rows")
 
 
-def base_of(model: str) -> str | None:
-    """The model that a run, its checkpoint or an adapter began with."""
-    folder = Path(model).expanduser()
-    if run := read_run(folder.parent if folder.name.startswith("checkpoint-") else folder):
-        return run["model"] or None
-    adapter = folder / "adapter_config.json"
-    return json.loads(adapter.read_bytes()).get("base_model_name_or_path") if adapter.exists() else None
-
-
 def evaluate(
     evaluator: Evaluator,
     model: Any,

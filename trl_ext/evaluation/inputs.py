@@ -1,29 +1,27 @@
 """Know by their content the models and files that each run of a comparison was trained with."""
 
-import hashlib
 from functools import cache
 from pathlib import Path
 from statistics import median
 
 import xxhash
 import yaml
-from huggingface_hub import try_to_load_from_cache
 
+from trl_ext.checksums import checksums
 from trl_ext.errors import InputError
 from trl_ext.evaluation.cases import read_cases
 from trl_ext.evaluation.evaluator import likelihood_measures
 from trl_ext.evaluation.observing import Observer
 from trl_ext.evaluation.stored import FORMAT_VERSION, IN_A_RUN, INPUTS, ROWS, read_evaluation
 from trl_ext.functions import names_function
+from trl_ext.models import stored
 from trl_ext.runs.files import read_lines, read_versioned, write_versioned
+from trl_ext.runs.origin import folders_needed
 
 CHANGED = "What `{}` names has changed since {} was trained. Restore it, or choose another `output_dir`."
 ROUNDING_OF_NLL = 0.015  # between devices and precisions
 NAMING = ("_model", "_path", "_funcs", "_func", "_factory", "judge", "tools")  # the ends of options' names
-OF_A_MODEL = (
-    *("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "config.json", "adapter_config.json"),
-    *("generation_config.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "chat_template*", "*processor*.json"),
-)
+BESIDE_WEIGHTS = ("*config.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "chat_template*")
 
 
 def note(run: Path, only_new: bool = False) -> None:
@@ -63,11 +61,10 @@ def _hashes(run: Path) -> dict[str, str]:
     """By option. A model of the Hub has one once it has been downloaded."""
     hashes = {}
     for option, value in yaml.safe_load((run / "settings.yaml").read_bytes()).items():
-        names = value if isinstance(value, list) else [value]
-        if option.endswith(NAMING) and (
-            files := [it for name in names if isinstance(name, str) for it in _files(name)]
-        ):
-            facts = [(file.name, _hash(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns)) for file in files]
+        names = [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
+        files = [file for name in names for file in _files(name)] if option.endswith(NAMING) else []
+        if files:
+            facts = [_checksum(file.absolute(), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
             hashes[option] = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
     return hashes
 
@@ -76,20 +73,16 @@ def _files(name: str) -> list[Path]:
     path = Path(name.rpartition(":")[0] if names_function(name) else name).expanduser()
     if path.is_file():
         return [path]
-    folders = [path] if path.is_dir() else _downloaded(name)
-    return [file for folder in folders for file in sorted({it for kind in OF_A_MODEL for it in folder.glob(kind)})]
+    home = stored.folder_of(str(path), {})
+    folders = dict.fromkeys(folder.resolve() for folder in folders_needed(home)) if home else {}
+    return [file for folder in folders for file in sorted(stored.weight_files(folder)) + _beside_weights(folder)]
 
 
-def _downloaded(name: str) -> list[Path]:
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # it is no name of the Hub's
-        return []
-    return [Path(config).parent] if isinstance(config, str) else []
+def _beside_weights(folder: Path) -> list[Path]:
+    return sorted({file for pattern in BESIDE_WEIGHTS for file in folder.glob(pattern)})
 
 
 @cache
-def _hash(file: Path, *_stamp: int) -> str:
+def _checksum(file: Path, *_stamp: int) -> dict[str, str]:
     """The size and the time are for the cache, as all runs of a comparison name the same base."""
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return checksums(file.parent, [file])

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from trl_ext.data.holdout import opening_key, prompt_key
+from trl_ext.data.holdout import prompt_key, prompt_keys
 from trl_ext.data.layouts import Row
 from trl_ext.errors import InputError
 from trl_ext.runs.checkpoints import SEAL
@@ -45,9 +45,7 @@ class TrainedRows:
         write_versioned(folder / TRAINED_ROWS, FORMAT_VERSION, values)
 
     def add(self, row: Row) -> None:
-        self._added.append(prompt_key(row))
-        if "messages" in row:  # the answer to its first question is trained too
-            self._added.append(opening_key(row))
+        self._added.extend(prompt_keys(row))
 
     def update(self, other: "TrainedRows") -> None:
         self._added.frombytes(other._keys().astype(np.uint64).tobytes())

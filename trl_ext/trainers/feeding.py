@@ -175,6 +175,13 @@ class DataTrainer(RunTrainer):
             earlier.has_gaps &= bool(earlier)  # if it has no record, it was still trained on these same rows
         self.trained_rows.update(earlier)
 
+    def open_record(self) -> None:
+        super().open_record()
+        origin = self.origin
+        is_as_stored = origin and origin.start and origin.start == origin.named
+        if not (self._is_accounted_for or is_as_stored):  # such as with an adapter that the user has loaded
+            self.trained_rows.has_gaps = True
+
     @cached_property
     def _encoding(self) -> dict[str, Any]:
         return {"tokens": hash_of_tokens(self.train_dataset), "settings": describe_encoder(self.encoder)}
@@ -228,6 +235,7 @@ class DataTrainer(RunTrainer):
         if self.args.should_save:
             check_writable(Path(self.args.output_dir))
         self._trained_before = held_out.trained_before(model)
+        self._is_accounted_for = held_out.is_accounted_for(model)
 
     def _prepare_all(self, train_dataset: Any, eval_dataset: Any, processing_class: Any) -> tuple[Any, Any]:
         self.encoder = self.encoder_class(processing_class, self.encoding_options())
@@ -246,7 +254,7 @@ class DataTrainer(RunTrainer):
             self.stop_at_end_of_turn()
         return data, self._prepare_eval(eval_dataset, name="eval_dataset")
 
-    def _noting(self, dataset: Any) -> Source | Mixture:
+    def _noting(self, dataset: Any) -> Any:
         if isinstance(dataset, Mixture):
             return replace(dataset, sources={name: self._noting(part) for name, part in dataset.sources.items()})
         return held_out.noting(as_source(dataset, "train_dataset"), self.reader(), self.trained_rows)

@@ -30,6 +30,11 @@ def trained_before(model: Any) -> TrainedRows:
     return rows
 
 
+def is_accounted_for(model: Any) -> bool:
+    """Whether it comes straight from its files or from one of our trainers, and so has had no other training."""
+    return isinstance(model, str | Path) or _without_adapter(model) in _IN_MEMORY
+
+
 def remember(model: Any, rows: TrainedRows) -> None:
     _IN_MEMORY[_without_adapter(model)] = rows
 
