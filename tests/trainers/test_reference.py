@@ -67,7 +67,7 @@ def test_the_loss_against_an_explicit_reference(smoothing, tmp_path):
                 hidden_dropout=0.1,
             )
         ),
-        lambda: trained_adapter(lora_dropout=0.1),
+        lambda: trained_adapter(),
     ],
 )
 def test_the_first_loss_is_ln_2_despite_dropout_or_a_trained_adapter(make, tmp_path):

@@ -1,5 +1,6 @@
 """Switch dropout off for a while, wherever a model keeps its rate."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +10,10 @@ from torch import nn
 RATE_NAMES = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
 
-def dropout_rates(model: nn.Module) -> list[tuple[Any, str, float]]:
+def dropout_rates(model: nn.Module, with_adapters: bool = True) -> list[tuple[Any, str, float]]:
     """Each rate above zero: in a dropout layer, an attribute of a module, or a config that is read at run time."""
-    holders = {
-        id(holder): holder for module in model.modules() for holder in (module, getattr(module, "config", module))
-    }
+    modules = [module for path, module in model.named_modules() if with_adapters or not _is_adapters(path, module)]
+    holders = {id(holder): holder for module in modules for holder in (module, getattr(module, "config", module))}
     return [
         (holder, name, value)
         for holder in holders.values()
@@ -21,6 +21,11 @@ def dropout_rates(model: nn.Module) -> list[tuple[Any, str, float]]:
         if isinstance(value, float) and value > 0
         if any(part in name for part in RATE_NAMES) or (name == "p" and "Dropout" in type(holder).__name__)
     ]
+
+
+def _is_adapters(path: str, module: nn.Module) -> bool:
+    """PEFT keeps a dropout layer for each adapter in a dict, such as `lora_dropout`, and some rates on its layers."""
+    return type(module).__module__.startswith("peft.") or bool(re.search(r"\.[a-z]+_dropout\.\w+$", path))
 
 
 @contextmanager

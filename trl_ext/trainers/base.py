@@ -32,6 +32,7 @@ from trl_ext.trainers.model_loader import ModelLoader
 from trl_ext.trainers.precision import optimiser_class
 from trl_ext.trainers.summary import describe_data, steps_to_plan
 
+DROPOUT = "rates of dropout"
 UNSUPPORTED_ARGUMENTS = {
     "data_collator": "Rows are packed, never collated. For loss on answers alone, see `assistant_only_loss`.",
     "compute_metrics": "Evaluation keeps no logits. `SFTTrainer` can score generated answers with `eval_score_func`.",
@@ -89,9 +90,9 @@ class BaseTrainer(DataTrainer):
         self.skipped_in_a_row = 0
         self.setup()
         self.model_loader.shard_policy(self.accelerator)
-        self._dropout = dropout.dropout_rates(model) if self.args.disable_dropout else []
-        if self._dropout:
-            logger.info("Dropout is off while training. Set `disable_dropout` to false to keep it.")
+        # A rate that comes with a saved adapter is like a model's own: nobody has asked for it in this run.
+        is_configured = peft_config is not None or self.model_loader.name is None
+        self._choose_dropout(keeps_adapters=self.args.disable_dropout is None and is_configured)
 
     # What a method defines
 
@@ -268,7 +269,21 @@ class BaseTrainer(DataTrainer):
 
     # The run
 
+    def _choose_dropout(self, keeps_adapters: bool) -> None:
+        is_kept = self.args.disable_dropout is False
+        self._dropout = [] if is_kept else dropout.dropout_rates(self.model, with_adapters=not keeps_adapters)
+        if self._dropout:
+            what = "The model's own dropout" if keeps_adapters else "Dropout"
+            logger.info(f"{what} is off while training. Set `disable_dropout` to false to keep it.")
+
+    def describe_objective(self) -> dict[str, Any]:
+        off = {(id(holder), name) for holder, name, _ in self._dropout}
+        rates = {rate for holder, name, rate in dropout.dropout_rates(self.model) if (id(holder), name) not in off}
+        return super().describe_objective() | {DROPOUT: sorted(rates)}
+
     def adapt_to(self, state: dict[str, Any]) -> None:
+        if DROPOUT not in state["objective"]:  # the first release switched an adapter's off too
+            self._choose_dropout(keeps_adapters=False)
         self.model_loader.resume(state)
 
     def base_of_format_1(self) -> str:

@@ -30,7 +30,9 @@ class BaseConfig(RunConfig):
     added_tokens: list[str] | None = option(None, "New tokens. Their embeddings are trained, under an adapter too.")
     eos_token: str | None = option(None, "The token that ends a completion, if not the tokenizer's.")
     pad_token: str | None = option(None, "The pad token to save with the model. Training never uses one.")
-    disable_dropout: bool = option(True, "Switch dropout off in the model and its adapter while training.")
+    disable_dropout: bool | None = option(
+        None, "Switch all dropout off while training. None keeps only that of an adapter that you configure."
+    )
     float32_weights: bool | None = option(
         None, "Raise trainable weights to float32. None leaves a GPU's in bf16 if they are loaded so, or would not fit."
     )

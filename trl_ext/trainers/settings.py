@@ -36,6 +36,7 @@ def configure(config_class: type[Config], values: dict[str, Any]) -> tuple[DataA
         import_extra("peft", "peft")
     try:
         data, model = DataArguments(**take(DataArguments, values)), ModelConfig(**take(ModelConfig, values))
+        model.lora_dropout = values.get("lora_dropout", 0.0)  # TRL's default of 0.05 is nothing that the user asked for
         config = config_class(**take(config_class, values))
     except ValueError as error:
         raise InputError(str(error)) from error
