@@ -207,3 +207,9 @@ def test_a_formatting_function_and_another_text_column(tmp_path):
 def test_what_would_be_ignored_is_refused(make, words):
     with pytest.raises(InputError, match=words):
         make()
+
+
+@pytest.mark.parametrize("name", ["eval_max_new_tokens", "eval_num_answers"])
+def test_options_for_answers_need_a_function_to_score_them(name, tmp_path):
+    with pytest.raises(InputError, match=f"`{name}` needs `eval_score_func`"):
+        build("SFT", tmp_path, **{name: 3})

@@ -17,7 +17,7 @@ from trl_ext.errors import InputError
 from trl_ext.functions import load_function
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.objectives import dft, nll
-from trl_ext.options import option
+from trl_ext.options import option, refuse_idle
 from trl_ext.step.batch import Batch, Step
 from trl_ext.trainers.answers import AnswerScorer, ScoreFunction
 from trl_ext.trainers.base import BaseTrainer
@@ -114,6 +114,8 @@ class SFTTrainer(TokenTrainer):
         eval_score_func: ScoreFunction | None = None,
     ) -> None:
         score_func = given_once("eval_score_func", eval_score_func, args, "eval_score_func")
+        if isinstance(args, SFTConfig):
+            refuse_idle(args, not score_func, "needs `eval_score_func`", "eval_max_new_tokens", "eval_num_answers")
         self._formatting_func = formatting_func
         self._score_func = load_function(score_func) if isinstance(score_func, str) else score_func
         self._scorers: dict[int, AnswerScorer] = {}
