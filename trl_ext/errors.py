@@ -15,7 +15,7 @@ class InputError(ValueError):
 
 
 class RewardError(OSError):
-    """A reward or a judge raised, or took too long. That may not happen again, so the run saves before it stops."""
+    """A reward, a judge or an environment raised, or took too long. The input may be right."""
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:

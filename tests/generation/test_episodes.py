@@ -9,7 +9,7 @@ from tests.rewards.scoring import score
 from tests.text import WITH_TOOLS, make_rows, tiny_tokenizer
 from tests.tiny import tiny_model
 from tests.training import build, logged
-from trl_ext import InputError
+from trl_ext import InputError, RewardError
 from trl_ext.generation.interface import Completion
 from trl_ext.generation.tools import Call
 
@@ -142,5 +142,5 @@ def test_bad_tools_and_environments_are_named(tmp_path):
         build("GRPO", tmp_path, tools=[add])
     with pytest.raises(InputError, match="`<lambda>` needs type hints"):
         build("GRPO", tmp_path, tools=[lambda x: x])
-    with pytest.raises(InputError, match="`step` failed: ZeroDivisionError"):
+    with pytest.raises(RewardError, match="`step` failed: ZeroDivisionError"):
         play(tmp_path, ["it"], environment_factory=type("Broken", (Guessing,), {"step": lambda *_: 1 / 0}))

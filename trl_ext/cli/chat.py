@@ -48,7 +48,7 @@ class Session:
             asked = [*history, message]
             answer = stream_reply(model, asked, self.settings, lambda text: print(printable(text), end="", flush=True))
             print(" [cut short]" * (answer.stop_reason == "length") + "\n")
-            turns.append([*asked, say("assistant", answer.text)])
+            turns.append([*asked, model.text.message(answer.text)])
         self.histories, self.attached = turns, []
 
     def obey(self, line: str) -> None:

@@ -81,10 +81,10 @@ class BestOfN:
                 if not (best and worst) or (min_reward is not None and best["reward"] < min_reward):
                     left_out.append(f"{case.where} has no whole answer that is good enough")
                 elif task == "sft":
-                    yield row | {"completion": case.as_completion(best["text"])}
+                    yield row | {"completion": self._as_taught(case, best["text"])}
                 elif best["reward"] > worst["reward"] and best["text"] != worst["text"]:
                     for side, it in (("chosen", best), ("rejected", worst)):
-                        row |= {side: case.as_completion(it["text"]), f"score_{side}": it["reward"]}
+                        row |= {side: self._as_taught(case, it["text"]), f"score_{side}": it["reward"]}
                     yield row
                 else:
                     left_out.append(f"{case.where} has no worse answer to pair its best with")
@@ -94,6 +94,9 @@ class BestOfN:
         if left_out:
             logger.warning(f"Left out {count_rows(len(left_out))}: {'; '.join(left_out[:10])}.")
         return written
+
+    def _as_taught(self, case: Case, text: str) -> Any:
+        return text if isinstance(case.values["prompt"], str) else [self._model.text.message(text)]
 
     def _sample(self, prompts: Any) -> Iterator[tuple[Case, Ranked]]:
         cases = read_prompts(prompts, self._model.encoder)

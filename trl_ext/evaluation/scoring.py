@@ -20,7 +20,7 @@ from trl_ext.rewards.group_judge import ask_judge
 from trl_ext.rewards.llm_judge import LLMJudge
 from trl_ext.rewards.lookup import BUILT_IN
 from trl_ext.rewards.reward_set import RewardSet
-from trl_ext.rewards.texts import transcript
+from trl_ext.rewards.texts import for_judges, transcript
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Judge:
     def grades(self, cases: list[Case], answers: list[Answer], rubric: str) -> Scores:
         _note_media(cases)
         prompts, references = [it.values["prompt"] for it in cases], [it.columns.get("answer") for it in cases]
-        return self.judge.grade(prompts, [answer.text for answer in answers], references, rubric)
+        return self.judge.grade(prompts, _shown(answers), references, rubric)
 
     def _decide(self, cases: list[Case], pairs: list[list[Answer]]) -> Scores:
         if self._scorer:
@@ -109,7 +109,7 @@ class Judge:
             return [None if a is None or b is None else (1 + (a > b) - (a < b)) / 2 for a, b in scores]
         _note_media(cases)
         # Both orders. A judge that goes by position contradicts itself, which makes a tie.
-        prompts, texts = [transcript(it.values["prompt"]) for it in cases] * 2, [[a.text, b.text] for a, b in pairs]
+        prompts, texts = [transcript(it.values["prompt"]) for it in cases] * 2, list(map(_shown, pairs))
         texts += [pair[::-1] for pair in texts]
         if isinstance(self.judge, LLMJudge):
             verdicts = self.judge.judge(prompts, texts, [case.columns.get("answer") for case in cases] * 2)
@@ -119,6 +119,10 @@ class Judge:
             raise InputError(f"The judge's verdict is {odd[0]!r:.40}, and must be 0, 1, or None for none.")
         both = zip(verdicts[: len(pairs)], verdicts[len(pairs) :], strict=True)
         return [None if a in (None, -1) or b in (None, -1) else (1 - a + b) / 2 for a, b in both]
+
+
+def _shown(answers: list[Answer]) -> list[str]:
+    return for_judges([answer.text for answer in answers], [answer.prompt_text for answer in answers])
 
 
 def _is_reward_model(name: str, trust_remote_code: bool) -> bool:

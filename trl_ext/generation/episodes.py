@@ -13,7 +13,7 @@ from trl_ext.data.encoding import Encoder
 from trl_ext.data.layouts import Row
 from trl_ext.data.messages import Message, say
 from trl_ext.data.problems import RowError
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, RewardError
 from trl_ext.generation import tools
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling, StopReason
 from trl_ext.generation.reply_text import ReplyText
@@ -222,7 +222,7 @@ def _result_of(call: Call, method: str) -> Any:
     try:
         return call.result()
     except Exception as error:
-        raise InputError(f"The environment's `{method}` failed: {type(error).__name__}: {error}") from error
+        raise RewardError(f"The environment's `{method}` failed: {type(error).__name__}: {error}") from error
 
 
 def _add_reward(episode: Episode, reward: Any) -> None:
