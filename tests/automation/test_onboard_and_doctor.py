@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,20 @@ def test_remedies_run_out(error, remedies, tmp_path, capsys, monkeypatch):
         return {"stage": "steps", "error": error, "settings": settings}
 
     monkeypatch.setattr(onboarding, "_try", failing)
-    assert onboard(capsys, tmp_path, "some/model")["some/model"]["remedies"] == remedies
+    assert onboard(capsys, tmp_path, "./no-model")["./no-model"]["remedies"] == remedies
+
+
+def test_a_changed_model_is_tried_again_and_edited_settings_stay(tiny, tmp_path, monkeypatch):
+    def config_file():
+        entry = onboarding.onboard([str(model)], onboarding.OnboardConfig(str(tmp_path)))[str(model)]
+        return tmp_path / entry["config"]
+
+    model, tries = shutil.copytree(tiny, tmp_path / "model"), []
+    monkeypatch.setattr(onboarding, "_try", lambda *_: tries.append(1) or {"stage": "done", "settings": {"bf16": True}})
+    (first := config_file()).write_bytes(b"mine")
+    assert config_file() == first and len(tries) == 1
+    (model / "chat_template.jinja").write_bytes(b"another")
+    assert config_file().read_bytes() == b"bf16: true\n" and first.read_bytes() == b"mine" and len(tries) == 2
 
 
 @pytest.mark.jobs

@@ -1,13 +1,15 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import LlamaConfig
 
 import trl_ext
 from tests.commands import fails, run, write_jsonl
 from tests.text import INPUTS, make_rows
 from tests.training import save_tiny
-from trl_ext.automation import training
+from trl_ext.automation import planning, training
 from trl_ext.cli.main import main
 from trl_ext.models.memory import Shape
 
@@ -32,6 +34,40 @@ def test_sizes_come_from_the_config(big):
 def test_a_plan_follows_the_hardware(gpus, memory, words, big, capsys):
     plan = run(capsys, "plan", big, "--gpus", gpus, "--gpu_memory", memory)
     assert plan["summary"].startswith(words) and sum(plan["memory"].values()) < memory
+
+
+@pytest.fixture
+def t4(monkeypatch):
+    monkeypatch.setattr(planning, "has_fast_fp16_alone", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_: False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=16e9))
+    monkeypatch.setattr(training, "_gpus", lambda _: 1)
+
+
+def test_a_t4_is_planned_for_in_fp16(big, t4, capsys):
+    plan = run(capsys, "plan", big)
+    assert {"bf16": False, "fp16": True, "dtype": "float16"}.items() <= plan["settings"].items()
+    assert plan["memory"] == run(capsys, "plan", big, "--precision", "bf16")["memory"]
+    sharded = run(capsys, "plan", big, "--gpus", 8, "--gpu_memory", 32)["settings"]
+    assert sharded["deepspeed"]["fp16"] == {"enabled": "auto"} and "bf16" not in sharded["deepspeed"]
+
+
+@pytest.mark.parametrize(("flags", "dtype"), [([], "float16"), (["--bf16", "false"], None), (["--bf16"], "bfloat16")])
+def test_the_users_precision_shapes_the_plan(flags, dtype, t4, tiny, capsys):
+    chosen = run(capsys, "train", tiny, "--dataset_name", INPUTS / "pref_chat.jsonl", "--use_peft", "--dry_run", *flags)
+    assert (chosen.get("dtype"), chosen.get("fp16", False)) == (dtype, dtype == "float16")
+
+
+def test_the_noted_settings_are_this_runs_and_replace_no_file(tmp_path):
+    path = tmp_path / "settings.yaml"
+    for steps in (1, 2):  # the first run saved no weights
+        training.note_choice("sft", {"output_dir": str(tmp_path), "max_steps": steps})
+    assert b"max_steps: 2" in path.read_bytes() and b"max_steps: 1" in (tmp_path / "earlier/1" / path.name).read_bytes()
+    path.write_bytes(b"mine")
+    with pytest.raises(trl_ext.InputError, match="would overwrite"):
+        training.note_choice("sft", {"output_dir": str(tmp_path)})
+    assert path.read_bytes() == b"mine"
 
 
 def test_a_model_without_attention_has_a_plan(tmp_path, capsys):

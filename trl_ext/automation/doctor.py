@@ -32,12 +32,13 @@ EXTRAS = {
 }
 DEVICES = """
 import json, torch
-from trl_ext.models.devices import best_device, has_bf16
+from trl_ext.models.devices import best_device, has_bf16, has_fast_fp16_alone
 device = best_device()
 assert torch.ones(2, device=device).sum().item() == 2
 gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
 names = [f"{gpu.name} ({gpu.total_memory / 1e9:.0f} GB)" for gpu in gpus]
-print(json.dumps({"type": device.type, "gpus": names, "bf16": has_bf16(device), "cuda": torch.version.cuda}))
+found = {"type": device.type, "gpus": names, "cuda": torch.version.cuda}
+print(json.dumps(found | {"bf16": has_bf16(device), "fp16": has_fast_fp16_alone()}))
 """
 
 
@@ -104,7 +105,8 @@ def _devices() -> Iterator[Finding]:
     else:
         yield Finding("devices", "ok", ", ".join(found["gpus"]) or f"{found['type']}, {os.cpu_count()} cores")
     advice = "pass --bf16 to use it" if found["type"] == "cpu" else "it is the default"
-    yield Finding("bf16", *(("ok", advice) if found["bf16"] else ("absent", "training is in float32")))
+    instead = "training is in fp16" if found["fp16"] else "training is in float32"
+    yield Finding("bf16", *(("ok", advice) if found["bf16"] else ("absent", instead)))
 
 
 def _extra(name: str, package: str, program: str) -> Finding:

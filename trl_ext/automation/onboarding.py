@@ -14,10 +14,13 @@ from trl_ext.automation.remedies import Attempt, classify, remedy
 from trl_ext.data.files import Hints
 from trl_ext.data.files.text import open_text
 from trl_ext.errors import InputError, logger
+from trl_ext.generation.model_files import model_digest
 from trl_ext.options import POSITIVE, check_options, option, refuse_idle
 from trl_ext.processes import run_module, why_it_failed
+from trl_ext.redaction import redact, secrets_in_environment
 from trl_ext.runs.files import read_versioned, write_versioned, write_whole
 from trl_ext.runs.folder import check_writable, locked
+from trl_ext.runs.record import versions
 
 TABLE, FORMAT_VERSION = "onboarding.json", 1
 
@@ -38,7 +41,7 @@ class OnboardConfig:
 
 
 def onboard(models: list[str], config: OnboardConfig) -> dict[str, Any]:
-    """Each model's entry in the table. One that is in it already is not tried again."""
+    """Each model's entry in the table. One that is in it is tried again only if it or a library has changed."""
     models = list(dict.fromkeys([*models, *_listed(config.manifest), *_from_the_hub(config)]))
     if not models:
         raise InputError("Name some models, or give `--manifest` or `--hub_top`.")
@@ -46,8 +49,9 @@ def onboard(models: list[str], config: OnboardConfig) -> dict[str, Any]:
     with locked(folder):
         table = read_versioned(folder / TABLE, FORMAT_VERSION).get("models", {})
         for model in models:
-            if model not in table or (config.retry_failed and table[model]["status"] == "failed"):
-                table[model] = _onboard_one(model, folder, config)
+            entry, tried = table.get(model, {}), {"files": model_digest(model), "versions": versions()}
+            if entry.get("tried") != tried or (config.retry_failed and entry["status"] == "failed"):
+                table[model] = _onboard_one(model, folder, config) | {"tried": tried}
                 write_versioned(folder / TABLE, FORMAT_VERSION, {"models": table})
     return {model: table[model] for model in models}
 
@@ -60,14 +64,23 @@ def _onboard_one(model: str, folder: Path, config: OnboardConfig) -> dict[str, A
         result = _try(model, attempt, log, config.timeout * attempt.time_factor)
         entry = {"remedies": remedies, "log": log.name} | result
         if result["stage"] == "done":
-            write_whole(folder / f"{stem}.yaml", yaml.safe_dump(result["settings"], sort_keys=False))
-            return entry | {"status": "works", "config": f"{stem}.yaml"}
+            return entry | {"status": "works", "config": _write_settings(folder, stem, result["settings"])}
         failure = classify(result["error"])
         found = remedy(failure, attempt, result.get("settings", {}))
         if not found or len(remedies) + 1 == config.max_attempts:
             return entry | {"status": "failed", "failure": failure}
         attempt = found[0]
         remedies.append(found[1])
+
+
+def _write_settings(folder: Path, stem: str, settings: dict[str, Any]) -> str:
+    """Returns the file's name. An earlier file that differs may hold the user's edits, and stays."""
+    text, path, number = yaml.safe_dump(settings, sort_keys=False), folder / f"{stem}.yaml", 1
+    while path.exists() and path.read_bytes() != text.encode():
+        number += 1
+        path = folder / f"{stem}-{number}.yaml"
+    write_whole(path, text)
+    return path.name
 
 
 def _try(model: str, attempt: Attempt, log: Path, timeout: float) -> dict[str, Any]:
@@ -79,6 +92,8 @@ def _try(model: str, attempt: Attempt, log: Path, timeout: float) -> dict[str, A
         result = json.loads((folder / "result.json").read_bytes())
     if result["stage"] != "done" and "error" not in result:
         result["error"] = f"Timed out after {timeout:g} s." if status is None else why_it_failed(status, log)
+    if "error" in result:
+        result["error"] = redact(result["error"], secrets_in_environment())
     return result
 
 

@@ -10,10 +10,11 @@ import yaml
 
 from trl_ext.errors import InputError
 from trl_ext.methods import METHODS, method_named
-from trl_ext.models.devices import has_bf16
+from trl_ext.models.devices import has_bf16, has_fast_fp16_alone
 from trl_ext.models.loading import is_multimodal
 from trl_ext.models.memory import GB, LORA_RANK, Setup, Shape, Work, expected_memory
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, option
+from trl_ext.trainers.precision import HALF
 from trl_ext.trainers.settings import trainer_class
 
 USABLE = 0.9  # of the memory
@@ -31,6 +32,11 @@ class PlanConfig:
     gpus: int | None = option(None, "Plan for this many GPUs, or 0 for the CPU. None counts those here.", NOT_NEGATIVE)
     gpu_memory: float | None = option(None, "Of each GPU, in GB.", POSITIVE)
     cpu_memory: float | None = option(None, "In GB, for training on the CPU. None takes what is free.", POSITIVE)
+    precision: str | None = option(
+        None,
+        "bf16, fp16 or float32. None takes that of the device here, and bf16 for a GPU that is not here.",
+        one_of(*HALF, "float32"),
+    )
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
 
     def __post_init__(self) -> None:
@@ -58,11 +64,12 @@ class Plan:
 
 def plan(model: str, config: PlanConfig) -> Plan:
     shape, method = Shape.of(model, config.trust_remote_code), METHODS[config.method]
-    device, devices, memory, bf16 = _hardware(config)
+    device, devices, memory = _hardware(config)
+    precision = config.precision or _precision(device)
     is_online = method.module.startswith("online")
     generated = is_online * config.max_length * max(1, COMPLETIONS_PER_STEP // devices)
-    work = Work(device, devices, bf16, is_online and method.reference, generated)
-    sizes = {setup: expected_memory(shape, setup, work) for setup in _setups(shape, config, work)}
+    work = Work(device, devices, precision in HALF, is_online and method.reference, generated)
+    sizes = {setup: expected_memory(shape, setup, work) for setup in _setups(shape, config, work, precision)}
     fitting = [setup for setup, parts in sizes.items() if sum(parts.values()) <= USABLE * memory]
     place = f"{devices} GPU{'s' * (devices > 1)}" if device == "cuda" else "the CPU"
     if not fitting:
@@ -77,27 +84,35 @@ def plan(model: str, config: PlanConfig) -> Plan:
     summary = f"{how} of {shape.weights / 1e9:.2f}B parameters{sharding}, on {place} with {memory / GB:.0f} GB."
     summary += "" if setup.float32_weights else " The weights stay in bf16."
     summary += " The activations of its encoders are not counted." * is_multimodal(shape.config)
-    settings = {"model_name_or_path": model} | _settings(config, shape, setup, work)
+    settings = {"model_name_or_path": model} | _settings(config, shape, setup, work, precision)
     gigabytes = {part: size / GB for part, size in sizes[setup].items()}
     return Plan(config.method, settings, gigabytes, summary, devices, shape.config.is_encoder_decoder)
 
 
-def _hardware(config: PlanConfig) -> tuple[str, int, float, bool]:
+def _hardware(config: PlanConfig) -> tuple[str, int, float]:
     here = torch.cuda.device_count()
     gpus = config.gpus if config.gpus is not None else here or int(bool(config.gpu_memory))
     if config.gpu_memory if not gpus else config.cpu_memory:
         raise InputError("`gpu_memory` is for a plan with GPUs, and `cpu_memory` for one without.")
     if not gpus:
         memory = config.cpu_memory * GB if config.cpu_memory else psutil.virtual_memory().available
-        return "cpu", 1, memory, not torch.accelerator.is_available() and has_bf16(torch.device("cpu"))
+        return "cpu", 1, memory
     if config.gpu_memory:
-        return "cuda", gpus, config.gpu_memory * GB, True
+        return "cuda", gpus, config.gpu_memory * GB
     if not here:
         raise InputError("There is no GPU here to measure, so give `gpu_memory` too.")
-    return "cuda", gpus, torch.cuda.get_device_properties(0).total_memory, has_bf16(torch.device("cuda"))
+    return "cuda", gpus, torch.cuda.get_device_properties(0).total_memory
 
 
-def _setups(shape: Shape, config: PlanConfig, work: Work) -> Iterator[Setup]:
+def _precision(device: str) -> str:
+    if device == "cpu":
+        return "bf16" if not torch.accelerator.is_available() and has_bf16(torch.device("cpu")) else "float32"
+    if not torch.cuda.device_count() or has_bf16(torch.device("cuda")):
+        return "bf16"
+    return "fp16" if has_fast_fp16_alone() else "float32"
+
+
+def _setups(shape: Shape, config: PlanConfig, work: Work, precision: str) -> Iterator[Setup]:
     """Best first. Recomputing costs less than sharding does, and both less than a smaller update."""
     usual = GPU_BUDGETS if work.device == "cuda" else (CPU_BUDGET,)
     # Two rows, so that a pair is not split and computed twice.
@@ -108,32 +123,35 @@ def _setups(shape: Shape, config: PlanConfig, work: Work) -> Iterator[Setup]:
         for stage in (0, 2, 3) if work.devices > 1 and tuning != "qlora" else (0,):
             yield from (Setup(tuning, stage, False, tokens) for tokens in budgets[:3])
             yield from (Setup(tuning, stage, True, tokens) for tokens in [*budgets, config.max_length])
-        if tuning == "full" and work.device == "cuda" and work.bf16:
+        if tuning == "full" and work.device == "cuda" and precision == "bf16":
             yield from (Setup(tuning, 0, False, tokens, float32_weights=False) for tokens in budgets[:3])
             yield from (Setup(tuning, 0, True, tokens, False) for tokens in [*budgets, config.max_length])
 
 
-def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work) -> dict[str, Any]:
+def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work, precision: str) -> dict[str, Any]:
     rate = trainer_class(config.method).config_class.learning_rate
     settings: dict[str, Any] = {
         "max_length": config.max_length,
         "per_device_train_batch_size": max(1, ROWS_PER_STEP // work.devices),
         "max_tokens_per_pack": setup.tokens,
         "activation_checkpointing": setup.checkpointing,
-        "bf16": work.bf16,
+        "bf16": precision == "bf16",
         "learning_rate": rate if setup.tuning == "full" else float(f"{LORA_RATE_FACTOR * rate:g}"),
     }
+    if precision == "fp16":
+        settings["fp16"] = True
     if work.generated_tokens:  # a whole number of groups
         settings["per_device_train_batch_size"] = 8 * max(1, COMPLETIONS_PER_STEP // work.devices // 8)
     if setup.tuning == "full" and work.device == "cuda" and not setup.zero_stage:
         settings["float32_weights"] = setup.float32_weights
     if setup.tuning != "full":
         settings |= {"use_peft": True, "lora_r": LORA_RANK, "lora_target_modules": [shape.targets]}
-        settings |= {"dtype": "bfloat16"} if work.bf16 else {}
+        settings |= {"dtype": HALF[precision]} if precision in HALF else {}
     if setup.tuning == "qlora":
         settings["load_in_4bit"] = True
     if setup.zero_stage:
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-        settings["deepspeed"] = {"zero_optimization": {"stage": setup.zero_stage}, "bf16": {"enabled": "auto"}}
+        half = "fp16" if precision == "fp16" else "bf16"
+        settings["deepspeed"] = {"zero_optimization": {"stage": setup.zero_stage}, half: {"enabled": "auto"}}
         settings["deepspeed"] |= dict.fromkeys(automatic, "auto") | {"zero_allow_untested_optimizer": True}
     return settings | ({"trust_remote_code": True} if config.trust_remote_code else {})

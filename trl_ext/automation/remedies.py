@@ -46,7 +46,8 @@ def remedy(failure: str, attempt: Attempt, settings: dict[str, Any]) -> tuple[At
         return replace(attempt, tuning=attempt.tuning or "lora", time_factor=2), "an adapter, and twice the time"
     if failure == "not finite" and "learning_rate" not in attempt.overrides:
         rate = float(f"{settings['learning_rate'] / 10:g}")
-        return changed(bf16=False, dtype="float32", learning_rate=rate), "float32, and a tenth of the learning rate"
+        careful = changed(bf16=False, fp16=False, dtype="float32", learning_rate=rate)
+        return careful, "float32, and a tenth of the learning rate"
     if failure == "pad token" and "pad_token" not in attempt.overrides:
         return changed(added_tokens=[END_TOKEN], eos_token=END_TOKEN, pad_token=END_TOKEN), "a new end and pad token"
     if failure == "template" and "chat_template_path" not in attempt.overrides:

@@ -31,7 +31,9 @@ from trl_ext.media.processing import MediaProcessor
 from trl_ext.methods import METHODS, method_named
 from trl_ext.models.tokenizing import load_processing_class, load_tokenizer
 from trl_ext.rewards.answers import as_number, marked_answers
+from trl_ext.runs import checkpoints
 from trl_ext.runs.files import to_json, write_whole
+from trl_ext.runs.folder import has_weights, locked, set_aside
 from trl_ext.runs.record import without_secrets
 from trl_ext.trainers.settings import build_trainer, finish
 
@@ -117,7 +119,8 @@ def choose(
         if method not in ("spin", "online_kd") and not options.keys() & {"reward_funcs", "reward_model_name_or_path"}:
             chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
     length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
-    planned = plan(model, PlanConfig(method, length, _tuning(options), _gpus(), trust_remote_code=trust))
+    wishes: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
+    planned = plan(model, PlanConfig(method, length, **wishes, trust_remote_code=trust))
     settings = planned.settings | chosen | options
     logger.info(f"Chose {method}, for {f'the task {task}' if task else f'{layout} rows'}. {planned.summary}")
     logger.info("Settings:\n" + _as_yaml(settings).rstrip())
@@ -125,9 +128,19 @@ def choose(
 
 
 def note_choice(method: str, settings: dict[str, Any]) -> None:
-    """An earlier run's file stays, as that run is about to be resumed or refused."""
-    if is_main_process() and not (path := Path(settings["output_dir"]) / "settings.yaml").exists():
-        write_whole(path, f"# trl-ext {method} --config settings.yaml\n{_as_yaml(settings)}")
+    """Write `settings.yaml`. That of an earlier run stays if the run has weights, as it is resumed or refused."""
+    if not is_main_process():
+        return
+    folder = Path(settings["output_dir"])
+    path, text = folder / "settings.yaml", f"# trl-ext {method} --config settings.yaml\n{_as_yaml(settings)}"
+    if not path.exists():
+        write_whole(path, text)
+    elif path.read_bytes() != text.encode() and not (has_weights(folder) or checkpoints.in_order(folder)):
+        if not re.match(rb"# trl-ext \w+ --config settings.yaml", path.read_bytes()):
+            raise InputError(f"{folder} holds settings.yaml, which this would overwrite. Choose another `output_dir`.")
+        with locked(folder):
+            logger.info(f"The settings of an earlier run here are now in {set_aside(folder, [path])}.")
+            write_whole(path, text)
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:
@@ -153,8 +166,17 @@ def _media_tokens(model: str, rows: list[dict[str, Any]], options: dict[str, Any
     return max(counts)
 
 
-def _gpus() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1)) if torch.cuda.is_available() else 0
+def _gpus(options: dict[str, Any]) -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if torch.cuda.is_available() and not options.get("use_cpu") else 0
+
+
+def _precision(options: dict[str, Any]) -> str | None:
+    """As a trainer reads these options."""
+    if options.get("bf16"):
+        return "bf16"
+    if options.get("fp16"):
+        return "fp16"
+    return "float32" if options.get("bf16") is False else None
 
 
 def _tuning(options: dict[str, Any]) -> str | None:

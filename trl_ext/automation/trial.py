@@ -60,10 +60,11 @@ class Trial:
         probe = [list(trainer.train_dataset[0].sequences)]
         wanted = trainer.runner.engine.score_groups(probe)[0].logps.cpu()
         precision = "float32" if not settings["bf16"] else "bfloat16" if "dtype" in settings else "mixed"
+        tolerance = 0.1 if settings["bf16"] or settings.get("fp16") else 1e-3
         del trainer
         self.begin("reload")
         got = LocalModel(self.folder / "run", precision=precision).engine.score_groups(probe)[0].logps.cpu()
-        if not (error := (got - wanted).abs().mean().item()) < (0.1 if settings["bf16"] else 1e-3):
+        if not (error := (got - wanted).abs().mean().item()) < tolerance:
             raise ValueError(f"Once loaded again, its log-probabilities are off by {error:.2g} a token.")
         self.begin("done")
 

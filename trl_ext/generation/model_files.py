@@ -1,0 +1,42 @@
+"""Tell whether a model is still the one that gave a result, without loading it."""
+
+import json
+from pathlib import Path
+
+import xxhash
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from trl_ext.cache import checksum
+
+# The weights, the configs, the tokenizer, the templates and any code. A run's records and notes change no output.
+DECIDING = (
+    *("*.safetensors", "*model*.bin", "*config.json", "*token*", "vocab.*", "merges.txt", "*.model", "*.py"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+
+
+def model_digest(name: str) -> str | None:
+    """From a folder's files and its adapter's base, or from the commit on the Hub. `None` if there is no such model."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return _commit_of(name)
+    files = sorted({path for pattern in DECIDING for path in folder.glob(pattern) if path.is_file()})
+    parts: list[object] = [(path.name, checksum(path)) for path in files]
+    if (adapter := folder / "adapter_config.json").exists():
+        base = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
+        if base and Path(base).resolve() != folder.resolve():
+            parts.append(model_digest(base))
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def _commit_of(name: str) -> str | None:
+    """The one that loading would take: the newest, or without a network the cached one."""
+    for config in ("config.json", "adapter_config.json"):
+        try:
+            return Path(hf_hub_download(name, config)).parent.name
+        except EntryNotFoundError:
+            continue
+        except (OSError, ValueError):  # loading it says what is wrong
+            break
+    return None
