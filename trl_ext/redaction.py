@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 SECRET_NAME = r"(?:(?<![a-z])(?:token|key|secret|password|passwd|credentials?)|apikey)"
 KNOWN_FORMS = re.compile(
@@ -26,3 +27,15 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, REMOVED)
     return ASSIGNED.sub(rf"\1{REMOVED}", KNOWN_FORMS.sub(REMOVED, text))
+
+
+def redact_values(value: Any, name: str = "") -> Any:
+    """Nested settings, less each text that is a secret by its name or by its form."""
+    if isinstance(value, dict):
+        return {key: redact_values(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact_values(item, name) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_secret = re.search(rf"(?:{SECRET_NAME}|authorization)$", name, re.IGNORECASE)
+    return REMOVED if is_secret else redact(value, secrets_in_environment())

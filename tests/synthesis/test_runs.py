@@ -1,10 +1,14 @@
 import csv
 import json
 import random
+import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 import yaml
@@ -183,9 +187,94 @@ def test_a_folder_of_other_files_is_not_overwritten(endpoint, tmp_path):
         make(endpoint, tmp_path, output_dir=str(tmp_path))
 
 
+@pytest.mark.parametrize("name", ["README.md", "rows.jsonl", "sft/train.jsonl", "preference/test.csv"])
+def test_a_file_that_the_user_edited_or_added_stays(endpoint, tmp_path, name):
+    make(endpoint, tmp_path, stages=[])
+    (path := tmp_path / "out" / name).parent.mkdir(exist_ok=True)
+    path.write_bytes(b"mine")
+    endpoint.requests.clear()
+    with pytest.raises(InputError, match="edited or added"):
+        make(endpoint, tmp_path, stages=[], rows=8)
+    assert path.read_bytes() == b"mine" and not endpoint.requests
+    path.rename(tmp_path / "moved")
+    assert (len(make(endpoint, tmp_path, stages=[], rows=8)[1]), len(endpoint.requests)) == (8, 2)
+
+
+def test_an_edit_during_the_run_stays(endpoint, tmp_path):
+    def editing(sample, _):
+        (tmp_path / "out" / "README.md").write_bytes(b"mine")
+        return sample
+
+    make(endpoint, tmp_path, stages=[])
+    with pytest.raises(InputError, match="edited or added"):
+        make(endpoint, tmp_path, stages=[editing])
+    assert (tmp_path / "out" / "README.md").read_bytes() == b"mine"
+
+
+def test_a_run_that_ends_among_its_renames_goes_on(endpoint, tmp_path, monkeypatch):
+    def failing(path, target, replace=Path.replace):
+        if target == tmp_path / "out" / "README.md":
+            raise OSError("No space left on device")
+        return replace(path, target)
+
+    make(endpoint, tmp_path, stages=[])
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Path, "replace", failing)
+        make(endpoint, tmp_path, stages=[], rows=8)
+    assert len(read_jsonl(tmp_path / "out" / "rows.jsonl")) == 8
+    assert make(endpoint, tmp_path, stages=[], rows=9)[0]["kept"] == 9
+
+
+@pytest.mark.parametrize(("option", "name"), [("examples", "sft/train.jsonl"), ("documents", "README.md")])
+def test_no_input_is_overwritten(endpoint, tmp_path, option, name):
+    make(endpoint, tmp_path, stages=[])
+    with pytest.raises(InputError, match="would also write there"):
+        make(endpoint, tmp_path, stages=[], **{option: str(tmp_path / "out" / name)})
+
+
+def test_another_database_is_not_written_to(endpoint, tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "calls.sqlite")) as database:
+        database.execute("CREATE TABLE customers (name)")
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="not written by trl-ext"):
+        make(endpoint, tmp_path, output_dir=str(tmp_path))
+    assert path.read_bytes() == before
+
+
+def test_a_budget_too_small_for_a_row_is_no_success(endpoint, tmp_path, capsys):
+    path = config_file(endpoint, tmp_path, token_budget=10)
+    assert "ran out before any row" in fails(capsys, "synth", path)
+    assert "with 0 of 6 rows" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+    result = run(capsys, "synth", path, "--token_budget", 1000)
+    assert (result["status"], result["warnings"], len(endpoint.requests)) == ("completed", [], 1 + 6 * 5)
+
+
+def test_a_key_among_the_request_options_is_sent_and_not_saved(endpoint, tmp_path):
+    options = {"api_key": "one-secret", "route": {"Authorization": "two-secret"}, "reasoning_effort": "low"}
+    record, _ = make(endpoint, tmp_path, request_options=options, stages=[])
+    assert endpoint.requests[0].body["api_key"] == "one-secret"
+    assert record["config"]["request_options"]["reasoning_effort"] == "low"
+    assert not [file for file in (tmp_path / "out").rglob("*.*") if b"-secret" in file.read_bytes()]
+
+
+def test_a_student_with_another_template_is_asked_again(endpoint, tmp_path, tiny):
+    def new_calls():
+        options = {"student": str(student), "max_tokens": 2, "stages": [{"difficulty": {"samples": 2}}], "rows": 1}
+        record, _ = make(endpoint, tmp_path, **options)
+        return record["calls"] - record["reused_calls"]
+
+    student = shutil.copytree(tiny, tmp_path / "student")
+    assert new_calls() == 2 + 2
+    (student / "README.md").write_bytes(b"Notes.")
+    assert new_calls() == 0
+    template = student / "chat_template.jinja"
+    template.write_bytes(b"Be brief. " + template.read_bytes())
+    assert (new_calls(), new_calls()) == (2, 0)
+
+
 def test_a_local_model_teaches_and_is_examined(endpoint, tmp_path, tiny):
     babble, _ = make(endpoint, tmp_path / "local", rows=2, teacher=str(tiny), teacher_url=None, max_tokens=4, stages=[])
-    assert (babble["status"], babble["unreadable_replies"], babble["kept"]) == ("completed", 3 * 3, 0)
+    assert (babble["status"], babble["unreadable_replies"], babble["kept"]) == ("empty", 3 * 3, 0)
     record, _ = make(
         endpoint, tmp_path, student=str(tiny), max_tokens=4, stages=[{"difficulty": {"samples": 2}}], rows=2
     )

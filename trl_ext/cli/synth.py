@@ -11,6 +11,7 @@ from trl_ext.synthesis import SynthConfig, estimate, synthesize
 from trl_ext.synthesis.card import stage_table
 
 SUMMARY = "Make training data from documents, images, Hub data or a task's description."
+GO_ON = "Run this again with a larger `--token_budget` to go on. No saved call is paid for twice."
 
 
 @dataclass
@@ -29,8 +30,11 @@ def main(argv: list[str]) -> None:
     with logs_apart():
         result = estimate(config) if options.dry_run else synthesize(config)
     show(result, options.json, _estimate_text(result) if options.dry_run else _result_text(result, config))
-    if not options.dry_run and result["status"] == "completed" and not result["kept"]:
-        raise InputError(f"Every row was dropped. Read them in {config.output_dir}/dropped.jsonl.")
+    if options.dry_run or result["kept"]:
+        return
+    if result["status"] == "stopped":
+        raise InputError(f"The token budget ran out before any row was made. {GO_ON}")
+    raise InputError(f"Every row was dropped. Read them in {config.output_dir}/dropped.jsonl.")
 
 
 def _estimate_text(result: dict[str, Any]) -> str:
@@ -46,6 +50,7 @@ def _result_text(result: dict[str, Any], config: SynthConfig) -> str:
         "",
         f"{result['calls']:,} calls ({result['reused_calls']:,} reused) and {tokens:,} tokens.",
         *(f"Wrote {count:,} to {config.output_dir}/{name}." for name, count in result["files"].items()),
-        *["The `token_budget` is spent. Raise it and run this again to go on."] * (result["status"] == "stopped"),
     ]
+    if result["status"] == "stopped" and result["kept"]:
+        lines += [*result["warnings"], GO_ON]
     return "\n".join(lines)

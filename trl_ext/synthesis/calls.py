@@ -14,6 +14,7 @@ import xxhash
 from trl_ext.generation.chat import Ask, ChatModel, Reply
 from trl_ext.generation.endpoints import PROBE, Endpoint, EndpointError, is_all_reasoning
 from trl_ext.synthesis.journal import Journal
+from trl_ext.synthesis.models import identity_of
 from trl_ext.synthesis.progress import Progress
 
 SETTLING = 0.02  # seconds without a new request, after which a local batch will not grow
@@ -36,7 +37,7 @@ class Caller:
     def __init__(self, model: ChatModel, journal: Journal, progress: Progress, token_budget: int | None) -> None:
         self.model, self.is_local = model, not isinstance(model, Endpoint)
         self._journal, self._progress, self._budget = journal, progress, token_budget
-        self._identity, self._order = model.identity(), count()
+        self._identity, self._order = identity_of(model, journal), count()
         self._waiting: PriorityQueue[_Waiting] = PriorityQueue()
         self._open: dict[bytes, Future[Reply]] = {}
         self._lock, self._is_closed = threading.Lock(), False

@@ -21,6 +21,7 @@ from trl_ext.synthesis.sample import Sample
 Row = dict[str, Any]
 
 ROWS, DROPPED = "rows.jsonl", "dropped.jsonl"
+SPLITS = ("train", "test")
 CARRIED = ("file", "page", "passage", "image", "dataset", "licence", "difficulty")
 FORMULA = re.compile(r"(?!-?\d+(?:\.\d+)?\Z)\s*[=+\-@\t\r]")
 
@@ -59,7 +60,7 @@ def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str,
                 yield {"prompt": [say("user", prompt_of(sample, config))]} | answers | carried
 
     files = {}
-    for layout, split in ((layout, split) for layout in LAYOUTS for split in ("train", "test")):
+    for layout, split in ((layout, split) for layout in LAYOUTS for split in SPLITS):
         if first := next(rows(layout, split), None):
             name = f"{layout}/{split}.{config.format}"
             files[name] = WRITERS[config.format](folder / name, first, rows(layout, split))

@@ -18,11 +18,22 @@ class Journal:
         self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         if self._execute("PRAGMA user_version")[0] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer trl-ext. Upgrade to go on with it.")
+        if self._execute("SELECT 1 FROM sqlite_master WHERE tbl_name NOT IN ('calls', 'models')"):
+            raise InputError(f"{path} was not written by trl-ext. Choose another `output_dir`.")
         self._execute("PRAGMA journal_mode = WAL")
         self._execute("PRAGMA synchronous = NORMAL")  # a kill loses nothing, and a power cut the last seconds
         self._execute("CREATE TABLE IF NOT EXISTS calls (key BLOB PRIMARY KEY, reply TEXT, tokens INTEGER)")
+        self._execute("CREATE TABLE IF NOT EXISTS models (identity TEXT PRIMARY KEY, digest TEXT)")
         self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         self.tokens: int = self._execute("SELECT coalesce(sum(tokens), 0) FROM calls")[0]
+
+    def identity_of(self, identity: Any, digest: str | None) -> Any:
+        """What a local model's calls are saved under. Its files' digest is added unless they are the first seen."""
+        if digest is None:
+            return identity
+        self._execute("INSERT OR IGNORE INTO models VALUES (?, ?)", json.dumps(identity), digest)
+        (first,) = self._execute("SELECT digest FROM models WHERE identity = ?", json.dumps(identity))
+        return identity if digest == first else [identity, digest]
 
     def get(self, key: bytes) -> Reply | None:
         found = self._execute("SELECT reply FROM calls WHERE key = ?", key)

@@ -1,8 +1,11 @@
 """The teacher, the student and the translator. None is loaded before a call needs it."""
 
+from typing import Any
+
 from trl_ext.generation.chat import ChatModel
-from trl_ext.generation.endpoints import AnthropicEndpoint, OpenAIEndpoint
+from trl_ext.generation.endpoints import AnthropicEndpoint, Endpoint, OpenAIEndpoint
 from trl_ext.synthesis.config import SynthConfig
+from trl_ext.synthesis.journal import Journal
 
 
 def models_of(config: SynthConfig) -> dict[str, ChatModel]:
@@ -22,6 +25,15 @@ def models_of(config: SynthConfig) -> dict[str, ChatModel]:
     if config.translator:
         models["translator"] = _local(config.translator, config)
     return models
+
+
+def identity_of(model: Any, journal: Journal) -> Any:
+    """What its saved calls are found by. A local model whose weights, tokenizer or template changed has none."""
+    if isinstance(model, Endpoint):
+        return model.identity()
+    from trl_ext.generation.model_files import model_digest
+
+    return journal.identity_of(model.identity(), model_digest(model.home))
 
 
 def _local(name: str, config: SynthConfig) -> ChatModel:

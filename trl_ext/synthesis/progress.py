@@ -72,5 +72,12 @@ class Progress:
         return self._record
 
 
+def warnings_of(status: str, kept: int, rows: int) -> list[str]:
+    """What the user must see about a run that has come to its end."""
+    if status == "stopped":
+        return [f"The token budget ran out, with {kept:,} of {rows:,} rows made."]
+    return [] if kept else ["Every row was dropped."]
+
+
 def read_status(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / STATUS, FORMAT_VERSION)

@@ -10,23 +10,25 @@ from typing import Any
 
 from trl_ext.data.convert import new_file, write_rows
 from trl_ext.errors import InputError
+from trl_ext.redaction import redact_values
 from trl_ext.runs.files import write_whole
 from trl_ext.runs.folder import check_writable, locked
 from trl_ext.synthesis.answers import embedder
 from trl_ext.synthesis.calls import Caller, OutOfTokens
 from trl_ext.synthesis.card import data_card
 from trl_ext.synthesis.config import SynthConfig
-from trl_ext.synthesis.export import DROPPED, LAYOUTS, ROWS, export
+from trl_ext.synthesis.export import DROPPED, ROWS, export
 from trl_ext.synthesis.job import Job
 from trl_ext.synthesis.journal import Journal
 from trl_ext.synthesis.models import models_of
-from trl_ext.synthesis.progress import Notes, Progress, read_status
+from trl_ext.synthesis.outputs import CARD, Outputs
+from trl_ext.synthesis.progress import Notes, Progress, read_status, warnings_of
 from trl_ext.synthesis.sample import Sample
 from trl_ext.synthesis.sources import Source, source_of
 from trl_ext.synthesis.stages import stages_of
 from trl_ext.synthesis.stages.base import Stage
 
-JOURNAL, CARD = "calls.sqlite", "README.md"
+JOURNAL = "calls.sqlite"
 
 
 def synthesize(config: SynthConfig) -> dict[str, Any]:
@@ -35,37 +37,38 @@ def synthesize(config: SynthConfig) -> dict[str, Any]:
     check_writable(folder)
     with locked(folder):
         earlier = read_status(folder)
-        if not earlier and (taken := [it for it in (ROWS, DROPPED, CARD, *LAYOUTS) if (folder / it).exists()]):
-            raise InputError(f"{folder} holds {taken[0]}, which this would overwrite. Choose another `output_dir`.")
+        outputs = Outputs(folder, earlier, config)
         stages, models, source = _prepared_stages(config), models_of(config), source_of(config, notes)
         if config.matching == "embedding" and any(stage.compares for stage in stages):
             embedder(config.embedding_model)  # so that it cannot fail after calls were paid for
-        record = {"config": vars(config), "notes": notes, "files": earlier.get("files", {})}
+        record = {"config": redact_values(vars(config)), "notes": notes, "warnings": []}
+        record |= {"files": earlier.get("files", {}), "written": outputs.written}
         progress = Progress(folder, record, config.rows, ["draft", *(stage.name for stage in stages)])
         try:
             progress.save("running")
-            with ExitStack() as stack:
-                kept, dropped = (stack.enter_context(new_file(folder / name)) for name in (ROWS, DROPPED))
-                journal = stack.enter_context(closing(Journal(folder / JOURNAL)))
-                callers = {
-                    role: stack.enter_context(Caller(model, journal, progress, config.token_budget))
-                    for role, model in models.items()
-                }
-                job = Job(config, callers, progress, dropped, notes)
-                count = write_rows(kept, (sample.known() for sample in _samples(job, source, stages)))
+            with outputs.drafts() as drafts:
+                with ExitStack() as stack:
+                    kept, dropped = (stack.enter_context(new_file(drafts / name)) for name in (ROWS, DROPPED))
+                    journal = stack.enter_context(closing(Journal(folder / JOURNAL)))
+                    callers = {
+                        role: stack.enter_context(Caller(model, journal, progress, config.token_budget))
+                        for role, model in models.items()
+                    }
+                    job = Job(config, callers, progress, dropped, notes)
+                    count = write_rows(kept, (sample.known() for sample in _samples(job, source, stages)))
                 if not count and job.is_out_of_tokens and record["files"]:
                     raise InputError(
                         "The `token_budget` is spent, so the earlier rows stay. Raise it to make new ones."
                     )
-            files, levels = export(folder, config)
-            for name in record["files"].keys() - files.keys():
-                (folder / name).unlink(missing_ok=True)
+                files, levels = export(drafts, config)
+                status = "stopped" if job.is_out_of_tokens else "completed" if count else "empty"
+                summary = progress.save("running", levels=levels, warnings=warnings_of(status, count, config.rows))
+                write_whole(drafts / CARD, data_card(drafts, config, summary | {"files": files}))
+                written = outputs.publish(progress)
         except BaseException as error:
             progress.save("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
-        result = progress.save("stopped" if job.is_out_of_tokens else "completed", files=files, levels=levels)
-        write_whole(folder / CARD, data_card(folder, config, result))
-    return result
+        return progress.save(status, files=files, written=written)
 
 
 def estimate(config: SynthConfig) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from trl_ext.generation.local_model import LocalModel
 from trl_ext.runs import export
 from trl_ext.server.refusals import Refusal
 from trl_ext.synthesis.export import LAYOUTS
-from trl_ext.synthesis.run import CARD
+from trl_ext.synthesis.outputs import CARD
 
 
 @lru_cache(1)
