@@ -120,9 +120,9 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(reply=None):
+def serving(reply=None, port=0):
     """`server.reply(request)` gives the model's text, a status, a `Raw` response, or None to hang up."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", port), _Handler) as server:
         server.reply, server.requests, server.url = reply, [], f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:

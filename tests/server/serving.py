@@ -54,8 +54,9 @@ def refusal(response, status=400):
 
 class Server:
     def __init__(self, root, tiny, hub, *flags):
-        shutil.copytree(tiny, root / MODEL)
-        write_jsonl(root / PAIRS, make_rows("chat_pair", 12))
+        if not root.exists():
+            shutil.copytree(tiny, root / MODEL)
+            write_jsonl(root / PAIRS, make_rows("chat_pair", 12))
         self.root, self._flags = root, list(map(str, flags))
         self._environment = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1", "HF_HOME": str(root.parent / "hf")}
         self._environment |= {"TEACHER": KEY, "OMP_NUM_THREADS": "1", "TRL_EXT_CACHE": str(root.parent / "cache")}

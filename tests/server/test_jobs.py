@@ -1,13 +1,16 @@
 import io
+import json
 import shlex
 import zipfile
 
 import pytest
+from PIL import Image
 
 from tests.commands import run
 from tests.endpoint import KEY
 from tests.server.hub import HUB_TOKEN
 from tests.server.serving import ENDLESS, MODEL, PAIRS, TRAINING, frames_of, refusal, weights_in
+from tests.text import assistant, user
 from tests.training import assert_same_update
 
 pytestmark = pytest.mark.jobs
@@ -65,6 +68,54 @@ def test_one_jobs_output_is_the_next_ones_input(server, teacher):
     assert server.api.get(f"/jobs/{data['id']}/rows/rows?offset=10").json()["total"] == 12
     assert teacher.requests[-1].headers["Authorization"] == f"Bearer {KEY}"
     assert not server.holds(KEY) and not server.holds(server.token)
+
+
+def test_an_adapter_keeps_its_base_though_its_config_names_none(server):
+    base = server.ended(server.train())
+    first = server.ended(server.train(model_name_or_path=base["output"], use_peft=True))
+    second = server.ended(server.train(model_name_or_path=first["output"]))
+    server.api.delete(f"/jobs/{first['id']}")
+    assert "runs on it" in refusal(server.api.delete(f"/jobs/{base['id']}"), 409)
+    asked = {"messages": [{"role": "user", "content": "why"}], "max_new_tokens": 1}
+    assert list(frames_of(server.api.post(f"/jobs/{second['id']}/chat", json=asked)))[-1]["event"] == "result"
+    for job in (second, first):
+        server.api.delete(f"/jobs/{job['id']}")
+    assert server.api.delete(f"/jobs/{base['id']}").status_code == 204
+
+
+def test_a_cancelled_job_keeps_its_base_its_rows_and_their_images(server, trained):
+    Image.new("RGB", (32, 32)).save(picture := io.BytesIO(), "png")
+    image = server.api.post("/uploads", files={"file": ("a.png", picture.getvalue())}).json()
+    row = {"prompt": [user("why")], "completion": [assistant("sky")], "image": f"{image['id']}.png"}
+    rows = server.api.post("/uploads", files={"file": ("a.jsonl", json.dumps(row))}).json()
+    job = server.train("sft", model_name_or_path=trained["output"], dataset_name=rows["path"])
+    server.api.post(f"/jobs/{job['id']}/cancel")
+    server.ended(job, "cancelled")
+    uploads = [f"/uploads/{it['id']}" for it in (rows, image)]
+    for path in (*uploads, f"/jobs/{trained['id']}"):
+        assert job["id"] in refusal(server.api.delete(path), 409)
+    assert [server.api.delete(path).status_code for path in (f"/jobs/{job['id']}", *uploads)] == [204] * 3
+
+
+def test_a_spent_budget_is_said_and_a_larger_one_pays_for_no_call_twice(server, teacher):
+    def resume(**body):
+        return server.api.post(f"/jobs/{job['id']}/resume", json=body)
+
+    options = {"task": "Add up.", "rows": 6, "teacher": "big", "teacher_url": teacher.url, "answer_tag": "####"}
+    calls, job = len(teacher.requests), server.create("synth", options | {"token_budget": 10, "workers": 1})
+    follower = server.train("sft", dataset_name=f"{job['output']}/sft")
+    assert server.ended(job, "stopped")["warnings"] == ["The token budget ran out, with 0 of 6 rows made."]
+    assert job["id"] in server.ended(follower, "failed")["error"]
+    assert "larger `token_budget`" in refusal(resume()) and "larger" in refusal(resume(token_budget=10))
+
+    assert "--token_budget 250 " in resume(token_budget=250).json()["command"]
+    assert 0 < server.ended(job, "stopped")["result"]["kept"] < 6
+    server.api.post(f"/jobs/{follower['id']}/resume")
+    assert server.ended(follower)["warnings"] == [f"Its data is from the job {job['id']}, which stopped early."]
+
+    resume(token_budget=None)
+    done = server.ended(job)
+    assert (done["warnings"], done["result"]["kept"], len(teacher.requests) - calls) == ([], 6, 1 + 6 * 5)
 
 
 def test_a_comparison_is_a_job(server):

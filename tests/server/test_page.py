@@ -34,6 +34,7 @@ def page(browser, server):
     expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
     assert server.token not in page.url
     yield page
+    assert not page.context.cookies()  # a browser would send one to every port of the host
     page.close()
     assert not faults
 
@@ -108,3 +109,16 @@ def test_rows_stand_beside_their_passages(page, teacher, tmp_path):
     press(page, "Start")
     expect(page.locator(".pair").first).to_contain_text("manual.pdf · page")
     expect(page.locator(".pair")).to_have_count(3)
+
+
+def test_a_spent_budget_stands_out_and_is_raised(page, server, teacher):
+    options = {"task": "Sum.", "rows": 6, "teacher": "big", "teacher_url": teacher.url, "answer_tag": "####"}
+    server.create("synth", options | {"token_budget": 200, "workers": 1}, name="sums")
+    expect(page.get_by_role("row").filter(has_text="The token budget ran out")).to_contain_text("stopped")
+    press(page, "sums", "link")
+    expect(page.get_by_label("Warnings")).to_contain_text("of 6 rows made")
+    type_in(page, **{"Token budget": 1000})
+    press(page, "Resume")
+    expect(page.locator(".status")).to_have_text("completed")
+    expect(page.locator(".pair")).to_have_count(6)
+    expect(page.get_by_label("Warnings")).to_be_hidden()

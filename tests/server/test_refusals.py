@@ -5,6 +5,7 @@ import pytest
 
 from tests.server.serving import MODEL, PAIRS, TRAINING, refusal
 from tests.text import INPUTS
+from trl_ext.server import links
 
 pytestmark = pytest.mark.jobs
 
@@ -98,7 +99,18 @@ def test_bad_data_is_refused_by_row(server):
     assert message.startswith("invalid_dataset") and bad_row.partition(", ")[2] in message
 
 
-def test_the_cookie_only_reads(server):
-    with httpx2.Client(base_url=f"{server.url}/api", cookies=server.api.post("/session").cookies) as browser:
-        assert (browser.get("/jobs").status_code, browser.post("/session").status_code) == (200, 401)
-        assert server.token not in browser.cookies.values()
+def test_a_links_key_reads_one_jobs_results_and_soon_expires(server, monkeypatch):
+    job, other = (server.create("export", {"model": MODEL}) for _ in range(2))
+    server.ended(job)
+    session = server.api.post("/session", params={"job": job["id"]})
+    assert "set-cookie" not in session.headers
+    own = f"/jobs/{job['id']}"
+    with httpx2.Client(base_url=f"{server.url}/api", params=session.json()) as holder:
+        assert holder.get(f"{own}/download").is_success and holder.get(f"{own}/files/config.json").is_success
+        closed = [holder.get(it) for it in ("/jobs", "/uploads", own, f"{own}/events", f"/jobs/{other['id']}/download")]
+        assert {it.status_code for it in (*closed, holder.delete(own), holder.post("/session"))} == {401}
+    monkeypatch.setattr(links, "LIFE", -1)
+    expired = links.link_key(server.token, job["id"])
+    prolonged = f"{2**33}.{expired.partition('.')[2]}"
+    for key in (expired, prolonged, "é"):
+        assert "expired" in refusal(httpx2.get(f"{server.url}/api{own}/download", params={"key": key}), 401)

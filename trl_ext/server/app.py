@@ -15,7 +15,8 @@ from fastapi.staticfiles import StaticFiles
 from trl_ext import __version__
 from trl_ext.server.config import ServerConfig
 from trl_ext.server.dataarc import synthesis, training
-from trl_ext.server.guard import Guard, cookie_for, cookie_name
+from trl_ext.server.guard import Guard
+from trl_ext.server.links import link_key
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.routes import data, jobs, results
 from trl_ext.server.schemas import AsciiResponse, Problem
@@ -62,10 +63,10 @@ def create_app(config: ServerConfig, root: Path, token: str) -> FastAPI:
     async def health() -> dict[str, str]:
         return {"status": "healthy"}
 
-    @app.post("/api/session", status_code=204, **guarded)
-    async def open_session(request: Request, response: Response) -> None:
-        """Sets a cookie, since a browser's links and event streams can send no header."""
-        response.set_cookie(cookie_name(request), cookie_for(token), httponly=True, samesite="strict")
+    @app.post("/api/session", **guarded)
+    async def open_session(job: str | None = None) -> dict[str, str | None]:
+        """Checks the token. As `?key=`, the key opens that job's download, report and files for ten minutes."""
+        return {"key": link_key(token, service.job(job).id) if job else None}
 
     return app
 

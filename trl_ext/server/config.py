@@ -1,6 +1,7 @@
 """What the operator decides."""
 
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from trl_ext.errors import InputError
 from trl_ext.options import POSITIVE, check_options, option
@@ -24,5 +25,7 @@ class ServerConfig:
         check_options(self)
         if not isinstance(self.endpoints or {}, dict):
             raise InputError("""Write `endpoints` as '{"http://localhost:8001/v1": null}'.""")
+        if any("@" in urlsplit(url).netloc or urlsplit(url).query for url in self.endpoints or ()):
+            raise InputError("Jobs save the URLs of `endpoints`, so none may hold a login or query. Give a variable.")
         if self.host in ("0.0.0.0", "::") and not self.allowed_hosts:
             raise InputError(f"To listen on {self.host}, give the name that users will type, in `--allowed_hosts`.")

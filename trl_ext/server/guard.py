@@ -1,6 +1,5 @@
 """What every request must pass before any route sees it."""
 
-import hashlib
 import json
 import secrets
 from typing import Any
@@ -11,6 +10,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trl_ext.server import links
 from trl_ext.server.config import ServerConfig
 from trl_ext.server.refusals import Refusal
 
@@ -22,16 +22,6 @@ HEADERS = {
     b"referrer-policy": b"no-referrer",
     b"cache-control": b"no-cache",
 }
-
-
-def cookie_name(request: HTTPConnection) -> str:
-    """Browsers share cookies between ports."""
-    return f"trl_ext_{request.url.port or 0}"
-
-
-def cookie_for(token: str) -> str:
-    """It only lets its holder read, since a browser also sends it to the host's other ports."""
-    return hashlib.sha256(token.encode()).hexdigest()
 
 
 class Guard:
@@ -76,10 +66,12 @@ class Guard:
             return None
         if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
             return Refusal(403, "foreign_origin", "Requests from other origins are refused.")
-        given, wanted = request.headers.get("authorization", "").removeprefix("Bearer "), self._token
-        if not given and request.scope.get("method") == "GET":
-            given, wanted = request.cookies.get(cookie_name(request), ""), cookie_for(self._token)
-        if not secrets.compare_digest(given.encode(), wanted.encode()):
+        given = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if not given and request.scope.get("method") == "GET" and (key := request.query_params.get("key")):
+            if links.opens(key, path, self._token):
+                return None
+            return Refusal(401, "unauthorised", "This link has expired. Follow it again from the job's page.")
+        if not secrets.compare_digest(given.encode(), self._token.encode()):
             return Refusal(
                 401, "unauthorised", "Send the token of the start-up link, as `Authorization: Bearer TOKEN`."
             )

@@ -55,10 +55,9 @@ def run(folder: Path, command: list[str]) -> None:
     outcome: dict[str, Any] = {"status": status, "was_stopped": is_stopped.is_set()}
     if status:
         outcome["error"] = why_it_failed(status, folder / LOG)
-    else:
-        for line in printed:  # NCCL, for one, prints there too
-            with suppress(ValueError):
-                outcome["result"] = json.loads(line) if line.startswith(b"{") else outcome.get("result")
+    for line in printed:  # NCCL, for one, prints there too
+        with suppress(ValueError):
+            outcome["result"] = json.loads(line) if line.startswith(b"{") else outcome.get("result")
     write_versioned(folder / EXIT, FORMAT_VERSION, outcome)
 
 

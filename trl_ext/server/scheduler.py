@@ -14,6 +14,7 @@ import psutil
 from trl_ext.errors import logger
 from trl_ext.server import runner
 from trl_ext.server.config import ServerConfig
+from trl_ext.server.outcomes import ending_of, has_output, ran_out_of_tokens, warnings_of
 from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Store
 
 MARK = "TRL_EXT_JOB"  # in the environment of all of a job's processes, wherever their parent has gone
@@ -75,24 +76,29 @@ class Scheduler:
         was_watched, was_told = self._runners.pop(job.id, None), self._deadlines.pop(job.id, None)
         outcome = runner.read_exit(self.folder(job))
         # An export appears whole, and cannot be made a second time.
-        if outcome.get("status") == 0 or (job.kind == "export" and (self._root / job.output).exists()):
-            self._store.save(job, status="completed")
+        is_exported = job.kind == "export" and (self._root / job.output).exists()
+        if outcome.get("status") == 0 or is_exported or ran_out_of_tokens(job, self._root):
+            self._store.save(job, **ending_of(job, self._root))
         elif job.status == "cancelling":
-            self._store.save(job, status="cancelled")
+            self._store.save(job, status="cancelled", warnings=warnings_of(job, self._root))
         elif was_told or outcome.get("was_stopped") or not (outcome or was_watched):  # the machine may have restarted
             self._store.save(job, status="queued")
         else:
-            self._store.save(job, status="failed", error=outcome.get("error", "Its process was killed."))
+            error = outcome.get("error", "Its process was killed.")
+            self._store.save(job, status="failed", error=error, warnings=warnings_of(job, self._root))
 
     def _start_next(self) -> None:
         for job in self._store.with_status("queued") if len(self._runners) < self._config.parallel_jobs else ():
-            statuses = {name: (other := self._store.job(name)) and other.status for name in job.needs}
-            if lost := [name for name, status in statuses.items() if status not in (*UNFINISHED, "completed")]:
+            others = [other for other in map(self._store.job, job.needs) if other]
+            ready = [other.id for other in others if has_output(other, self._root)]
+            awaited = [other.id for other in others if other.status in UNFINISHED]
+            if lost := [name for name in job.needs if name not in ready + awaited]:
                 self._store.save(job, status="failed", error=f"It needs the job {lost[0]}, which did not complete.")
-            elif all(status == "completed" for status in statuses.values()):
-                return self._start(job)
+            elif not awaited:
+                partial = [other.id for other in others if other.status == "stopped"]
+                return self._start(job, [f"Its data is from the job {name}, which stopped early." for name in partial])
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: Job, warnings: list[str]) -> None:
         folder, count = self.folder(job), self._config.processes if job.kind == "train" else 1
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"] * (count > 1)
         command = [sys.executable, *launcher, "-m", "trl_ext", *job.arguments, "--json"]
@@ -100,7 +106,7 @@ class Scheduler:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / runner.EXIT).unlink(missing_ok=True)
-            self._store.save(job, status="running", error=None)
+            self._store.save(job, status="running", error=None, warnings=warnings)
             self._runners[job.id] = psutil.Popen(
                 [sys.executable, "-m", runner.__name__, str(folder), *command],
                 cwd=self._root,

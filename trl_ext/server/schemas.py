@@ -46,6 +46,10 @@ class NewJob(_Request):
     config: dict[str, Any] = Field(description="The command's options. `GET /api/forms/{kind}` lists them.")
 
 
+class Resumption(_Request):
+    token_budget: int | None = Field(None, gt=0, description="A synthesis's new budget. Null lifts it.")
+
+
 class JobSummary(BaseModel):
     id: str
     kind: Kind
@@ -53,6 +57,7 @@ class JobSummary(BaseModel):
     name: str
     status: Status
     error: str | None
+    warnings: list[str] = Field(description="Such as that it learnt nothing, or stopped early.")
     created: str
     updated: str
     output: str = Field(description="What to name in another job's config.")

@@ -10,9 +10,11 @@ from fastapi.concurrency import run_in_threadpool
 
 from trl_ext.server.config import ServerConfig
 from trl_ext.server.helper import Helper
+from trl_ext.server.needs import models_on, readers_of
+from trl_ext.server.outcomes import ending_of, has_output
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.scheduler import Scheduler
-from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Store, Upload, new_id
+from trl_ext.server.store import ACTIVE, RESUMABLE, UNFINISHED, Job, Store, Upload, new_id
 
 EXTENSIONS = (
     *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".jsonl.gz", ".json.gz", ".csv.gz"),
@@ -25,6 +27,7 @@ DEEPEST = 16
 class Service:
     def __init__(self, config: ServerConfig, root: Path) -> None:
         self.config, self.root, self.store = config, root, Store(root / "jobs.sqlite")
+        self.store.upgrade(lambda job: ending_of(job, root))
         self.scheduler = Scheduler(config, root, self.store)
         self.checker, self.talker = Helper(root, idle=1800, patience=900), Helper(root, idle=120, patience=900)
         self.forms: dict[tuple[str, str], Any] = {}
@@ -46,8 +49,10 @@ class Service:
         for path in fields["inputs"]:
             if path.startswith("jobs/"):
                 other = self.store.job(path.split("/")[1])
-                if not other or (other.status == "completed" and not os.path.exists(self.root / path)):  # noqa: PTH110 (`Path` raises for a long name)
+                if not other or (has_output(other, self.root) and not os.path.exists(self.root / path)):  # noqa: PTH110 (`Path` raises for a long name)
                     raise Refusal(400, "invalid_config", f"There is no {path}.")
+            elif not (self.root / path).exists():  # it was deleted during the check
+                raise Refusal(400, "invalid_config", f"There is no {path}.")
         return fields
 
     def cancel(self, job: Job) -> Job:
@@ -55,14 +60,36 @@ class Service:
             raise Refusal(400, "cannot_cancel", f"The job is {job.status} already.")
         return self.store.save(job, status="cancelling" if job.status in ACTIVE else "cancelled")
 
+    async def resume(self, job: Job, changes: dict[str, Any]) -> Job:
+        self._check_resumable(job, changes)
+        fields = await self.admitted(job, job.config | changes) if changes else {}
+        self._check_resumable(job := self.job(job.id), changes)  # another request may have come meanwhile
+        return self.store.save(job, status="queued", error=None, warnings=[], **fields)
+
+    def _check_resumable(self, job: Job, changes: dict[str, Any]) -> None:
+        if job.status not in RESUMABLE:
+            raise Refusal(400, "invalid_state", f"The job is {job.status}, so there is nothing to resume.")
+        if changes and job.kind != "synth":
+            raise Refusal(400, "invalid_config", "Only a synthesis has a `token_budget`.")
+        if job.status != "stopped":
+            return
+        spent = job.config["token_budget"]
+        if (budget := changes.get("token_budget", spent)) is not None and budget <= spent:
+            raise Refusal(400, "invalid_config", f"Its {spent:,} tokens are spent. Give a larger `token_budget`.")
+        for other in readers_of(job.output, self.store.all_jobs()):
+            if other.status in ACTIVE or any((self.root / other.output).glob("**/checkpoint-*")):
+                message = f"The job {other.id} has begun on these rows, which would change. Finish or delete it first."
+                raise Refusal(409, "in_use", message)
+
     async def delete(self, item: Job | Upload) -> None:
         path = f"jobs/{item.id}" if isinstance(item, Job) else item.path
         if isinstance(item, Job) and item.status in ACTIVE:
             raise Refusal(409, "in_use", "The job is running. Cancel it first.")
-        for job in self.store.with_status(*UNFINISHED, "completed"):
-            base = [job.config["model_name_or_path"]] if job.config.get("use_peft") else []  # an adapter runs on it
-            if any(f"{it}/".startswith(f"{path}/") for it in (job.inputs if job.status in UNFINISHED else base)):
-                raise Refusal(409, "in_use", f"The job {job.id} still needs it.")
+        for job in readers_of(path, self.store.all_jobs()):
+            purpose = "to run" if job.status in UNFINISHED else "to go on. Delete that job first"
+            raise Refusal(409, "in_use", f"The job {job.id} needs it {purpose}.")
+        for model in models_on(path, self.root) if isinstance(item, Job) else ():
+            raise Refusal(409, "in_use", f"The model in {model} runs on it. Delete that first.")
         self.store.delete(item)
         if isinstance(item, Job):
             await run_in_threadpool(shutil.rmtree, self.root / path, ignore_errors=True)
@@ -86,7 +113,7 @@ class Service:
 
     async def push(self, job: Job, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
         """The token goes to the helper through a pipe, and is kept nowhere."""
-        if job.status != "completed" or job.kind not in ("train", "export", "synth"):
+        if not has_output(job, self.root) or job.kind not in ("train", "export", "synth"):
             raise Refusal(400, "job_not_completed", "Only a completed training, export or synthesis can be pushed.")
         helper, target = Helper(self.root, 0, None), {"repo_id": repo_id, "private": private, "message": message}
         return await helper.call("push", kind=job.kind, output=job.output, token=token, **target)

@@ -3,6 +3,7 @@
 import json
 import secrets
 import sqlite3
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from trl_ext.errors import InputError
 from trl_ext.runs.record import now
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 SCHEMA = f"""
 BEGIN;
 CREATE TABLE jobs (id TEXT PRIMARY KEY, status TEXT NOT NULL, record TEXT NOT NULL);
@@ -21,9 +22,10 @@ COMMIT;
 """
 
 Kind = Literal["train", "synth", "compare", "eval", "export"]
-Status = Literal["held", "queued", "running", "cancelling", "completed", "failed", "cancelled"]
+Status = Literal["held", "queued", "running", "cancelling", "completed", "stopped", "failed", "cancelled"]
 ACTIVE: tuple[Status, ...] = ("running", "cancelling")
 UNFINISHED: tuple[Status, ...] = ("held", "queued", *ACTIVE)
+RESUMABLE: tuple[Status, ...] = ("held", "stopped", "failed", "cancelled")
 
 
 def new_id() -> str:
@@ -41,6 +43,7 @@ class Job:
     inputs: list[str] = field(default_factory=list)  # the paths in the workspace that it reads
     status: Status = "queued"
     error: str | None = None
+    warnings: list[str] = field(default_factory=list)
     created: str = field(default_factory=now)
     updated: str = field(default_factory=now)
     dataarc: dict[str, Any] | None = None  # for a job that came through DataArc's routes
@@ -76,14 +79,26 @@ class Store:
         except sqlite3.Error as error:
             raise InputError(f"Cannot use {path}: {error}. Restore it, or choose another `workspace`.") from None
 
+    def upgrade(self, changes: Callable[[Job], dict[str, Any]]) -> None:
+        """Version 1 has no `warnings`, and calls a synthesis `completed` that ran out of tokens."""
+        if self._database.execute("PRAGMA user_version").fetchone()[0] == 1:
+            with self._database:
+                self._database.execute("BEGIN")
+                for job in self.with_status("completed"):
+                    self.save(job, updated=job.updated, **changes(job))
+                self._database.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+
     def save(self, job: Job, **changes: Any) -> Job:
-        vars(job).update(changes, updated=now())
+        vars(job).update({"updated": now()} | changes)
         query = "INSERT INTO jobs VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET status = ?2, record = ?3"
         self._database.execute(query, (job.id, job.status, json.dumps(vars(job))))
         return job
 
     def job(self, job_id: str) -> Job | None:
         return next(iter(self._jobs("WHERE id = ?", job_id)), None)
+
+    def all_jobs(self) -> list[Job]:
+        return self._jobs("ORDER BY rowid")
 
     def with_status(self, *statuses: Status) -> list[Job]:
         """The oldest first."""

@@ -8,7 +8,7 @@ from fastapi import HTTPException, UploadFile
 from trl_ext.server.service import Service
 from trl_ext.server.store import Job, Upload
 
-STATUSES = {"held": "pending", "queued": "running", "cancelling": "running"}
+STATUSES = {"held": "pending", "queued": "running", "cancelling": "running", "stopped": "cancelled"}
 LAST_EVENTS = {"completed": "complete", "failed": "error"}
 
 

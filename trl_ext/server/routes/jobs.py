@@ -8,9 +8,9 @@ from fastapi import APIRouter, Header, Query
 
 from trl_ext.methods import METHODS
 from trl_ext.server.events import EVENTS, frame, lines_after
-from trl_ext.server.refusals import Refusal
+from trl_ext.server.outcomes import warnings_of
 from trl_ext.server.runner import read_exit
-from trl_ext.server.schemas import SENDS_EVENTS, EventStream, JobDetail, JobList, JobSummary, NewJob
+from trl_ext.server.schemas import SENDS_EVENTS, EventStream, JobDetail, JobList, JobSummary, NewJob, Resumption
 from trl_ext.server.service import Service, TheJob, TheService
 from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Kind, Status, new_id
 from trl_ext.server.watching import read_progress
@@ -54,7 +54,7 @@ async def list_jobs(
     """The newest first."""
     jobs, total = service.store.newest(status, limit, offset)
     progress = {job.id: read_progress(service.scheduler.folder(job)) for job in jobs if job.status in ACTIVE}
-    summaries = [JobSummary(**vars(job), output=job.output, progress=progress.get(job.id)) for job in jobs]
+    summaries = [JobSummary(**_fields(job, service), progress=progress.get(job.id)) for job in jobs]
     return JobList(jobs=summaries, total=total)
 
 
@@ -70,11 +70,9 @@ async def cancel_job(job: TheJob, service: TheService) -> JobDetail:
 
 
 @router.post("/jobs/{job_id}/resume")
-async def resume_job(job: TheJob, service: TheService) -> JobDetail:
-    """Go on from what it has saved."""
-    if job.status not in ("held", "failed", "cancelled"):
-        raise Refusal(400, "invalid_state", f"The job is {job.status}, so there is nothing to resume.")
-    return _detail(service.store.save(job, status="queued", error=None), service)
+async def resume_job(job: TheJob, service: TheService, request: Resumption | None = None) -> JobDetail:
+    """Go on from what it has saved. A synthesis that is `stopped` needs a larger `token_budget`."""
+    return _detail(await service.resume(job, request.model_dump(exclude_unset=True) if request else {}), service)
 
 
 @router.delete("/jobs/{job_id}", status_code=204)
@@ -119,11 +117,15 @@ async def follow(service: Service, job: Job, place: int) -> AsyncIterator[tuple[
         await asyncio.sleep(LOOK_EVERY)
 
 
+def _fields(job: Job, service: Service) -> dict[str, Any]:
+    warnings = warnings_of(job, service.root) if job.status in ACTIVE else job.warnings
+    return vars(job) | {"output": job.output, "warnings": warnings}
+
+
 def _detail(job: Job, service: Service) -> JobDetail:
     folder = service.scheduler.folder(job)
     return JobDetail(
-        **vars(job),
-        output=job.output,
+        **_fields(job, service),
         needs=job.needs,
         command=shlex.join(["trl-ext", *job.arguments]),
         progress=read_progress(folder),

@@ -1,4 +1,4 @@
-import { request } from "./api.js";
+import { events, request } from "./api.js";
 import { alertLine, attempt, fill, h, section } from "./dom.js";
 
 export function chat(job) {
@@ -13,7 +13,7 @@ export function chat(job) {
     input.value = "";
     const reply = bubble("assistant", "…");
     let text = "";
-    for await (const [event, data] of events(await request("POST", `/jobs/${job.id}/chat`, { messages: [...earlier, question] }))) {
+    for await (const { event, data } of events(await request("POST", `/jobs/${job.id}/chat`, { messages: [...earlier, question] }))) {
       if (event === "error") throw new Error(data);
       reply.textContent = text = event === "piece" ? text + data : data.text;
     }
@@ -25,18 +25,4 @@ export function chat(job) {
   };
   const form = h("form", { class: "row", onsubmit: send }, input, h("button", {}, "Send"), h("button", { type: "button", onclick: reset }, "Reset"));
   return section("Chat", h("div", { class: "stack" }, turns, alert, form));
-}
-
-/** `EventSource` cannot send a POST. */
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
-    const frames = (rest + part.value).split("\n\n");
-    rest = frames.pop();
-    for (const frame of frames) {
-      const [, event, data] = frame.match(/^event: (\w+)\ndata: (.*)$/);
-      yield [event, JSON.parse(data)];
-    }
-  }
 }

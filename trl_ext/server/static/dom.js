@@ -16,7 +16,10 @@ export function h(tag, attributes = {}, ...children) {
 
 export const fill = (node, ...children) => node.replaceChildren(...present(children));
 export const section = (title, ...children) => h("section", {}, h("h2", {}, title), children);
-export const badge = (status) => h("span", { class: `status ${status}` }, status);
+export const badge = ({ status, warnings = [] }) =>
+  status === "completed" && warnings.length
+    ? h("span", { class: "status warning" }, "completed with warnings")
+    : h("span", { class: `status ${status}` }, status);
 export const alertLine = () => h("p", { class: "error", role: "alert" });
 export const facts = (values) =>
   h("dl", {}, Object.entries(values).map(([name, value]) => value != null && h("div", {}, h("dt", {}, name), h("dd", {}, value))));

@@ -23,8 +23,8 @@ export async function jobsView({ query, signal }) {
         checked: chosen.has(job.id),
         onchange: (event) => choose(job, event.target.checked),
       }),
-    h("a", { href: `#/job/${job.id}`, id: `open-${job.id}` }, titleOf(job)),
-    [badge(job.status), job.progress && h("small", {}, ` ${job.progress.done} of ${job.progress.total}`)],
+    [h("a", { href: `#/job/${job.id}`, id: `open-${job.id}` }, titleOf(job)), job.warnings.map((text) => h("small", { class: "warning text" }, text))],
+    [badge(job), job.progress && h("small", {}, ` ${job.progress.done} of ${job.progress.total}`)],
     KINDS[job.kind] + (job.method ? `, ${job.method}` : ""),
     h("small", {}, when(job.created)),
   ];
@@ -50,7 +50,7 @@ export async function comparisonView({ subject, signal }) {
   const [charts, titles] = [curves(signal), jobs.map(titleOf)];
   const labels = titles.map((title, place) => (titles.indexOf(title) === place ? title : `${title} (${place + 1})`));
   jobs.forEach((job, place) => ["held", "queued"].includes(job.status) || follow(job.id, signal, { metrics: (line) => charts.add(labels[place], line) }));
-  const values = jobs.map((job) => ({ method: job.method, status: job.status, ...job.config, ...job.result, output_dir: null }));
+  const values = jobs.map((job) => ({ method: job.method, status: job.status, ...job.config, ...job.result, warnings: job.warnings.join(" "), output_dir: null }));
   const text = (value) => (typeof value === "number" ? number(value) : String(value ?? ""));
   const rows = [...new Set(values.flatMap(Object.keys))].map((name) => [name, ...values.map((it) => text(it[name]))]);
   const headings = jobs.map((job, place) => h("a", { href: `#/job/${job.id}` }, labels[place]));

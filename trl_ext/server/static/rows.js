@@ -29,7 +29,7 @@ export function samples(job) {
   return { node, refresh };
 }
 
-export async function synthesisedRows(job) {
+export async function synthesisedRows(job, address) {
   const names = Object.fromEntries((await get("/uploads")).map((upload) => [upload.path, upload.name]));
   const [alert, list, place] = [alertLine(), h("div", { class: "stack" }), h("small", { role: "status" })];
   const choices = [h("option", { value: "rows" }, "Kept"), h("option", { value: "dropped" }, "Dropped")];
@@ -51,7 +51,7 @@ export async function synthesisedRows(job) {
         "div",
         {},
         notes(names[row.file] ?? row.file, row.page && `page ${row.page}`, row.dataset, row.licence),
-        row.image && h("div", {}, h("img", { src: `/api/jobs/${job.id}/files/${row.image}`, alt: "The row's image", height: 160 })),
+        row.image && h("div", {}, h("img", { src: address(`files/${row.image}`), alt: "The row's image", height: 160 })),
         h("p", { class: "text soft" }, row.passage),
       ),
     );
@@ -63,6 +63,7 @@ export async function synthesisedRows(job) {
     place.textContent = total ? `${start + 1} to ${start + rows.length} of ${total}` : "None";
     [back.disabled, on.disabled] = [start === 0, start + PAGE >= total];
   }
+  if (job.result?.kept === 0) which.value = "dropped";
   await turnTo(0);
   return section("Rows", h("div", { class: "stack" }, h("div", { class: "row" }, which, back, on, place), alert, list));
 }

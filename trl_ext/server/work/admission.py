@@ -2,6 +2,7 @@
 
 import json
 import typing
+from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -33,12 +34,22 @@ def admit(kind: str, method: str | None, config: Values, output: str, endpoints:
     values, policy = parse({"options": options}, _flags(settings), command, ""), Policy(endpoints)
     added = policy.check(values, options)
     try:
-        how.check(command, values | added)
+        media = how.check(command, values | added)
     except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
         raise InputError(str(error)) from None
     subject = [settings.pop("model")] if how.has_subject else []
     arguments = [command, *subject, *_flags(settings | added)]
-    return {"method": method and command, "config": config, "arguments": arguments, "inputs": policy.inputs}
+    inputs = policy.inputs + _holders_of(media, policy.inputs)
+    return {"method": method and command, "config": config, "arguments": arguments, "inputs": inputs}
+
+
+def _holders_of(media: set[str], known: list[str]) -> list[str]:
+    """The uploads and the outputs of further jobs that these files are in."""
+    root, holders = Path.cwd(), set()
+    for path in (Path(name).resolve() for name in media):
+        if path.is_relative_to(root / "uploads") or path.is_relative_to(root / "jobs"):
+            holders.add("/".join(path.relative_to(root).parts[:3]))
+    return sorted(holder for holder in holders if not any(Path(it).is_relative_to(holder) for it in known))
 
 
 def _typed(name: str, value: Any, option: Option) -> Any:

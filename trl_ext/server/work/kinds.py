@@ -13,6 +13,7 @@ from trl_ext.cli.reading import Reading
 from trl_ext.cli.script import training_groups
 from trl_ext.data.convert import checked_rows
 from trl_ext.data.examples import Reader, guess_task
+from trl_ext.data.media_rows import row_media
 from trl_ext.data.mixing import Mixture
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
@@ -37,7 +38,7 @@ class _Subject:
 @dataclass(frozen=True)
 class Kind:
     groups: Callable[[list[str]], dict[str, dict[str, Option]]]  # given the methods
-    check: Callable[[str, Values], None]  # given the method
+    check: Callable[[str, Values], set[str]]  # given the method. It returns the media files that rows name.
     first: tuple[str, ...]  # the options that matter most
     output: str = "output_dir"
     has_subject: bool = False  # `model` comes before the flags
@@ -63,52 +64,61 @@ def _about_data() -> Iterator[None]:
         raise Refusal(400, "invalid_dataset", str(error)) from None
 
 
-def _check_rows(source: Source, task: str | None, values: Values) -> None:
+def _check_rows(source: Source, task: str | None, values: Values) -> set[str]:
     bad_rows, task = BadRows(values.get("skip_bad_rows", False)), task or guess_task(source)
     if "dataset_text_field" in values:
         rows = Reader(task, values["dataset_text_field"]).read(source, bad_rows)
     else:
         rows = checked_rows(task, source, bad_rows)
-    bad_rows.judge(source.name, sum(1 for _ in rows) + bad_rows.count)
+    count, media = 0, set[str]()
+    for row in rows:
+        count += 1
+        media.update(medium.path for medium in row_media(row.values))
+    bad_rows.judge(source.name, count + bad_rows.count)
+    return media
 
 
-def _check_training_data(task: str | None, values: Values) -> None:
-    data = DataArguments(**take(DataArguments, values))
+def _check_training_data(task: str | None, values: Values) -> set[str]:
+    data, media = DataArguments(**take(DataArguments, values)), set[str]()
     with _about_data():
         if _are_here(*data.dataset_name):
             train = data.load_train()
             for source in train.sources.values() if isinstance(train, Mixture) else [train]:
-                _check_rows(source, task, values)
+                media |= _check_rows(source, task, values)
         if data.eval_dataset_name and _are_here(data.eval_dataset_name):
-            _check_rows(data.load_named_eval(), task, values)
+            media |= _check_rows(data.load_named_eval(), task, values)
+    return media
 
 
-def _check_train(method: str, values: Values) -> None:
+def _check_train(method: str, values: Values) -> set[str]:
     configure(trainer_class(method).config_class, values)
-    _check_training_data(METHODS[method].data, values)
+    return _check_training_data(METHODS[method].data, values)
 
 
-def _check_compare(_: str, values: Values) -> None:
+def _check_compare(_: str, values: Values) -> set[str]:
     compare.build(values)
-    _check_training_data(None, values)
+    return _check_training_data(None, values)
 
 
-def _check_eval(_: str, values: Values) -> None:
+def _check_eval(_: str, values: Values) -> set[str]:
     EvalConfig(**take(EvalConfig, values))
-    if _are_here(values["dataset_name"]):
-        with _about_data():
-            _check_rows(*evaluation.open_held_out(Reading(**take(Reading, values)), values["dataset_name"]), values)
+    if not _are_here(values["dataset_name"]):
+        return set()
+    with _about_data():
+        return _check_rows(*evaluation.open_held_out(Reading(**take(Reading, values)), values["dataset_name"]), values)
 
 
-def _check_synth(_: str, values: Values) -> None:
+def _check_synth(_: str, values: Values) -> set[str]:
     stages_of(config := SynthConfig(**values))
     files = filter(None, [*config.documents, *config.images, config.examples, config.eval_file])
     if _are_here(*files) and not config.hub_search:
         estimate(config)
+    return set()
 
 
-def _check_export(_: str, values: Values) -> None:
+def _check_export(_: str, values: Values) -> set[str]:
     export.Options(**take(export.Options, values))
+    return set()
 
 
 MODEL_AND_DATA = ("model_name_or_path", "dataset_name")

@@ -1,0 +1,49 @@
+"""What the user must know about a job besides its status, from the records that its command wrote."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trl_ext.errors import InputError
+from trl_ext.evaluation.stored import read_comparison
+from trl_ext.runs.record import read_run
+from trl_ext.server.runner import read_exit
+from trl_ext.server.store import Job
+
+
+def result_of(job: Job, root: Path) -> dict[str, Any]:
+    try:
+        return read_exit(root / "jobs" / job.id).get("result") or {}
+    except InputError:
+        return {}
+
+
+def ran_out_of_tokens(job: Job, root: Path) -> bool:
+    return job.kind == "synth" and result_of(job, root).get("status") == "stopped"
+
+
+def ending_of(job: Job, root: Path) -> dict[str, Any]:
+    """The fields of a job whose command has run to its end."""
+    return {"status": "stopped" if ran_out_of_tokens(job, root) else "completed", "warnings": warnings_of(job, root)}
+
+
+def has_output(job: Job, root: Path) -> bool:
+    """Whether it has made what another job can take."""
+    return job.status == "completed" or (job.status == "stopped" and bool(result_of(job, root).get("kept")))
+
+
+def warnings_of(job: Job, root: Path) -> list[str]:
+    """Those that it has already, and those in its records."""
+    output, found = root / job.output, list(job.warnings)
+    with suppress(InputError):  # a damaged record must not hold up the queue
+        result = result_of(job, root)
+        if ran_out_of_tokens(job, root):
+            found.append(f"The token budget ran out, with {result['kept']:,} of {result['rows']:,} rows made.")
+        elif job.kind == "train":
+            found += read_run(output).get("warnings", [])
+        elif job.kind != "synth":
+            found += result.get("warnings", [])
+        for run in read_comparison(output).get("runs", []) if job.kind == "compare" else []:
+            own = [f"It failed: {run['error']}"] if "error" in run else read_run(output / run["folder"]).get("warnings")
+            found += [f"{run['label']}: {text}" for text in own or []]
+    return list(dict.fromkeys(found))
