@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import hashlib
 import os
 import shutil
 import sqlite3
@@ -36,11 +35,6 @@ def cache_folder(name: str) -> Path:
     except OSError:
         return _stand_in_for(folder)
     return folder
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 @functools.cache

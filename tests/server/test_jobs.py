@@ -1,6 +1,7 @@
 import io
 import json
 import shlex
+import shutil
 import zipfile
 
 import pytest
@@ -70,17 +71,17 @@ def test_one_jobs_output_is_the_next_ones_input(server, teacher):
     assert not server.holds(KEY) and not server.holds(server.token)
 
 
-def test_an_adapter_keeps_its_base_though_its_config_names_none(server):
+def test_a_base_stays_while_a_job_or_an_adapter_needs_it(server):
+    def delete(job):
+        return server.api.delete(f"/jobs/{job['id']}")
+
     base = server.ended(server.train())
-    first = server.ended(server.train(model_name_or_path=base["output"], use_peft=True))
-    second = server.ended(server.train(model_name_or_path=first["output"]))
-    server.api.delete(f"/jobs/{first['id']}")
-    assert "runs on it" in refusal(server.api.delete(f"/jobs/{base['id']}"), 409)
-    asked = {"messages": [{"role": "user", "content": "why"}], "max_new_tokens": 1}
-    assert list(frames_of(server.api.post(f"/jobs/{second['id']}/chat", json=asked)))[-1]["event"] == "result"
-    for job in (second, first):
-        server.api.delete(f"/jobs/{job['id']}")
-    assert server.api.delete(f"/jobs/{base['id']}").status_code == 204
+    tuned = server.ended(server.train(model_name_or_path=base["output"], use_peft=True))
+    copy = shutil.copytree(server.root / tuned["output"], server.root / "inputs" / "adapter")
+    assert tuned["id"] in refusal(delete(base), 409) and delete(tuned).status_code == 204
+    assert "inputs/adapter runs on it" in refusal(delete(base), 409)
+    shutil.rmtree(copy)
+    assert delete(base).status_code == 204
 
 
 def test_a_cancelled_job_keeps_its_base_its_rows_and_their_images(server, trained):
@@ -141,7 +142,7 @@ def test_cancelling_keeps_a_checkpoint_and_resuming_goes_on_from_it(server):
     server.api.post(f"/jobs/{job['id']}/cancel")
     steps = [it["data"]["step"] for it in server.events(job) if it["event"] == "metrics" and "loss" in it["data"]]
     assert steps == list(range(1, len(steps) + 1))
-    assert server.api.delete(f"/jobs/{job['id']}").status_code == 204
+    assert [server.api.delete(f"/jobs/{it['id']}").status_code for it in (job, follower, job)] == [409, 204, 204]
     assert not (server.root / "jobs" / job["id"]).exists() and (server.root / PAIRS).exists()
 
 

@@ -1,11 +1,12 @@
 import shutil
+import time
 import zipfile
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.commands import write_jsonl
-from tests.server.serving import ENDLESS, MODEL
+from tests.commands import read_jsonl, write_jsonl
+from tests.server.serving import ENDLESS, MODEL, PAIRS, TRAINING
 from tests.synthesis.documents import write_pdf
 from tests.text import assistant, make_rows, user
 
@@ -122,3 +123,31 @@ def test_a_spent_budget_stands_out_and_is_raised(page, server, teacher):
     expect(page.locator(".status")).to_have_text("completed")
     expect(page.locator(".pair")).to_have_count(6)
     expect(page.get_by_label("Warnings")).to_be_hidden()
+
+
+def test_a_run_that_learnt_nothing_and_rows_that_were_trained_on_are_named(page, server):
+    write_jsonl(
+        server.root / "inputs/mixed.jsonl", read_jsonl(server.root / PAIRS)[:2] + make_rows("chat_pair", 3, seed=1)
+    )
+    job = server.create("train", TRAINING | {"learning_rate": 0}, method="dpo", name="idle")
+    measured = server.create(
+        "eval", {"model": job["output"], "dataset_name": "inputs/mixed.jsonl", "max_new_tokens": 2}
+    )
+    (warning,) = server.ended(job)["warnings"]
+    assert "learnt nothing" in warning
+    expect(page.get_by_role("row").filter(has_text=warning).last).to_contain_text("completed with warnings")
+    press(page, "idle", "link")
+    expect(page.get_by_label("Warnings")).to_have_text(warning)
+
+    assert server.ended(measured)["result"]["rows"] == 3
+    page.clock.install()
+    page.goto(f"{server.url}/#/job/{measured['id']}")
+    expect(page.get_by_label("Warnings")).to_contain_text("Left out 2 rows")
+    report = page.get_by_role("link", name="Report")
+    first = report.get_attribute("href")
+    time.sleep(1)  # a key's expiry is in whole seconds
+    page.clock.fast_forward("01:01")
+    expect(report).not_to_have_attribute("href", first)
+    with page.expect_popup() as popup:
+        report.click()
+    expect(popup.value.get_by_text("Left out 2 rows")).to_be_visible()

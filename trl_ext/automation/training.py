@@ -60,7 +60,7 @@ METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text
 PROMPT_TOKENS, ROWS_READ = 512, 50
 # The flags that say how to read the data, and `load_dataset`'s names for them.
 READING = {"dataset_config": "config", "dataset_train_split": "split"}
-READING |= {name: name for name in ("columns", "sample_by", "as_chat", "allow_media_urls")}
+READING |= {name: name for name in ("columns", "sample_by", "as_chat", "encoding", "allow_media_urls")}
 
 
 def train(

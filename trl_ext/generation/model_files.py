@@ -7,7 +7,9 @@ import xxhash
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from trl_ext.cache import checksum
+from trl_ext.checksums import checksums
+from trl_ext.models.stored import adapter_folder
+from trl_ext.runs.origin import folders_needed
 
 # The weights, the configs, the tokenizer, the templates and any code. A run's records and notes change no output.
 DECIDING = (
@@ -21,12 +23,9 @@ def model_digest(name: str) -> str | None:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return _commit_of(name)
-    files = sorted({path for pattern in DECIDING for path in folder.glob(pattern) if path.is_file()})
-    parts: list[object] = [(path.name, checksum(path)) for path in files]
-    if (adapter := folder / "adapter_config.json").exists():
-        base = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
-        if base and Path(base).resolve() != folder.resolve():
-            parts.append(model_digest(base))
+    parts = []
+    for home in dict.fromkeys([adapter_folder(folder), *folders_needed(folder)]):
+        parts.append(checksums(home, {path for pattern in DECIDING for path in home.glob(pattern) if path.is_file()}))
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 

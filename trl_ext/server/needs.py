@@ -1,29 +1,45 @@
 """What must stay in the workspace, and for whom."""
 
-import json
-from collections.abc import Iterator
+from contextlib import chdir, suppress
 from pathlib import Path
 
-from trl_ext.server.store import Job
+from trl_ext.errors import InputError
+from trl_ext.runs.origin import folders_needed
+from trl_ext.server.store import UNFINISHED, Job
+
+ADAPTERS = ("jobs/*/output/**/adapter_config.json", "inputs/**/adapter_config.json")
 
 
-def can_run(job: Job) -> bool:
-    """Now, or once it is resumed. DataArc's synthesis runs again when it is refined."""
-    return job.status != "completed" or (job.dataarc or {}).get("phase") == "generation"
+def why_needed(path: str, jobs: list[Job], root: Path) -> str | None:
+    """Why an upload or a job's folder cannot be deleted, if it cannot."""
+    if readers := readers_of(path, jobs):
+        purpose = "to run" if readers[0].status in UNFINISHED else "to go on. Delete that job first"
+        return f"The job {readers[0].id} needs it {purpose}."
+    if path.startswith("jobs/") and (adapter := _adapter_on(root / path, root)):
+        return f"The adapter in {adapter} runs on it. Delete that first."
+    for job in jobs:
+        if Path(job.config.get("model_name_or_path", "")).is_relative_to(path):
+            return f"The job {job.id} began with it, and is evaluated against it. Delete that job first."
+    return None
 
 
-def readers_of(path: str, jobs: list[Job]) -> Iterator[Job]:
+def readers_of(path: str, jobs: list[Job]) -> list[Job]:
     """The jobs that may yet run, and would read `path` or something in it."""
-    for job in filter(can_run, jobs):
-        later = (job.dataarc or {}).get("refinement", {}).get("inputs", [])
-        if any(Path(it).is_relative_to(path) for it in (*job.inputs, *later)):
-            yield job
+    return [job for job in jobs if any(Path(name).is_relative_to(path) for name in _still_to_read(job))]
 
 
-def models_on(path: str, root: Path) -> Iterator[Path]:
-    """The saved models, the operator's too, that load something from the folder `path`."""
-    folder = root / path
-    for adapter in (*root.glob("jobs/*/output/**/adapter_config.json"), *root.glob("inputs/**/adapter_config.json")):
-        base = json.loads(adapter.read_bytes()).get("base_model_name_or_path") or ""
-        if not adapter.is_relative_to(folder) and (root / base).resolve().is_relative_to(folder):
-            yield adapter.parent.relative_to(root)
+def _still_to_read(job: Job) -> list[str]:
+    if job.dataarc and job.dataarc.get("phase") == "generation":  # it runs again when it is refined
+        return job.inputs + job.dataarc["refinement"]["inputs"]
+    return [] if job.status == "completed" else job.inputs
+
+
+def _adapter_on(folder: Path, root: Path) -> Path | None:
+    """A saved adapter, be it the operator's, that loads something from `folder`."""
+    adapters = [config.parent for pattern in ADAPTERS for config in root.glob(pattern)]
+    with chdir(root):  # where jobs run, and so where a base's relative path starts
+        for adapter in (adapter for adapter in adapters if not adapter.is_relative_to(folder)):
+            with suppress(InputError, OSError, ValueError):  # one that cannot be read cannot be loaded either
+                if any(needed.resolve().is_relative_to(folder.resolve()) for needed in folders_needed(adapter)):
+                    return adapter.relative_to(root)
+    return None

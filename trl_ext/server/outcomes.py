@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.errors import InputError
-from trl_ext.evaluation.stored import read_comparison
+from trl_ext.evaluation.diagnosis import diagnose
 from trl_ext.runs.record import read_run
 from trl_ext.server.runner import read_exit
 from trl_ext.server.store import Job
@@ -34,16 +34,13 @@ def has_output(job: Job, root: Path) -> bool:
 
 def warnings_of(job: Job, root: Path) -> list[str]:
     """Those that it has already, and those in its records."""
-    output, found = root / job.output, list(job.warnings)
-    with suppress(InputError):  # a damaged record must not hold up the queue
-        result = result_of(job, root)
-        if ran_out_of_tokens(job, root):
-            found.append(f"The token budget ran out, with {result['kept']:,} of {result['rows']:,} rows made.")
-        elif job.kind == "train":
-            found += read_run(output).get("warnings", [])
-        elif job.kind != "synth":
-            found += result.get("warnings", [])
-        for run in read_comparison(output).get("runs", []) if job.kind == "compare" else []:
-            own = [f"It failed: {run['error']}"] if "error" in run else read_run(output / run["folder"]).get("warnings")
-            found += [f"{run['label']}: {text}" for text in own or []]
+    found, result = list(job.warnings), result_of(job, root)
+    if job.kind == "train":
+        with suppress(InputError):  # a damaged record must not hold up the queue
+            run = read_run(root / job.output)
+            found += diagnose(run, [], {}) if run.get("status") == "completed" else run.get("warnings", [])
+    elif ran_out_of_tokens(job, root):
+        found.append(f"The token budget ran out, with {result['kept']:,} of {result['rows']:,} rows made.")
+    elif job.kind != "synth":
+        found += result.get("warnings", [])
     return list(dict.fromkeys(found))

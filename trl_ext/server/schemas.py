@@ -82,6 +82,7 @@ class DataCheck(_Request):
     task: Literal["sft", "preference", "unpaired", "prompt", "text"] | None = None
     columns: str | None = Field(None, max_length=2000)
     as_chat: bool = False
+    encoding: str | None = Field(None, description="Of a text file. Without it, it is detected.", max_length=50)
 
 
 class Push(_Request):

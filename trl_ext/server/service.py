@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from trl_ext.server.config import ServerConfig
 from trl_ext.server.helper import Helper
-from trl_ext.server.needs import models_on, readers_of
+from trl_ext.server.needs import readers_of, why_needed
 from trl_ext.server.outcomes import ending_of, has_output
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.scheduler import Scheduler
@@ -85,11 +85,8 @@ class Service:
         path = f"jobs/{item.id}" if isinstance(item, Job) else item.path
         if isinstance(item, Job) and item.status in ACTIVE:
             raise Refusal(409, "in_use", "The job is running. Cancel it first.")
-        for job in readers_of(path, self.store.all_jobs()):
-            purpose = "to run" if job.status in UNFINISHED else "to go on. Delete that job first"
-            raise Refusal(409, "in_use", f"The job {job.id} needs it {purpose}.")
-        for model in models_on(path, self.root) if isinstance(item, Job) else ():
-            raise Refusal(409, "in_use", f"The model in {model} runs on it. Delete that first.")
+        if reason := why_needed(path, self.store.all_jobs(), self.root):
+            raise Refusal(409, "in_use", reason)
         self.store.delete(item)
         if isinstance(item, Job):
             await run_in_threadpool(shutil.rmtree, self.root / path, ignore_errors=True)

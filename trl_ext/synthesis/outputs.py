@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trl_ext.cache import checksum
+from trl_ext.checksums import checksums
 from trl_ext.errors import InputError, logger
 from trl_ext.runs.folder import set_aside
 from trl_ext.synthesis.config import SynthConfig
@@ -45,7 +45,7 @@ class Outputs:
         if self.written is None:
             self._set_aside_unknown_files()
         old = self.written or {}
-        new = {name: [checksum(self._drafts / name)] for name in FILES if (self._drafts / name).exists()}
+        new = {name: [checksum] for name, checksum in _checksums_in(self._drafts).items()}
         either = {name: old.get(name, []) + new.get(name, []) for name in old | new}
         progress.save("running", written=either)  # a kill from here on leaves some of each
         for name in FILES:
@@ -59,11 +59,10 @@ class Outputs:
     def _refuse_users_files(self) -> None:
         if self.written is None:
             return
-        for name in FILES:
-            path = self._folder / name
-            if path.exists() and checksum(path) not in self.written.get(name, []):
+        for name, checksum in _checksums_in(self._folder).items():
+            if checksum not in self.written.get(name, []):
                 raise InputError(
-                    f"{path} was edited or added by hand, and this would overwrite it. "
+                    f"{self._folder / name} was edited or added by hand, and this would overwrite it. "
                     f"Move it out of {self._folder}, and run this again. The saved calls are kept."
                 )
 
@@ -75,6 +74,10 @@ class Outputs:
                 (aside / name).parent.mkdir(exist_ok=True)
                 (self._folder / name).rename(aside / name)
             logger.info(f"The earlier files are now in {aside}.")
+
+
+def _checksums_in(folder: Path) -> dict[str, str]:
+    return checksums(folder, [folder / name for name in FILES if (folder / name).exists()])
 
 
 def _refuse_own_input(folder: Path, config: SynthConfig) -> None:
