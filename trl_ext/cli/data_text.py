@@ -39,8 +39,12 @@ def describe_audit(report: dict[str, Any]) -> str:
         facts["Longer answer wins"] = f"{report['longer_answer_wins']:.0%} of pairs of unequal length"
     if "saved_by_sharing" in report:
         facts["Saved by sharing"] = f"{report['saved_by_sharing']:.0%} of {report['unit']}, within rows"
+    if unused := report.get("unused_columns"):
+        names = ", ".join(f"`{name}` ({count_rows(count)})" for name, count in unused["rows"].items())
+        facts["Columns with no tokens"] = f"{names}. {unused['advice']}".strip()
     lines += [f"  {name + ':':<25}{value}" for name, value in facts.items()]
-    lines += [f"  In {count_rows(count)}, {note}." for note, count in report.get("notes", {}).items()]
+    for note, count in report.get("notes", {}).items():
+        lines.append(f"  In {count_rows(count)}, {note}. The first is {report['first_noted'][note]}.")
     return printable("\n".join(lines))
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from trl_ext.data import unused
 from trl_ext.data.convert import checked_rows
 from trl_ext.data.examples import CheckedRow, guess_task, locate
 from trl_ext.data.holdout import prompt_key, prompt_keys
@@ -52,6 +53,7 @@ def audit(
         report |= tally.report()
     if encoder:
         report |= {name: getattr(tally.summary, name) for name in ("rows_cut", "tokens_cut", "scored_tokens", "notes")}
+        report["first_noted"] = tally.summary.first_noted
     if evaluation:
         report["also_in_evaluation"] = tally.overlap(_prompts_of(evaluation))
     return report
@@ -73,10 +75,15 @@ class _Tally:
         self.longer: Counter[bool] = Counter()  # among pairs of unequal length, whether the chosen side is the longer
         self.total = self.shared = 0
         self.summary = DataSummary()
+        self.unused: Counter[str] = Counter()
+        self.fields: set[str] = set()
 
     def add(self, row: CheckedRow, encoded: "EncodedRow | None") -> None:
         values = row.values
         self.numbers.append(row.number)
+        if row.unused:
+            self.unused.update(row.unused)
+            self.fields.update(values)
         if not self.files or self.files[-1][1] != row.file:
             self.files.append((row.number - row.number_in_file, row.file))
         parts = {name: value if isinstance(value, str) else repr(value) for name, value in values.items()}
@@ -124,6 +131,11 @@ class _Tally:
             "duplicates": matching(contents),
             "saved_by_sharing": self.shared / max(self.total, 1),
         }
+        if self.unused:
+            report["unused_columns"] = {
+                "rows": self.unused,
+                "advice": unused.advice_for(list(self.unused), self.fields),
+            }
         if self.opposites:
             report["contradictions"] = matching(np.array(self.opposites))
         if self.longer:

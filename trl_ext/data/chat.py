@@ -1,22 +1,20 @@
 """Render conversations so that each trained turn stands in the context that it has at inference."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from os.path import commonprefix
-from pathlib import Path
-from typing import Any
 
-from trl_ext.data.messages import SLOTS, Message, as_parts, is_trained, say
-from trl_ext.data.problems import RowError
-from trl_ext.errors import InputError, logger
+from trl_ext.data.coverage import check_reply
+from trl_ext.data.messages import DETAIL, REASONING_FIELDS, Message, is_trained, say, untrained_parts
+from trl_ext.data.problems import RowError, UnusableRow
+from trl_ext.data.template import MARKER, Render, Template, ensure_chat_template
+from trl_ext.errors import InputError
 
-MARKER = "\u2063reply\u2063"  # stands for a reply, to see what a template puts around one
+__all__ = ["Chat", "MarkedText", "ensure_chat_template"]
+
 OPEN_THOUGHT = re.compile(r"<([\w:]*think\w*)>\s*$")
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-
-Render = Callable[..., str]
+LONGEST_TOKEN = 64  # characters
 
 
 @dataclass
@@ -26,32 +24,13 @@ class MarkedText:
     text: str
     spans: list[tuple[int, int]] = field(default_factory=list)
 
+    def unmark(self, start: int, end: int) -> None:
+        before = [(first, min(last, start)) for first, last in self.spans if first < start]
+        self.spans = before + [(max(first, end), last) for first, last in self.spans if last > end]
 
-class Chat:
-    """`tags` has, for each kind of medium that the model takes, the text that marks its place."""
 
-    def __init__(self, tokenizer: Any, tags: dict[str, str] | None = None) -> None:
-        self.tokenizer, self._tags = tokenizer, tags or {}
-        ensure_chat_template(tokenizer)
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        self._control_token = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
-
-    @cached_property
-    def _takes_parts(self) -> bool:
-        """A template for text alone would print a list of parts as Python does."""
-        probe = [as_parts(say("user", MARKER))]
-        try:
-            return bool(self._tags) and MARKER in self.tokenizer.apply_chat_template(probe, tokenize=False)
-        except Exception:  # a template is a program, and may raise anything
-            return False
-
-    def _for_template(self, message: Message) -> Message:
-        if self._takes_parts:
-            return as_parts(message)
-        if SLOTS not in message:
-            return message
-        parts = (message := as_parts(message))["content"]
-        return message | {"content": "".join(part.get("text") or self._tags[part["type"]] for part in parts)}
+class Chat(Template):
+    """Finds the turns in what a template renders."""
 
     @cached_property
     def _tails(self) -> tuple[str, str]:
@@ -70,18 +49,18 @@ class Chat:
         """Some templates end the last turn with one token, and earlier turns with another."""
         if (last := self._ending[0]) is None:
             return []
-        return [last] if last in self._tails[1] else [last, *self._control_token.findall(self._tails[1])[:1]]
+        return [last] if last in self._tails[1] else [last, *self.control_token.findall(self._tails[1])[:1]]
 
     @cached_property
     def _ending(self) -> tuple[str | None, str]:
         """The token that ends a reply, and what the template writes after it."""
         tail = self._tails[0]
-        if not (token := self._control_token.search(tail)):
+        if not (token := self.control_token.search(tail)):
             return None, tail
         # Some templates close a turn with several tokens. What only the last turn has is not among them.
         in_every_turn = len(commonprefix(self._tails))
         while token.group() != self.tokenizer.eos_token and (
-            following := self._control_token.match(tail, token.end(), in_every_turn)
+            following := self.control_token.match(tail, token.end(), in_every_turn)
         ):
             token = following
         return token.group(), tail[token.end() :]
@@ -89,32 +68,6 @@ class Chat:
     @property
     def end_of_turn(self) -> str | None:
         return self._ending[0] or self.tokenizer.eos_token
-
-    def without_control_tokens(self, text: str) -> str:
-        """Keeps a tool's output from ending its turn and speaking as another."""
-        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        text = text.replace(MARKER[0], "")
-        return self._control_token.sub(lambda it: f"{it[0][0]} {it[0][1:]}" if it[0] in special else it[0], text)
-
-    def renderer(self, row: dict[str, Any]) -> Render:
-        options = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {}), "tokenize": False}
-
-        contexts: list[tuple[list[Message], str]] = []  # the two sides of a pair have the same
-
-        def render(messages: list[Message], add_generation_prompt: bool = False) -> str:
-            if add_generation_prompt and contexts and contexts[0][0] == messages:
-                return contexts[0][1]
-            try:
-                text = self.tokenizer.apply_chat_template(
-                    list(map(self._for_template, messages)), add_generation_prompt=add_generation_prompt, **options
-                )
-            except Exception as error:  # a template is a program, and may raise anything
-                raise RowError(f"the chat template refuses it: {error}") from None
-            if add_generation_prompt:
-                contexts[:] = [(messages, text)]
-            return text
-
-        return render
 
     def mark_replies(
         self, render: Render, messages: list[Message], first: int, notes: set[str], *, to_the_end: bool
@@ -124,7 +77,16 @@ class Chat:
         A turn that the template rewrites once others follow gets a text of its own. `to_the_end` also marks what
         the template writes after the last end-of-turn token, as TRL does for completions.
         """
-        texts = [MarkedText(render(messages))]
+        texts, untrained = self._replies(render, messages, first, notes, to_the_end)
+        for text, start, end in untrained:
+            text.unmark(start, end)
+        return texts
+
+    def _replies(
+        self, render: Render, messages: list[Message], first: int, notes: set[str], to_the_end: bool
+    ) -> tuple[list[MarkedText], list[tuple[MarkedText, int, int]]]:
+        """The texts with whole replies marked, and where the untrained parts of those lie."""
+        texts, untrained = [MarkedText(render(messages))], []
         for index in reversed(range(max(first, 1), len(messages))):
             if not is_trained(messages[index]):
                 continue
@@ -136,30 +98,49 @@ class Chat:
                 served = served.removesuffix(self._ending[1])
             if not self._ending[0]:
                 served += self.tokenizer.eos_token or ""
-            _check_rendering(messages[index], served[len(context) :], notes)
+            check_reply(messages[index], served[len(context) :], notes)
             home = next((text for text in texts if text.text.startswith(served)), None)
             if home is None:
                 texts.append(home := MarkedText(served))
             home.spans.append((len(context), len(served)))
-        return texts
+            if DETAIL in messages[index]:
+                untrained += [(home, *part) for part in self._untrained_parts(messages[index], served, len(context))]
+        return texts, untrained
 
     def mark_everything(self, render: Render, messages: list[Message], notes: set[str]) -> list[MarkedText]:
-        """Mark the whole conversation, less the replies that have weight 0 or are trained in a text of their own."""
-        whole, *branches = self.mark_replies(render, messages, 0, notes, to_the_end=False)
-        holes = []
-        if branches or any(message.get("weight") == 0 for message in messages):
-            for index, message in enumerate(messages):
-                if message["role"] == "assistant":
-                    start, end = self._locate(render, messages, index, whole.text)
-                    if not any(first <= start < last for first, last in whole.spans):
-                        holes.append((start, end))
-        starts, ends = [0, *(end for _, end in holes)], [*(start for start, _ in holes), len(whole.text)]
-        return [MarkedText(whole.text, [*zip(starts, ends, strict=True), *whole.spans]), *branches]
+        """Mark the whole conversation, less what is not to be trained and the replies that have a text of their own."""
+        (whole, *branches), untrained = self._replies(render, messages, 0, notes, to_the_end=False)
+        replies, whole.spans = whole.spans, [(0, len(whole.text))]
+        for index, message in enumerate(messages):
+            is_reply = message["role"] == "assistant"
+            if message.get("weight") == 0 or (is_reply and branches):
+                start, end = self._locate(render, messages, index, whole.text)
+                if not any(first <= start < last for first, last in replies):
+                    whole.unmark(start, end)
+            elif DETAIL in message and not is_reply:
+                start, _ = self._locate(render, messages, index, whole.text)
+                untrained += [(whole, *part) for part in self._untrained_parts(message, whole.text, start)]
+        whole.spans += replies
+        for text, start, end in untrained:
+            text.unmark(start, end)
+        return [whole, *branches]
+
+    def _untrained_parts(self, message: Message, text: str, turn_start: int) -> list[tuple[int, int]]:
+        content = message["content"]
+        quoted = self.quote(content)
+        if (found := text.find(quoted.strip(), turn_start)) < 0:
+            raise UnusableRow("the chat template rewrites a turn of which only a part is trained; mark the whole turn")
+
+        def place(offset: int) -> int:
+            trimmed = len(quoted) - len(quoted.lstrip())
+            return found + min(max(len(self.quote(content[:offset])) - trimmed, 0), len(quoted.strip()))
+
+        return [(place(start), place(end)) for start, end in untrained_parts(message)]
 
     def _serve(self, render: Render, messages: list[Message], context: str, through: str) -> str:
         """The context, and then the last message as the model would have to write it."""
         reply = messages[-1]
-        content, opened = reply["content"], OPEN_THOUGHT.search(context[-40:])
+        content, opened = self.quote(reply["content"]), OPEN_THOUGHT.search(context[-40:])
         closing = f"</{opened[1]}>" if opened else None
         if through.startswith(context):
             written = through[len(context) :]
@@ -170,37 +151,45 @@ class Chat:
             if content.lstrip().startswith(tag := opened.group().strip()):
                 content = content.lstrip().removeprefix(tag).lstrip("\n")
             if closing not in content:
-                content = f"{_reasoning(reply)}\n{closing}\n\n{content}"
+                content = f"{self.quote(_reasoning(reply))}\n{closing}\n\n{content}"
         marked = render([*messages[:-1], reply | {"content": MARKER}])
-        return context + content + marked.rpartition(MARKER)[2] if MARKER in marked else through
+        after = marked.rpartition(MARKER)[2]
+        calls = reply.get("tool_calls")
+        if calls and (MARKER not in marked or calls[0]["function"]["name"] not in after):
+            thought = content[: content.index(closing) + len(closing)] if closing else ""
+            return context + thought + self._turn_of_calls(render, messages)
+        return context + content + after if MARKER in marked else through
+
+    def _turn_of_calls(self, render: Render, messages: list[Message]) -> str:
+        """The last turn without its header, where the template puts no words before its calls."""
+        reply = {key: value for key, value in messages[-1].items() if key not in REASONING_FIELDS}
+        through = render([*messages[:-1], reply])
+        return through[self._shared_start(through, render([*messages[:-1], say("assistant", MARKER)])) :]
+
+    def _shared_start(self, text: str, other: str) -> int:
+        """Its length, which ends within no control token."""
+        length = len(commonprefix([text, other]))
+        tokens = self.control_token.finditer(text, max(0, length - LONGEST_TOKEN), length + LONGEST_TOKEN)
+        return next((token.start() for token in tokens if token.start() < length < token.end()), length)
 
     def _locate(self, render: Render, messages: list[Message], index: int, whole: str) -> tuple[int, int]:
-        """Where a reply and its end-of-turn token lie in the whole rendering."""
-        stand_in = {key: value for key, value in messages[index].items() if key not in REASONING_FIELDS}
-        marked = render([*messages[:index], stand_in | {"content": MARKER}, *messages[index + 1 :]])
-        start = len(commonprefix([whole, marked]))
+        """Where a turn and its end-of-turn token lie in the whole rendering."""
+        message = messages[index]
+        stand_in = {key: value for key, value in message.items() if key not in (*REASONING_FIELDS, "tool_calls")}
+        stand_in["content"] = MARKER
+        try:
+            marked = render([*messages[:index], stand_in, *messages[index + 1 :]])
+            start = self._shared_start(whole, marked)
+        except RowError:  # the result that follows needs a call
+            calls = [call | {"function": {"name": MARKER, "arguments": {}}} for call in message.get("tool_calls", ())]
+            marked = render([*messages[:index], stand_in | {"tool_calls": calls}, *messages[index + 1 :]])
+            start = self._shared_start(whole, render(messages[:index], add_generation_prompt=True))
         end = max(start, len(whole) - len(commonprefix([whole[::-1], marked[::-1]])))
-        stops = [place + len(token) for token in self._closing_tokens if (place := whole.find(token, end)) >= 0]
-        return start, min(stops, default=end)
-
-
-def ensure_chat_template(tokenizer: Any) -> None:
-    if not tokenizer.chat_template:
-        logger.warning(
-            "The tokenizer has no chat template, so it gets a plain one (`User: ...`, `Assistant: ...`), "
-            "which is saved with the model. Set `chat_template_path` for another."
-        )
-        tokenizer.chat_template = Path(__file__).with_name("plain_chat.jinja").read_text(encoding="utf-8")
+        stops = [(place, token) for token in self._closing_tokens if (place := whole.find(token, end)) >= 0]
+        if message["role"] != "assistant":  # its turn may end with no such token
+            stops = [(place, token) for place, token in stops if place == end]
+        return start, min((place + len(token) for place, token in stops), default=end)
 
 
 def _reasoning(message: Message) -> str:
     return next((message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)), "")
-
-
-def _check_rendering(message: Message, written: str, notes: set[str]) -> None:
-    for call in message.get("tool_calls", ()):
-        if call["function"]["name"] not in written:
-            raise RowError("the chat template leaves out its `tool_calls`; set `chat_template_path` to one with tools")
-    thought = _reasoning(message) or message["content"].partition("</think>")[0] * ("</think>" in message["content"])
-    if thought.replace("<think>", "").strip() not in written:
-        notes.add("the chat template drops the reasoning of a trained turn")

@@ -27,14 +27,14 @@ FIELDS = (
 ALIASES = {
     "messages": ("conversations", "conversation"),
     "prompt": ("question", "problem", "query", "input"),
-    "chosen": ("preferred_output", "chosen_response"),
-    "rejected": ("non_preferred_output", "rejected_response"),
+    "chosen": ("preferred_output", "chosen_response", "chosen_messages"),
+    "rejected": ("non_preferred_output", "rejected_response", "rejected_messages"),
     "completion": ("output", "response"),
     "completions": ("responses", "candidates"),
     "label": ("kto_tag",),
     "score": ("reward",),
     "scores": ("rewards",),
-    "system": ("system_prompt",),
+    "system": ("system_prompt", "system_instruction", "systeminstruction"),
 }
 KNOWN_NAMES = frozenset({*FIELDS, "context", *(name for names in ALIASES.values() for name in names)})
 INDEX_COLUMNS = ("Unnamed: 0", "__index_level_0__")

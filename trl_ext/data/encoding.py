@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trl_ext.data import placeholders
+from trl_ext.data import placeholders, quoting
 from trl_ext.data.chat import Chat, MarkedText
+from trl_ext.data.coverage import Coverage
 from trl_ext.data.examples import CheckedRow, is_conversational
 from trl_ext.data.layouts import Row
 from trl_ext.data.media_rows import row_media
+from trl_ext.data.messages import DETAIL
 from trl_ext.data.problems import BadRows, RowError, UnusableRow
 from trl_ext.media.processing import MediaProcessor, tokenizer_of
 from trl_ext.sequences import TokenSequence, batched, common_prefix_length
 
 PROMPT_FIELDS = ("prompt", "tools", "chat_template_kwargs")
+RULES = 2  # for the keys of caches. Raise it when some row comes to give other tokens, notes or errors.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class EncodedRow:
     sequences: list[TokenSequence] = field(default_factory=list)
     uncut_lengths: list[int] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)  # things worth telling, which do not stop the row
+    where: str = ""
 
     @property
     def tokens_cut(self) -> int:
@@ -55,6 +59,7 @@ class Encoder:
         self.tokenizer = tokenizer = tokenizer_of(processing_class)
         self.media = MediaProcessor.of(processing_class)
         self.options = options
+        self._blanks: dict[int, bool] = {}
         with_special, without = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self._opening = with_special[: with_special.index(without[0])] if without else []
         self._eos = self.find_eos(with_special[len(self._opening) + len(without) :])
@@ -66,6 +71,10 @@ class Encoder:
     @cached_property
     def chat(self) -> Chat:
         return Chat(self.tokenizer, self.media.tags if self.media else None)
+
+    @cached_property
+    def _coverage(self) -> Coverage:
+        return Coverage(lambda row: [text.text for text in self.mark(row, set())], str(self.tokenizer.chat_template))
 
     def encode(self, rows: list[Row]) -> list[EncodedRow | RowError]:
         """Encode many rows with one call of the tokenizer."""
@@ -89,6 +98,7 @@ class Encoder:
                     if isinstance(result, RowError):
                         bad_rows.add(row.where, result)
                     else:
+                        result.where = row.where
                         yield row, result
 
     def prompt(self, row: Row) -> TokenSequence:
@@ -97,13 +107,16 @@ class Encoder:
             return _unscored(self.tokenizer.encode(row["prompt"]))
         row = {name: row[name] for name in PROMPT_FIELDS if name in row}
         (text,) = self._marked(row, set())
-        return self._located(_unscored(self.tokenizer.encode(text.text, add_special_tokens=False)), row)
+        return self._located(_unscored(quoting.encode(self.tokenizer, text.text)), row)
 
     def mark(self, row: Row, notes: set[str]) -> list[MarkedText]:
         if "input_ids" in row:
             return []
         if self.options.assistant_only_loss and not is_conversational(row):
-            raise RowError("`assistant_only_loss` needs messages, and this is plain text")
+            raise RowError(
+                "`assistant_only_loss` needs messages, and this is plain text; `as_chat` makes turns of a prompt and "
+                "an answer"
+            )
         if self.options.completion_only_loss and "prompt" not in row:
             raise RowError(
                 "`completion_only_loss` needs `prompt` and `completion`; for messages use `assistant_only_loss`"
@@ -130,7 +143,6 @@ class Encoder:
         texts = []
         for answer in answers or [row["messages"]]:
             messages = prompt + answer
-            self._check_control_tokens(messages)
             first = 0 if options.completion_only_loss is False else len(prompt)
             if first == 0 and not options.assistant_only_loss:
                 marked = self.chat.mark_everything(render, messages, notes)
@@ -139,24 +151,22 @@ class Encoder:
                     render, messages, first, notes, to_the_end=not options.assistant_only_loss
                 )
             marked = [text for text in marked if text.spans]
+            if not marked:
+                raise UnusableRow("it has no token to train on")
+            if (end := self.chat.end_of_turn) and messages[-1]["content"].rstrip().endswith(end):
+                notes.add(f"a reply ends with `{end}`, which is trained as text; the chat template ends turns itself")
             if "chosen" in row and len(marked) > 1:
                 raise UnusableRow("the chat template rewrites the earlier turns of an answer; move them to `prompt`")
             texts += marked
-        names = [tool.get("function", tool).get("name", "") for tool in row.get("tools", ())]
-        if any(str(name) not in texts[0].text for name in names):
-            notes.add("the chat template leaves out `tools`")
         return texts
-
-    def _check_control_tokens(self, messages: list[dict[str, Any]]) -> None:
-        """Such a tokenizer serves these as ordinary text, which tokenising the rendered text cannot imitate."""
-        if getattr(self.tokenizer, "sanitize_control_tokens", False):
-            for token in self.tokenizer.all_special_tokens:
-                if any(token in message["content"] for message in messages):
-                    raise UnusableRow(f"a message quotes the control token `{token}`; remove it")
 
     def _marked(self, row: Row, notes: set[str]) -> list[MarkedText]:
         placeholders.check_taken(media := row_media(row), self.media)
         texts = self.mark(row, notes)
+        if is_conversational(row):
+            self._coverage.check(row, [text.text for text in texts], notes)
+        else:
+            notes.update(f"plain text has no place for `{name}`" for name in PROMPT_FIELDS[1:] if row.get(name))
         return placeholders.expand(texts, media, self.media) if self.media else texts
 
     def _located(self, sequence: TokenSequence, row: Row) -> TokenSequence:
@@ -188,7 +198,7 @@ class Encoder:
     def _complete(self, drafts: list[_Draft], tokenised: Any) -> list[EncodedRow | RowError]:
         results, numbers = [], count()
         for row, texts, result in drafts:
-            sequences = [self._sequence(text, tokenised, next(numbers)) for text in texts]
+            sequences = [self._sequence(row, text, tokenised, next(numbers)) for text in texts]
             try:
                 if isinstance(result, EncodedRow):
                     self.finish(row, [self._located(sequence, row) for sequence in sequences], result)
@@ -197,11 +207,14 @@ class Encoder:
             results.append(result)
         return results
 
-    def _sequence(self, text: MarkedText, tokenised: Any, number: int) -> TokenSequence:
+    def _sequence(self, row: Row, text: MarkedText, tokenised: Any, number: int) -> TokenSequence:
         """A token carries loss if it reaches into a span, so one that straddles the prompt's end does."""
-        tokens = np.array(tokenised["input_ids"][number], dtype=np.int32)
+        if is_conversational(row) and quoting.has_marks(text.text):
+            ids, encoding = quoting.encode(self.tokenizer, text.text), None
+        else:
+            ids, encoding = tokenised["input_ids"][number], tokenised.encodings[number] if tokenised.encodings else None
+        tokens = np.array(ids, dtype=np.int32)
         scored = np.zeros(len(tokens), dtype=bool)
-        encoding = tokenised.encodings[number] if tokenised.encodings else None
         for span in text.spans:
             start, end = (self._tokens_before(text.text, place, tokens, encoding) for place in span)
             scored[start:end] = True
@@ -210,8 +223,8 @@ class Encoder:
     def _tokens_before(self, text: str, place: int, tokens: np.ndarray, encoding: Any) -> int:
         if place >= len(text):
             return len(tokens)
-        if encoding is None:  # no offsets outside the `tokenizers` library
-            return common_prefix_length(tokens, np.array(self.tokenizer.encode(text[:place], add_special_tokens=False)))
+        if encoding is None:  # no offsets outside the `tokenizers` library, or with quoted tokens
+            return common_prefix_length(tokens, np.array(quoting.encode(self.tokenizer, text[:place])))
         return bisect_left(range(len(tokens)), True, key=lambda index: encoding.token_to_chars(index)[1] > place)
 
     def finish(self, row: Row, sequences: list[TokenSequence], result: EncodedRow) -> None:
@@ -225,7 +238,7 @@ class Encoder:
             sequences = [self._from_ids(row)]
         elif not is_conversational(row):
             sequences = [self.with_bos_and_eos(sequence) for sequence in sequences]
-        if "chosen" in row:
+        if "chosen" in row and not (_opens_untrained(row["chosen"]) or _opens_untrained(row["rejected"])):
             sequences = _with_one_prompt(*sequences)
         for sequence in sequences:
             sequence.scored[:1] = False
@@ -251,16 +264,25 @@ class Encoder:
         return TokenSequence.of(row["input_ids"], scored)
 
     def with_bos_and_eos(self, sequence: TokenSequence) -> TokenSequence:
-        """Each exactly once, whether or not the text had it."""
+        """Each exactly once, whether or not the text had it. A rendered conversation has a newline after its last."""
         tokens, scored, end = sequence.tokens, sequence.scored, len(sequence)
         opening = [] if tokens[: len(self._opening)].tolist() == self._opening else self._opening
         closing = [] if self._eos is None else [self._eos]
-        while end and tokens[end - 1] == self._eos and scored[end - 1]:
-            end -= 1
+        for place in reversed(range(len(sequence))):
+            token = tokens.item(place)
+            if not scored[place] or (token != self._eos and not self._is_blank(token)):
+                break
+            if token == self._eos:
+                end = place
         return TokenSequence(
             np.concatenate([opening, tokens[:end], closing], dtype=np.int32, casting="unsafe"),
             np.concatenate([[False] * len(opening), scored[:end], [True] * len(closing)], dtype=bool, casting="unsafe"),
         )
+
+    def _is_blank(self, token: int) -> bool:
+        if token not in self._blanks:
+            self._blanks[token] = not self.tokenizer.decode([token]).strip()
+        return self._blanks[token]
 
     def _truncate(self, sequences: list[TokenSequence], is_pair: bool) -> list[TokenSequence]:
         limit, longest = self.options.max_length, max(map(len, sequences))
@@ -292,6 +314,10 @@ class Encoder:
 
 def _is_prompt_alone(row: Row) -> bool:
     return "prompt" in row and "completion" not in row and "chosen" not in row
+
+
+def _opens_untrained(answer: Any) -> bool:
+    return isinstance(answer, list) and (answer[0].get("weight") == 0 or DETAIL in answer[0])
 
 
 def _unscored(tokens: list[int]) -> TokenSequence:

@@ -1,21 +1,26 @@
 """Turn a source's rows into checked examples."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from trl_ext.data import media_rows
+from trl_ext.data import media_rows, unused
+from trl_ext.data.calls import read_tools
 from trl_ext.data.columns import ALIASES, Columns, list_columns, normalise, renamed
-from trl_ext.data.layouts import LAYOUTS, Purpose, Row
+from trl_ext.data.layouts import LAYOUTS, Purpose, Row, holds_gemini_turns
 from trl_ext.data.media_cells import CellReader
-from trl_ext.data.messages import from_json, read_tools, without_nulls
+from trl_ext.data.messages import from_json, without_nulls
 from trl_ext.data.problems import BadRows, RowError, describe
 from trl_ext.data.sources import Source
 from trl_ext.data.tasks import TASKS, MissingField
 from trl_ext.errors import InputError
 
 ALWAYS_CONSUMED = frozenset(("messages", "prompt", "system", "tools", "chat_template_kwargs"))
+TURN_FIELDS = frozenset(("messages", "prompt", "completion", "instruction", "input", "output"))
+SYSTEM_NAMES = frozenset(("system", *ALIASES["system"]))
+ROWS_AHEAD = 64  # that are searched for a system prompt
 
 
 class CheckedRow(NamedTuple):
@@ -24,6 +29,7 @@ class CheckedRow(NamedTuple):
     number_in_file: int
     values: Row  # in TRL's layout
     columns: Row  # all others, for the user's own functions
+    unused: tuple[str, ...] = ()  # the columns that are filled and give the model no tokens
 
     @property
     def where(self) -> str:
@@ -38,27 +44,37 @@ class Reader:
     text_field: str = "text"
     formatting_func: Callable[[Row], str] | None = None
     numbers: Callable[[Row], tuple[float, ...]] | None = None  # reads what a loss needs beside the tokens
+    needs_turns: bool = False  # so that a `text` beside a prompt and an answer cannot be what is meant
 
     def read(self, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
         """Yield the good rows, and add the others to `bad_rows`."""
         kinds, first_kind = ("plain text", "messages"), None
-        purpose = Purpose(self.task, frozenset(field for field, _ in source.columns))
-        for number, (file, number_in_file, raw) in enumerate(source.rows(), 1):
+        purpose = Purpose(self.task, frozenset(name for name, _ in source.columns))
+        rows = source.rows()
+        ahead = list(islice(rows, ROWS_AHEAD))
+        seen = _Seen(has_system=any(_has_system(raw) for _, _, raw in ahead))
+        for number, (file, number_in_file, raw) in enumerate(chain(ahead, rows), 1):
             try:
-                values, others = self._check(raw, source, file, purpose)
+                values, others, left_out = self._check(raw, source, file, purpose, seen)
                 if number == 1 and not media_rows.row_media(values):
                     media_rows.warn_of_unused(others, source.name)
                 kind = kinds[is_conversational(values)]
                 if kind != (first_kind := first_kind or kind):
-                    raise RowError(f"it holds {kind}, but earlier rows hold {first_kind}; use one layout throughout")
+                    fix = "read it with `as_chat`" if _has_system(raw) else "use one layout throughout"
+                    raise RowError(f"it holds {kind}, but earlier rows hold {first_kind}; {fix}")
             except RowError as error:
                 if source.reports_bad_rows:
                     bad_rows.add(locate(file, number_in_file), error)
             else:
+                if source.reports_bad_rows and not seen.unused.issuperset(left_out):
+                    unused.report([name for name in left_out if name not in seen.unused], values, source.name)
+                    seen.unused.update(left_out)
                 if source.keeps is None or source.keeps(values):
-                    yield CheckedRow(number, file, number_in_file, values, others)
+                    yield CheckedRow(number, file, number_in_file, values, others, left_out)
 
-    def _check(self, raw: Any, source: Source, file: str, purpose: Purpose) -> tuple[Row, Row]:
+    def _check(
+        self, raw: Any, source: Source, file: str, purpose: Purpose, seen: "_Seen"
+    ) -> tuple[Row, Row, tuple[str, ...]]:
         if isinstance(raw, RowError):
             raise raw
         if not isinstance(raw, dict | Mapping):
@@ -66,14 +82,23 @@ class Reader:
         row, as_chat = self._fields(raw, source.columns), source.as_chat
         has_media_column = not media_rows.ALL_COLUMNS.isdisjoint(row)
         cells = media_rows.take_cells(row) if has_media_column else {}
-        for rewrite in LAYOUTS:
-            rewrite(row, purpose)
-        if as_chat or has_media_column:
+        set_aside = {}
+        if "messages" in row and "prompt" in purpose.mapped and "messages" not in purpose.mapped:
+            set_aside["messages"] = row.pop("messages")
+        if self._takes_text(row, purpose, needs_turns=as_chat or has_media_column):
+            task = TASKS["text"]
+        else:
+            task = TASKS[self.task]
+            for rewrite in LAYOUTS:
+                rewrite(row, purpose)
+            seen.check_prompt(row, self.task)
+        if as_chat or has_media_column or seen.has_system:
             row.setdefault("system", None)  # as for any file with a system column
         try:
-            values = TASKS[self.task](row)
+            values = task(row)
         except MissingField as error:
-            raise RowError(f"{error}; {list_columns(raw)}; name yours with `--columns FIELD=COLUMN`") from None
+            flag = unused.as_flag(unused.likely_fields(map(str, raw), taken=row) or {"FIELD": "COLUMN"})
+            raise RowError(f"{error}; {list_columns(raw)}; name yours with `{flag}`") from None
         if as_chat and not is_conversational(values):
             raise RowError("it has no prompt and answer for `as_chat` to make turns of")
         media_rows.attach(values, cells, CellReader(file, source.allow_media_urls))
@@ -85,9 +110,18 @@ class Reader:
             values["chat_template_kwargs"] = without_nulls(from_json(options, "chat_template_kwargs"))
             if not isinstance(values["chat_template_kwargs"], dict):
                 raise RowError("`chat_template_kwargs` must be an object")
-        return values, {
-            name: value for name, value in row.items() if name not in values and name not in ALWAYS_CONSUMED
-        }
+        others = {name: value for name, value in row.items() if name not in values and name not in ALWAYS_CONSUMED}
+        return values, others, _left_out(row | set_aside, values)
+
+    def _takes_text(self, row: Row, purpose: Purpose, needs_turns: bool) -> bool:
+        """A `text` wins over columns whose layout we would have to guess, but not over TRL's own."""
+        if self.task not in ("sft", "text") or not isinstance(row.get("text"), str) or not row["text"].strip():
+            return False
+        if self.task == "text":
+            return True
+        if needs_turns or self.needs_turns or not TURN_FIELDS.isdisjoint(purpose.mapped):
+            return False
+        return all(row.get(name) is None for name in ("input_ids", "messages", "completion"))
 
     def _fields(self, raw: Any, columns: Columns) -> Row:
         if self.formatting_func:
@@ -95,7 +129,47 @@ class Reader:
         if self.text_field != "text":
             columns += (("text", self.text_field),)
         row = renamed(raw, columns)
-        return {"text": row["text"]} | _media_columns(row) if columns and columns[-1][0] == "text" else row
+        return {"text": row["text"]} | _media_columns(row) if any(name == "text" for name, _ in columns) else row
+
+
+@dataclass
+class _Seen:
+    """What a source's other rows say about the next one."""
+
+    has_system: bool
+    has_prompts: bool = False
+    unused: set[str] = field(default_factory=set)
+
+    def check_prompt(self, row: Row, task: str) -> None:
+        if "prompt" in row:
+            self.has_prompts = True
+        elif self.has_prompts and task in ("preference", "ranking") and isinstance(row.get("chosen"), str):
+            raise RowError(f"it has no `prompt`, though earlier rows have one; {list_columns(row)}")
+
+
+def _has_system(raw: Any) -> bool:
+    return isinstance(raw, Mapping) and any(normalise(str(name)) in SYSTEM_NAMES for name in raw)
+
+
+def _left_out(row: Row, values: Row) -> tuple[str, ...]:
+    names = [name for name in row if name not in values and unused.is_filled(row[name])]
+    return tuple(name for name in names if name not in ALWAYS_CONSUMED or not _is_within(row[name], values))
+
+
+def _is_within(cell: Any, values: Row) -> bool:
+    """Whether the fields repeat this text, or the texts of these messages."""
+    texts = [text for value in values.values() for text in _texts(value)]
+    return all(any(part.strip() in text for text in texts) for part in _texts(cell))
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, str) and value.startswith("["):
+        with suppress(RowError):
+            value = from_json(value, "a cell")
+    if isinstance(value, list):
+        contents = [turn.get("content", turn.get("value")) for turn in value if isinstance(turn, dict)]
+        return [content for content in contents if isinstance(content, str)]
+    return [value] if isinstance(value, str) else []
 
 
 def _media_columns(row: Row) -> Row:
@@ -116,6 +190,10 @@ def fields_of(source: Source) -> set[str]:
     rows = [raw for _, _, raw in islice(source.rows(), 20) if isinstance(raw, Mapping)]
     names = {normalise(str(name)) for row in rows for name in row} - {normalise(column) for _, column in source.columns}
     names |= {field for field, _ in source.columns}
+    if any(map(holds_gemini_turns, rows)):
+        names.add("messages")
+    if {"instruction", "instances"} <= names:
+        names.add("output")
     return names | {field for field, others in ALIASES.items() if not names.isdisjoint(others)}
 
 
@@ -129,6 +207,7 @@ def guess_task(source: Source) -> str:
     if has_completion or "input_ids" in fields:
         return "sft"
     if fields & {"prompt", "instruction"}:
+        _ask_about_pairs(source)
         return "prompt"
     if "text" in fields or not fields:  # with no readable row, any task will name what is wrong
         return "text"
@@ -136,3 +215,15 @@ def guess_task(source: Source) -> str:
         f"Cannot tell what {source.name} is for: {list_columns(sorted(fields))}. "
         "Say which is which, as in `--columns prompt=Frage,completion=Antwort`."
     )
+
+
+def _ask_about_pairs(source: Source) -> None:
+    """Prompts beside a good and a bad answer are hardly meant as prompts alone."""
+    first = next((raw for _, _, raw in source.rows() if isinstance(raw, Mapping)), {})
+    likely = unused.likely_fields(map(str, first))
+    if "answer" not in fields_of(source) and likely.keys() >= {"chosen", "rejected"}:
+        pair = {side: likely[side] for side in ("chosen", "rejected")}
+        raise InputError(
+            f"Cannot tell what {source.name} is for, as `{pair['chosen']}` and `{pair['rejected']}` would go unused. "
+            f"For pairs, use `{unused.as_flag(dict(source.columns) | pair)}`. For prompts alone, use `--task prompt`."
+        )

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trl_ext.data.columns import ALIASES
-from trl_ext.data.messages import from_json, read_messages, read_transcript, say
+from trl_ext.data.dialects import read_messages, read_text, read_transcript
+from trl_ext.data.messages import from_json, say
 from trl_ext.data.problems import RowError, UnusableRow, describe
+from trl_ext.data.unused import PARTS_OF_A_PROMPT, is_filled, misspelt_field
 
 Row = dict[str, Any]
 
@@ -41,6 +43,36 @@ def number_of(value: Any, field: str) -> float:
     raise RowError(f"`{field}` is {value!r:.40}; make it a number such as 0.5")
 
 
+def holds_gemini_turns(row: Any) -> bool:
+    """`contents` is also a common name for a column of text."""
+    turns = row.get("contents")
+    return isinstance(turns, list) and bool(turns) and isinstance(turns[0], dict) and "parts" in turns[0]
+
+
+def _gemini(row: Row, purpose: Purpose) -> None:
+    if "contents" in row and holds_gemini_turns(row) and not row.keys() & {"messages", "prompt"}:
+        row["messages"] = row.pop("contents")
+
+
+def _tools_by_other_names(row: Row, purpose: Purpose) -> None:
+    """Bedrock's, and OpenAI's earlier one."""
+    if row.get("tools") is not None or "messages" not in row:
+        return
+    if isinstance(row.get("toolConfig"), dict):
+        row["tools"] = row.pop("toolConfig").get("tools")
+    elif isinstance(functions := row.get("functions"), list) and all(isinstance(tool, dict) for tool in functions):
+        row["tools"] = [{"type": "function", "function": function} for function in row.pop("functions")]
+
+
+def _self_instruct(row: Row, purpose: Purpose) -> None:
+    if "instances" not in row or "instruction" not in row or not row.keys().isdisjoint(("prompt", *ANSWER_NAMES)):
+        return
+    instances = from_json(row.pop("instances"), "instances")
+    if not (isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict)):
+        raise RowError("`instances` must hold one object with `input` and `output`; give each instance its own row")
+    row.update(instances[0])
+
+
 def _openai_preference(row: Row, purpose: Purpose) -> None:
     if "preferred_output" in row and isinstance(request := _object(row.get("input")), dict) and "messages" in request:
         del row["input"]
@@ -64,7 +96,9 @@ def _alpaca(row: Row, purpose: Purpose) -> None:
     row["prompt"] = [*earlier, say("user", "\n\n".join(filter(None, parts)))]
     for field in ("instruction", "input", "context", "history"):
         row.pop(field, None)
-    if purpose.task == "sft" and (answer := _only_one(row, "completion", ("output", "response"))):
+    if purpose.task != "sft" or is_filled(row.get("completion")):
+        return
+    if answer := _only_one(row, "completion", ("output", "response")):
         if row[answer] is not None and not text_of(row, answer).strip():
             raise UnusableRow(f"`{answer}` is empty")
         row["messages"] = [*row.pop("prompt"), say("assistant", text_of(row, answer))]
@@ -83,24 +117,60 @@ def _conversation_then_answer(row: Row, purpose: Purpose) -> None:
 
 def _other_names(row: Row, purpose: Purpose) -> None:
     needs_completion = purpose.task in ("sft", "unpaired", "scored")
+    # A prompt and its answers that stand under TRL's own names are meant as they are.
+    is_explicit = "prompt" in row and ("completion" in row or "chosen" in row or purpose.task == "prompt")
     if not OTHER_NAMES.isdisjoint(row):
         for field, names in ALIASES.items():
             is_wanted = needs_completion or field != "completion"
             if field in ("prompt", "completion") and "messages" in row:
+                is_wanted = False
+            if field == "messages" and is_explicit:
                 is_wanted = False
             names += ("answer",) * (field == "completion")
             if is_wanted and field not in row and (name := _only_one(row, field, names)):
                 row[field] = row.pop(name)
     elif needs_completion and "answer" in row and not row.keys() & {"completion", "messages"}:
         row["completion"] = row.pop("answer")
-    is_for_rewards = purpose.task == "prompt" and isinstance(row.get("prompt"), list)
-    if "prompt" in row and "messages" not in row and "prompt" not in purpose.mapped and not is_for_rewards:
-        for name in ("instruction", "input", "context"):
+    is_explicit |= purpose.task == "prompt" and isinstance(row.get("prompt"), list)  # the others are for rewards
+    if "prompt" in row and "messages" not in row and "prompt" not in purpose.mapped and not is_explicit:
+        for name in PARTS_OF_A_PROMPT:
             if row.get(name) not in (None, "") and str(row[name]) not in str(row["prompt"]):
                 raise RowError(
                     f"it is unclear whether `{name}` is part of the prompt; join the two with `--columns "
                     f"instruction=FIRST,input=SECOND`, or leave `{name}` out with `--columns prompt=YOUR_PROMPT_COLUMN`"
                 )
+
+
+def _system_in_parts(row: Row, purpose: Purpose) -> None:
+    system = row.get("system")
+    if isinstance(system, dict) and "parts" in system:
+        system = system["parts"]
+    if isinstance(system, list):
+        row["system"] = read_text(system, "`system`")
+
+
+def _rejected_beside_messages(row: Row, purpose: Purpose) -> None:
+    """As in ms-swift, where the conversation ends with the chosen answer."""
+    if purpose.task not in ("preference", "ranking") or "chosen" in row or not row.keys() >= {"messages", "rejected"}:
+        return
+    messages = read_messages(row.pop("messages"), "messages")
+    rejected = row["rejected"]
+    rejected = [say("assistant", rejected)] if isinstance(rejected, str) else read_messages(rejected, "rejected")
+    row["rejected"] = rejected
+    if rejected and rejected[0]["role"] != "assistant":
+        row["chosen"] = messages
+    else:
+        asked = max((number for number, message in enumerate(messages, 1) if message["role"] == "user"), default=0)
+        row["prompt"], row["chosen"] = messages[:asked], messages[asked:]
+
+
+def _misspelt_prompt(row: Row, purpose: Purpose) -> None:
+    """Without this, whatever the two answers start with would be taken for the prompt."""
+    if "prompt" in row or "messages" in row or not isinstance(row.get("chosen"), str):
+        return
+    for name, value in row.items():
+        if misspelt_field(name) in ("prompt", "instruction") and is_filled(value):
+            raise RowError(f"it has `{name}` and no `prompt`; rename it, or use `--columns prompt={name}`")
 
 
 def _messages_in_cells(row: Row, purpose: Purpose) -> None:
@@ -165,12 +235,18 @@ def _first(values: Row, names: tuple[str, ...]) -> Any:
 
 
 LAYOUTS: list[Callable[[Row, Purpose], None]] = [
+    _gemini,
+    _tools_by_other_names,
     _openai_preference,
     _verl,
+    _self_instruct,
     _alpaca,
     _conversation_then_answer,
     _other_names,
+    _system_in_parts,
     _messages_in_cells,
+    _rejected_beside_messages,
     _transcripts,
+    _misspelt_prompt,
     _scored_candidates,
 ]

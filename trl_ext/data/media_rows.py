@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+from trl_ext.data.dialects import read_messages
 from trl_ext.data.layouts import Row
 from trl_ext.data.media_cells import CellReader
-from trl_ext.data.messages import SLOTS, Message, Slot, as_parts, from_json, media_of, read_messages
+from trl_ext.data.messages import SLOTS, Message, Slot, as_parts, from_json, media_of
 from trl_ext.data.problems import RowError
 from trl_ext.errors import warn_once
 from trl_ext.media.medium import KINDS, Medium

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trl_ext.data.problems import count_rows
-from trl_ext.errors import logger
+from trl_ext.errors import logger, printable
 
 if TYPE_CHECKING:
     from trl_ext.data.encoding import EncodedRow
@@ -19,12 +19,14 @@ class DataSummary:
     rows_cut: int = 0
     tokens_cut: int = 0
     notes: Counter[str] = field(default_factory=Counter)
+    first_noted: dict[str, str] = field(default_factory=dict)  # the first row that has each note
 
     def __post_init__(self) -> None:
         self.notes = Counter(self.notes)
 
     def __add__(self, other: "DataSummary") -> "DataSummary":
-        return DataSummary(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items() if name != "first_noted"}
+        return DataSummary(**sums, first_noted=other.first_noted | self.first_noted)
 
     def add(self, row: "EncodedRow") -> None:
         self.rows += 1
@@ -34,7 +36,9 @@ class DataSummary:
         self.tokens_cut += row.tokens_cut
         for note in row.notes:
             self.notes[note] += 1
+            self.first_noted.setdefault(note, row.where)
 
     def warn(self, source: str) -> None:
         for note, count in self.notes.items():
-            logger.warning(f"In {count_rows(count)} of {source}, {note}.")
+            first = f" The first is {self.first_noted[note]}." if note in self.first_noted else ""
+            logger.warning(printable(f"In {count_rows(count)} of {source}, {note}.{first}"))

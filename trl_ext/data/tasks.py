@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from trl_ext.data.dialects import read_messages
 from trl_ext.data.layouts import Row, text_of
-from trl_ext.data.messages import Message, is_empty, is_trained, read_messages, say
+from trl_ext.data.messages import Message, is_empty, is_trained, say
 from trl_ext.data.problems import RowError, UnusableRow, describe
 
 Turns = str | list[Message]

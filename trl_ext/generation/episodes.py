@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from trl_ext.data.chat import MARKER
+from trl_ext.data import quoting
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.layouts import Row
 from trl_ext.data.messages import Message, say
 from trl_ext.data.problems import RowError
+from trl_ext.data.template import MARKER
 from trl_ext.errors import InputError, RewardError
 from trl_ext.generation import tools
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling, StopReason
@@ -42,6 +43,7 @@ class Episode:
     tool_failures: int = 0
     environment: Any = None
     environment_reward: float | None = None
+    is_stepped: bool = False  # whether the environment has seen the last turn
 
     @property
     def completion(self) -> str | list[Message]:
@@ -87,6 +89,10 @@ class Player:
             started = [(it, self._start_replies(it, may_reply)) for it in going if it.stop_reason == "stop"]
             going = [it for it, finish in started if self._add_replies(it, finish(), sampling)]
             turn += 1
+        # A turn that a limit ends must be judged too, or running into the limit would escape every penalty.
+        unseen = [it for it in episodes if hasattr(it.environment, "step") and not it.is_stepped]
+        for finish in [self._start_step(episode, may_reply=False) for episode in unseen]:
+            finish()
         for episode in episodes:
             if hasattr(episode.environment, "get_reward"):
                 _add_reward(
@@ -109,7 +115,7 @@ class Player:
         episode.tokens += completion.tokens
         episode.sampled += [True] * len(completion.tokens)
         episode.logps += completion.logps
-        episode.stop_reason = completion.stop_reason
+        episode.stop_reason, episode.is_stepped = completion.stop_reason, False
 
     @cached_property
     def _parse(self) -> CallParser:
@@ -152,9 +158,11 @@ class Player:
                 (call, tools.start(call, self._tools_of(episode), limits.seconds)) for call in calls if may_reply
             ]
             return lambda: [self._tool_reply(episode, *pair) for pair in running]
-        if not hasattr(episode.environment, "step"):
-            return list
-        step = Call(partial(episode.environment.step, message["content"]), limits.seconds)
+        return self._start_step(episode, may_reply) if hasattr(episode.environment, "step") else list
+
+    def _start_step(self, episode: Episode, may_reply: bool) -> Callable[[], list[Message]]:
+        limits, episode.is_stepped = self.limits, True
+        step = Call(partial(episode.environment.step, episode.messages[-1]["content"]), limits.seconds)
 
         def observe() -> list[Message]:
             result = _result_of(step, "step")
@@ -199,12 +207,13 @@ class Player:
             turn["tool_calls"] = [
                 call | {"function": call["function"] | {"arguments": {"a": MARKER}}} for call in calls
             ]
-        replies = [reply | {"content": self.encoder.chat.without_control_tokens(reply["content"])} for reply in replies]
+        replies = [reply | {"content": reply["content"].replace(MARKER[0], "")} for reply in replies]
+        render = self.encoder.chat.renderer(episode.fields, is_foreign=True)
         try:
-            text = self.encoder.chat.renderer(episode.fields)([*episode.fields["prompt"], turn, *replies], True)
+            text = render([*episode.fields["prompt"], turn, *replies], True)
         except RowError as error:
             raise InputError(f"A reply to the model cannot be added: {error}. Set `chat_template_path`.") from None
-        tokens = tokenizer.encode(text.rpartition(MARKER)[2], add_special_tokens=False)
+        tokens = quoting.encode(tokenizer, text.rpartition(MARKER)[2])
         end = next((place for place, token in enumerate(tokens) if token in sampling.stop_tokens), None)
         if end is None:
             return tokens

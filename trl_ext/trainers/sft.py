@@ -140,7 +140,12 @@ class SFTTrainer(TokenTrainer):
         return LOSSES[self.args.loss_type](logps)
 
     def reader(self) -> Reader:
-        return replace(super().reader(), text_field=self.args.dataset_text_field, formatting_func=self._formatting_func)
+        return replace(
+            super().reader(),
+            text_field=self.args.dataset_text_field,
+            formatting_func=self._formatting_func,
+            needs_turns=bool(self.args.assistant_only_loss or self.args.completion_only_loss),
+        )
 
     def encoding_options(self) -> EncodingOptions:
         return replace(

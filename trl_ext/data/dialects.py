@@ -1,0 +1,196 @@
+"""Check conversations, and read their dialects: OpenAI's, ShareGPT's, Anthropic's, Bedrock's, Gemini's and others."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from trl_ext.data.calls import read_calls
+from trl_ext.data.messages import DETAIL, REASONING_FIELDS, ROLES, SLOTS, Message, Slot, from_json, say
+from trl_ext.data.problems import RowError, describe
+from trl_ext.errors import did_you_mean
+
+OTHER_ROLE_NAMES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+}
+TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+KIND_OF_PART = dict.fromkeys(("image", "image_url", "input_image"), "image")
+KIND_OF_PART |= dict.fromkeys(("audio", "audio_url", "input_audio"), "audio")
+CALL_PARTS = ("tool_use", "tool_call", "toolUse", "functionCall", "function_call")
+RESULT_PARTS = ("tool_result", "toolResult", "functionResponse", "function_response")
+# The keys that say whether a turn or a part is trained, each with the value that says no.
+SWITCHES = dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), 0)
+SWITCHES |= {"train": 0, "training": 0, "trainable": 0, "masked": 1}
+
+
+def read_messages(value: Any, field: str) -> list[Message]:
+    value = from_json(value, field)
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list):
+        raise RowError(f"`{field}` is {describe(value)}; it must be a list of messages")
+    messages: list[Message] = []
+    for number, raw in enumerate(value, 1):
+        if isinstance(raw, dict) and len(raw) == 2 and raw.get("role") in ROLES and type(raw.get("content")) is str:
+            messages.append(say(raw["role"], raw["content"]))
+            continue
+        turns = _read_message(raw, f"message {number} of `{field}`")
+        if raw.get("role") == "tool_call" and messages and _can_take_calls(messages[-1], turns[-1]):
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + turns[-1]["tool_calls"]
+        else:
+            messages += turns
+    return messages
+
+
+def read_transcript(text: str) -> list[Message]:
+    """Anthropic's `\\n\\nHuman: ...\\n\\nAssistant: ...`."""
+    _, *parts = TRANSCRIPT_TURN.split("\n\n" + text.lstrip())
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return [say("user" if speaker == "Human" else "assistant", content) for speaker, content in turns]
+
+
+def read_text(parts: Any, where: str) -> str:
+    """From a list of parts that may hold nothing else."""
+    content = _read_content(parts, where)
+    if content.slots or content.calls or content.results or content.thought:
+        raise RowError(f"{where} may hold only text")
+    return content.text
+
+
+@dataclass
+class _Content:
+    text: str = ""
+    thought: str = ""
+    slots: list[Slot] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    detail: list[dict[str, Any]] = field(default_factory=list)
+
+
+def _can_take_calls(earlier: Message, calls: Message) -> bool:
+    """ms-swift gives each call of a turn a message of its own."""
+    is_alike = earlier["role"] == "assistant" and earlier.get("weight") == calls.get("weight")
+    return is_alike and calls.keys() <= {"role", "content", "tool_calls", "weight"}
+
+
+def _read_message(raw: Any, where: str) -> list[Message]:
+    """The results of calls that it holds as parts become turns of their own."""
+    if not isinstance(raw, dict):
+        raise RowError(f"{where} is {describe(raw)}; it must be an object with `role` and `content`")
+    message = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
+    speaker = message.pop("role", None) or message.pop("from", None)
+    given = message.pop(next((key for key in ("content", "value", "parts") if key in message), "content"), None)
+    if not isinstance(speaker, str):
+        raise RowError(f"{where} has no `role`")
+    name = speaker.strip().lower()
+    role = OTHER_ROLE_NAMES.get(name, name)
+    if role not in ROLES:
+        hint = did_you_mean(name, ROLES) or f" Use one of: {', '.join(ROLES)}"
+        raise RowError(f"{where} has the unknown role `{speaker}`.{hint}")
+    is_off = _is_switched_off(message, where)
+    message = {key: value for key, value in message.items() if key not in SWITCHES or (key == "weight" and is_off)}
+    if is_off and message.get("weight") != 0:
+        message["weight"] = 0
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if name in ("function_call", "tool_call"):
+        calls, given = given, None
+    if not calls and given is None:
+        raise RowError(f"{where} has no `content`")
+    if not all(isinstance(slot, Slot) for slot in message.get(SLOTS) or [None] * (SLOTS in message)):
+        raise RowError(f"{where} has the reserved key `{SLOTS}`; give images and audio as parts of its `content`")
+    content = _read_content("" if given is None else given, where)
+    if calls or content.calls:
+        message["tool_calls"] = (read_calls(calls, where) if calls else []) + content.calls
+    if content.thought:
+        if any(message.get(key) for key in REASONING_FIELDS):
+            raise RowError(f"{where} has reasoning both as a field and as a part; keep one")
+        message["reasoning_content"] = content.thought
+    if content.slots:
+        message[SLOTS] = tuple(content.slots)
+    if not all(part["train"] for part in content.detail):
+        message[DETAIL] = content.detail
+    _check_detail(message, where)
+    results = [result | {"weight": 0} if is_off else result for result in content.results]
+    if results and not (content.text.strip() or content.slots or content.calls):
+        return results
+    if results and role == "assistant":
+        raise RowError(f"{where} holds a tool's result; give that a turn of its own")
+    return [*results, say(role, content.text) | message]
+
+
+def _is_switched_off(fields: dict[str, Any], where: str) -> bool:
+    is_off = False
+    for key in SWITCHES.keys() & fields.keys():
+        value = fields[key]
+        value = {"true": 1, "false": 0}.get(value.lower(), value) if isinstance(value, str) else value
+        if value not in (0, 1):
+            raise RowError(f"{where} has the `{key}` {fields[key]!r:.40}; it must be 0 or 1, or true or false")
+        is_off |= value == SWITCHES[key]
+    return is_off
+
+
+def _check_detail(message: Message, where: str) -> None:
+    parts = message.get(DETAIL, [])
+    kinds = {"begin_offset": int, "end_offset": int, "train": int}
+    if not isinstance(parts, list) or not all(
+        isinstance(part, dict) and all(isinstance(part.get(key), kind) for key, kind in kinds.items()) for part in parts
+    ):
+        raise RowError(f"the `{DETAIL}` of {where} must list objects with `begin_offset`, `end_offset` and `train`")
+    if DETAIL in message and all(part["train"] for part in parts):
+        del message[DETAIL]
+
+
+def _read_content(given: Any, where: str) -> _Content:
+    if isinstance(given, str):
+        return _Content(given)
+    if not isinstance(given, list):
+        raise RowError(f"the `content` of {where} is {describe(given)}; it must be text")
+    content = _Content()
+    for part in given:
+        if not isinstance(part, dict):
+            raise RowError(f"{where} holds a part that is {describe(part)}; it must be an object")
+        _add_part(content, {key: value for key, value in part.items() if value is not None}, where)
+    return content
+
+
+def _add_part(content: _Content, part: dict[str, Any], where: str) -> None:
+    # Bedrock and Gemini give a part no `type`, and put it under a key that names its kind.
+    kinds = (*CALL_PARTS, *RESULT_PARTS, *KIND_OF_PART, "json", "text", *part)
+    name = str(part.get("type") or next((key for key in kinds if key in part), None))
+    body = part.get(name, part.get("value", part))
+    text = next((part[key] for key in ("text", "value", name) if isinstance(part.get(key), str)), None)
+    is_thought = name in REASONING_FIELDS or part.get("thought") is True
+    is_off = _is_switched_off(part, f"a part of {where}")
+    if is_off and (is_thought or name in CALL_PARTS):
+        raise RowError(f"{where} switches off the loss on a call or on reasoning alone; mark the whole turn")
+    if kind := KIND_OF_PART.get(name):
+        keys = (name, kind, f"{kind}_url", "path", "url", "base64", "bytes", "value")
+        key = next((key for key in keys if key in part), "")
+        content.slots.append(Slot(len(content.text), kind, {key: part[key]} if key == "base64" else part.get(key)))
+    elif name in CALL_PARTS:
+        content.calls += read_calls(body, where)
+    elif name in RESULT_PARTS and isinstance(body, dict):
+        content.results.append(_read_result(body, where) | ({"weight": 0} if is_off else {}))
+    elif name == "json":
+        content.text += json.dumps(body, ensure_ascii=False, default=str)
+    elif text is None or name.startswith(("video", "file")):
+        raise RowError(f"{where} holds a part of type `{name}`; only text, image, audio and tool use are supported")
+    elif is_thought:
+        content.thought += text
+    else:
+        start, content.text = len(content.text), content.text + text
+        content.detail.append({"begin_offset": start, "end_offset": len(content.text) - 1, "train": not is_off})
+
+
+def _read_result(part: dict[str, Any], where: str) -> Message:
+    given = next((part[key] for key in ("content", "response") if part.get(key) is not None), "")
+    if isinstance(given, dict):
+        given = json.dumps(given, ensure_ascii=False, default=str)
+    result = say("tool", read_text(given, f"a tool's result in {where}"))
+    if identity := part.get("tool_use_id") or part.get("toolUseId") or part.get("id"):
+        result["tool_call_id"] = identity
+    if part.get("is_error") or part.get("status") == "error":
+        result["is_error"] = True
+    return result | ({"name": part["name"]} if part.get("name") else {})
