@@ -16,7 +16,7 @@ from tests.synthesis.documents import PAGES, picture, write_docx, write_pdf
 from tests.synthesis.teaching import fields_of, make, teacher
 from trl_ext import InputError
 from trl_ext.synthesis.progress import Notes
-from trl_ext.synthesis.sources.formats import READERS
+from trl_ext.synthesis.sources.formats import readers
 from trl_ext.synthesis.sources.passages import best_first, chunks
 
 
@@ -195,5 +195,11 @@ def test_the_teacher_sees_pictures_and_figures(endpoint, tmp_path, api):
 def test_a_file_of_passages_loses_its_control_codes_and_names_its_faults(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "\\u001b[32mOil\\u0000 it."}\n{"text": \n', encoding="utf-8")
     notes = Notes()
-    assert [it.passage for it in READERS[".jsonl"](path, notes)] == ["Oil it."]
+    assert [it.passage for it in readers(None)[".jsonl"](path, notes)] == ["Oil it."]
     assert "row 2" in notes[0] and "JSON" in notes[0]
+
+
+@pytest.mark.parametrize(("suffix", "text"), [(".txt", "ъ"), (".html", "<p>ъ</p>"), (".jsonl", '{"text": "ъ"}')])
+def test_a_document_is_read_in_the_encoding_given(suffix, text, tmp_path):
+    (path := tmp_path / f"a{suffix}").write_bytes(text.encode("koi8-r"))
+    assert [page.passage for page in readers("koi8-r")[suffix](path, None)] == ["ъ"]

@@ -121,6 +121,7 @@ class Prepare:
     overwrite: bool = option(False, "Replace a train.jsonl or test.jsonl with other content.")
     source: str | None = option(None, "A local copy to read instead of the Hub: a file, a folder or a glob.")
     test_source: str | None = option(None, "A local copy of the test split, if --source does not hold it.")
+    encoding: str | None = option(None, "Of local copies that are not UTF-8, such as cp1250. None detects it.")
     levels: list[int] | None = option(None, "For math: the levels to keep, from 1 to 5.")
     seed: int = option(0, "For the order of GPQA's choices, and for holding rows out.")
     skip_bad_rows: bool = option(False, "Leave out and name bad rows, however many.")
@@ -133,7 +134,7 @@ class Prepare:
                 check_apart(output / file, given)
         with drafted(output, self.overwrite) as draft:
             counts = prepare_recipe(
-                name, draft, self.source, self.test_source, self.levels, self.seed, self.skip_bad_rows
+                name, draft, self.source, self.test_source, self.levels, self.seed, self.skip_bad_rows, self.encoding
             )
         lines = (f"Wrote {count_rows(rows)} to {output / split}.jsonl." for split, rows in counts.items())
         print(json.dumps({"output": str(output), "rows": counts}) if self.json else "\n".join(lines))

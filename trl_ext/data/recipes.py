@@ -117,6 +117,7 @@ def prepare_recipe(
     levels: list[int] | None = None,
     seed: int = 0,
     skip_bad_rows: bool = False,
+    encoding: str | None = None,
 ) -> dict[str, int]:
     """Write `train.jsonl`, and `test.jsonl` if there is such a split. Returns their numbers of rows."""
     if (recipe := RECIPES.get(name.replace("_", "-"))) is None:
@@ -125,7 +126,8 @@ def prepare_recipe(
         raise InputError("`levels` is for the math recipe, whose levels are 1 to 5.")
     reader = Reader(recipe.task)
     splits = {
-        split: _rewritten(parts, recipe, levels, seed) for split, parts in _open(recipe, local, local_test).items()
+        split: _rewritten(parts, recipe, levels, seed)
+        for split, parts in _open(recipe, local, local_test, encoding).items()
     }
     if "test" not in splits and recipe.held_out:
         (splits["train"],), (test,) = hold_out([splits["train"]], reader, recipe.held_out, seed)
@@ -142,15 +144,17 @@ def prepare_recipe(
     return counts
 
 
-def _open(recipe: Recipe, local: str | None, local_test: str | None) -> dict[str, list[Source]]:
+def _open(recipe: Recipe, local: str | None, local_test: str | None, encoding: str | None) -> dict[str, list[Source]]:
     def split_of(split: str) -> list[Source]:
         if local:
-            return [load_dataset(local, split=split if Path(local).is_dir() else None)]
-        return [load_dataset(recipe.hub_name, config=config, split=split) for config in recipe.configs]
+            return [load_dataset(local, split=split if Path(local).is_dir() else None, encoding=encoding)]
+        return [
+            load_dataset(recipe.hub_name, config=config, split=split, encoding=encoding) for config in recipe.configs
+        ]
 
     splits = {"train": split_of("train")}
     if local_test:
-        return splits | {"test": [load_dataset(local_test)]}
+        return splits | {"test": [load_dataset(local_test, encoding=encoding)]}
     try:
         return splits | {"test": split_of("test")} if not local or Path(local).is_dir() else splits
     except NoSuchSplit:

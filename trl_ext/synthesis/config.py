@@ -89,6 +89,7 @@ class SynthConfig:
 
     format: str = option("jsonl", "jsonl, parquet or csv.", one_of("jsonl", "parquet", "csv"))
     test_share: float = option(0.1, "The share of rows that goes into the test files.", BELOW_ONE)
+    encoding: str | None = option(None, "Of text files that are not UTF-8, such as cp1250. None detects it.")
 
     def __post_init__(self) -> None:
         for name in LISTS:

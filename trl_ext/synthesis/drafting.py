@@ -22,7 +22,9 @@ def read_examples(config: SynthConfig) -> list[Sample]:
     if not config.examples:
         return []
     bad_rows, examples = BadRows(), []
-    for row in islice(checked_rows("sft", load_dataset(config.examples), bad_rows), MOST_EXAMPLES):
+    for row in islice(
+        checked_rows("sft", load_dataset(config.examples, encoding=config.encoding), bad_rows), MOST_EXAMPLES
+    ):
         if messages := row.values.get("messages"):
             examples.append(Sample(transcript(messages[:-1]), transcript(messages[-1:])))
         elif "prompt" in row.values:

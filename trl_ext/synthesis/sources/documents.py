@@ -10,7 +10,7 @@ from trl_ext.synthesis.job import Job
 from trl_ext.synthesis.progress import Notes
 from trl_ext.synthesis.sample import Sample
 from trl_ext.synthesis.sources.files import read_all
-from trl_ext.synthesis.sources.formats import READERS
+from trl_ext.synthesis.sources.formats import readers
 from trl_ext.synthesis.sources.passages import best_first, chunks
 from trl_ext.synthesis.terms import terms_of
 
@@ -32,7 +32,7 @@ class Documents:
     def __init__(self, config: SynthConfig, notes: Notes) -> None:
         self._examples, self._notes, self.other_calls = read_examples(config), notes, int(not config.keywords)
         self._passages: dict[str, Sample] = {}
-        for page in read_all(config.documents, READERS, notes, config):
+        for page in read_all(config.documents, readers(config.encoding), notes, config):
             for text in chunks(page.passage or "", config.chunk_size, config.chunk_overlap):
                 self._passages.setdefault(text, replace(page, passage=text))
         if short := [text for text in self._passages if len(terms_of(text)) < LEAST_TERMS]:

@@ -3,14 +3,15 @@
 import re
 import unicodedata
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trl_ext.data.files import Hints, limits, read_file
-from trl_ext.data.files.text import open_text
+from trl_ext.data.files.text import check_encoding, open_text
 from trl_ext.data.problems import RowError
 from trl_ext.errors import import_extra
 from trl_ext.synthesis.drafting import BLANK
@@ -72,8 +73,12 @@ def _read_docx(path: Path, _: Notes) -> Iterator[Sample]:
     yield _page(path, "\n\n".join(map(text_of, docx.Document(str(path)).iter_inner_content())))
 
 
-def _read_html(path: Path, _: Notes) -> Iterator[Sample]:
-    soup = import_extra("bs4", "synthesis").BeautifulSoup(path.read_bytes(), "html.parser")
+def _read_html(path: Path, _: Notes, encoding: str | None) -> Iterator[Sample]:
+    markup: str | bytes = path.read_bytes()  # a page usually declares its encoding
+    if encoding:
+        with open_text(path, Hints(frozenset(), encoding=encoding)) as file:
+            markup = file.read()
+    soup = import_extra("bs4", "synthesis").BeautifulSoup(markup, "html.parser")
     for tag in soup(UNSEEN_TAGS):
         tag.extract()
     for text in soup(string=True):
@@ -88,14 +93,14 @@ def _read_html(path: Path, _: Notes) -> Iterator[Sample]:
     yield _page(path, re.sub(r"(?m)^ +\| +|^ (?=\S)", "", soup.get_text()))
 
 
-def _read_text(path: Path, _: Notes) -> Iterator[Sample]:
-    with open_text(path, Hints(frozenset())) as file:
+def _read_text(path: Path, _: Notes, encoding: str | None) -> Iterator[Sample]:
+    with open_text(path, Hints(frozenset(), encoding=encoding)) as file:
         yield _page(path, file.read())
 
 
-def _read_passages(path: Path, notes: Notes) -> Iterator[Sample]:
+def _read_passages(path: Path, notes: Notes, encoding: str | None) -> Iterator[Sample]:
     number = 0
-    for number, row in enumerate(read_file(path, Hints(frozenset({"text"}))), 1):
+    for number, row in enumerate(read_file(path, Hints(frozenset({"text"}), encoding=encoding)), 1):
         if isinstance(row, dict) and isinstance(row.get("text"), str) and tidy(row["text"]):
             yield _page(path, row["text"], number)
         else:
@@ -104,10 +109,13 @@ def _read_passages(path: Path, notes: Notes) -> Iterator[Sample]:
         raise Unreadable("it has no text")
 
 
-READERS = {
-    ".pdf": _read_pdf,
-    ".docx": _read_docx,
-    **dict.fromkeys((".html", ".htm"), _read_html),
-    **dict.fromkeys((".md", ".markdown", ".txt", ".rst"), _read_text),
-    ".jsonl": _read_passages,
-}
+def readers(encoding: str | None) -> dict[str, Callable[[Path, Notes], Iterator[Sample]]]:
+    if encoding:
+        check_encoding(encoding)
+    return {
+        ".pdf": _read_pdf,
+        ".docx": _read_docx,
+        **dict.fromkeys((".html", ".htm"), partial(_read_html, encoding=encoding)),
+        **dict.fromkeys((".md", ".markdown", ".txt", ".rst"), partial(_read_text, encoding=encoding)),
+        ".jsonl": partial(_read_passages, encoding=encoding),
+    }

@@ -43,7 +43,7 @@ class Decontaminate(Stage):
     def prepare(self, config: SynthConfig) -> None:
         self._questions, self._runs = NearIndex(), set[int]()
         split = "test" if has_splits(str(config.eval_file)) else None
-        source, bad_rows, count = load_dataset(config.eval_file, split=split), BadRows(), 0
+        source, bad_rows, count = load_dataset(config.eval_file, split=split, encoding=config.encoding), BadRows(), 0
         for row in checked_rows(guess_task(source), source, bad_rows):
             asked = row.values.get("prompt") or row.values.get("messages") or row.values.get("text", "")
             for text in [asked] if isinstance(asked, str) else [content_of(it) for it in asked if it["role"] == "user"]:
