@@ -78,12 +78,8 @@ def test_two_processes_equal_one(backend, case, runs, model, tmp_path):
     two, one = runs(case, backend), runs(case)
     assert json.loads((two / "facts.json").read_bytes()) == facts_of(backend)
     assert_same_run(two, one, model)
-    if case in (
-        "dpo_resumed",
-        "dpo_failed",
-        "ppo",
-        "ppo_value_model",
-    ):  # under ZeRO-3 and FSDP, the checkpoint has shards alone
+    # Under ZeRO-3 and FSDP, the checkpoint has shards alone.
+    if case in ("dpo_resumed", "dpo_failed", "ppo", "ppo_value_model"):
         exports = [export(run / "checkpoint-1", tmp_path / name).output for name, run in (("2", two), ("1", one))]
         torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in exports))
 

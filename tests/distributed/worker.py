@@ -123,10 +123,10 @@ def run(case, model, folder, processes, backend="ddp"):
         if resume:
             make(callbacks=[StopAt(1)]).train()
         if fails:
-        fail_in_step(failing := make(), 2)
-        with pytest.raises(ZeroDivisionError):
-            failing.train()
-    trainer = make()
+            fail_in_step(failing := make(), 2)
+            with pytest.raises(ZeroDivisionError):
+                failing.train()
+        trainer = make()
         if case == "sft_not_finite":
             spoil_row(trainer, 12)
         trainer.train(resume or fails)
