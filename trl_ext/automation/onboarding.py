@@ -21,6 +21,7 @@ from trl_ext.redaction import redact, secrets_in_environment
 from trl_ext.runs.files import read_versioned, write_versioned, write_whole
 from trl_ext.runs.folder import check_writable, locked
 from trl_ext.runs.record import versions
+from trl_ext.yaml_files import parse_yaml
 
 TABLE, FORMAT_VERSION = "onboarding.json", 1
 
@@ -104,10 +105,10 @@ def _listed(manifest: str | None) -> list[str]:
         with open_text(path := Path(manifest).expanduser(), Hints(frozenset())) as file:
             text = file.read()
         if path.suffix.lower() in (".yaml", ".yml", ".json"):
-            models = yaml.safe_load(text)
+            models = parse_yaml(text, path)
         else:
             models = [name for line in text.splitlines() if (name := line.partition("#")[0].strip())]
-    except (OSError, yaml.YAMLError) as error:
+    except OSError as error:
         raise InputError(f"Cannot read {manifest}: {error}") from None
     if not (models and isinstance(models, list) and all(isinstance(model, str) for model in models)):
         raise InputError(f"{manifest} must be a list of model names.")

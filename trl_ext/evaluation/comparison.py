@@ -32,6 +32,7 @@ from trl_ext.runs.folder import check_writable, locked
 from trl_ext.runs.record import read_run, without_secrets
 from trl_ext.trainers.data_arguments import DataArguments
 from trl_ext.trainers.settings import configure, trainer_class
+from trl_ext.yaml_files import read_yaml
 
 HELD_OUT = 0.1
 NEEDED_FOR = {"win_rate": "judge", "rubric": "criteria", "reward": "reward_funcs", "pass": "reward_funcs"}
@@ -132,7 +133,7 @@ class Comparison:
     def _write_config(self, method: str, values: dict[str, Any], run: dict[str, Any]) -> None:
         folder, values = self.folder / run["folder"], json.loads(to_json(values))
         if (path := folder / "settings.yaml").exists() and _has_begun(folder):
-            then, free = yaml.safe_load(path.read_bytes()), (*LEAVE_THE_RESULT, "dataset_name", "output_dir")
+            then, free = read_yaml(path), (*LEAVE_THE_RESULT, "dataset_name", "output_dir")
             if changed := [it for it in then | values if then.get(it) != values.get(it) and it not in free]:
                 raise InputError(f"{folder} was trained with another `{changed[0]}`. Choose another `output_dir`.")
             inputs.check(folder)
