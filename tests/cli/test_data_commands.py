@@ -80,6 +80,12 @@ def test_no_command_replaces_or_joins_its_input_or_replaces_a_users_file(command
     assert status == 2 and "`--output`" in error and contents(tmp_path) == before
 
 
+def test_a_report_does_not_replace_a_users_file(run, tmp_path):
+    mine = save(tmp_path / "train.jsonl", [1])
+    status, _, error = run("report", tmp_path, "--output", mine)
+    assert (status, mine.read_bytes()) == (2, b"1\n") and "--overwrite" in error
+
+
 def test_a_command_can_be_run_again_and_takes_an_encoding(run, tmp_path):
     (data := tmp_path / "in.txt").write_bytes("ъ".encode("koi8-r"))
     for _ in range(2):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trl_ext.cli.flags import leading, options_of, parse
 from trl_ext.cli.output import Printing, show
+from trl_ext.errors import InputError
 from trl_ext.options import option
 from trl_ext.runs.files import write_whole
 
@@ -15,6 +16,7 @@ SUMMARY = "Write one HTML page on a run, an evaluation or a comparison, and say 
 class Options(Printing):
     output: str | None = option(None, "The file to write. None puts it into the run's folder.")
     bug: bool = option(False, "Write a Markdown bug report instead, without secrets. Nothing is sent.")
+    overwrite: bool = option(False, "Replace the file that `--output` names.")
 
 
 def main(argv: list[str]) -> None:
@@ -23,6 +25,8 @@ def main(argv: list[str]) -> None:
     name, flags = leading(argv, "the run's folder", "trl-ext report RUN")
     options = Options(**parse({"options": options_of(Options)}, flags, "trl-ext report RUN", SUMMARY))
     folder, output = Path(name).expanduser(), Path(options.output).expanduser() if options.output else None
+    if output and output.exists() and not options.overwrite:
+        raise InputError(f"{output} exists. Give another `--output`, or `--overwrite`.")
     if options.bug:
         from trl_ext.automation.bug_report import bug_report
 
