@@ -10,20 +10,20 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
-from transformers.integrations import deepspeed as deepspeed_integration
-from trl_ext.engine.patching import patched
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import LoraConfig
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+from transformers.integrations import deepspeed as deepspeed_integration
 
 from tests.text import make_rows
 from tests.training import NEW_TOKENS, StopAt, build, fail_in_step, kind_for, spoil_row
 from trl_ext.data import mix
 from trl_ext.engine import engine
+from trl_ext.engine.patching import patched
 from trl_ext.step import reference_scores
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from tests.commands import fails, read_jsonl
 from tests.text import assistant, make_rows, tiny_tokenizer, user
 from tests.training import StopAt, build, logged, low_tokens, save_tiny, trained, weights
-from trl_ext import BestOfN, WinRateCallback
+from trl_ext import BestOfN, InputError, WinRateCallback
 from trl_ext.cli.main import main
 
 QUESTIONS = ["why", "what colour is the sky", "is it green"]
@@ -51,7 +51,9 @@ def test_best_of_n_writes_what_trains(task, method, tiny, tmp_path):
     best_of = BestOfN(tiny, low_tokens, n=24, max_new_tokens=100)
     assert best_of.write(QUESTIONS, tmp_path / "rows.jsonl", task) == 3
     assert trained(method, tmp_path / "run", tmp_path / "rows.jsonl").state.global_step == 1
-    assert best_of.write(QUESTIONS, tmp_path / "rows.jsonl", task, min_reward=2) == 0
+    with pytest.raises(InputError, match="already exists"):
+        best_of.write(QUESTIONS, tmp_path / "rows.jsonl", task)
+    assert best_of.write(QUESTIONS, tmp_path / "rows.jsonl", task, min_reward=2, overwrite=True) == 0
 
 
 def with_win_rate(folder, *callbacks, judged=True):

@@ -182,3 +182,13 @@ def test_the_policys_revision_is_not_the_references(monkeypatch):
     monkeypatch.setattr(loading, "load_model", watched)
     build("DPO", "run", model="base", ref_model=save_tiny("other"), model_init_kwargs={"revision": "v2"})
     assert revisions == {"base": "v2", "other": None}
+
+
+def test_resuming_takes_the_same_teacher_anywhere_and_no_other():
+    options = {"max_steps": 2, "resume_from_checkpoint": "auto"}
+    trained("KD", "run", teacher_model_name_or_path="base", callbacks=[StopAt(1)], **options)
+    shutil.copytree("base", "copy")
+    save_another("base")
+    with pytest.raises(InputError, match="teacher's weights"):
+        trained("KD", "run", teacher_model_name_or_path="base", **options)
+    assert trained("KD", "run", teacher_model_name_or_path="copy", **options).state.global_step == 2

@@ -57,15 +57,25 @@ class BestOfN:
         """All answers to each prompt, best first, each with its `text`, `reward` and `stop_reason`."""
         return [ranked for _, ranked in self._sample(prompts)]
 
-    def write(self, prompts: Any, path: str | Path, task: str = "sft", min_reward: float | None = None) -> int:
+    def write(
+        self,
+        prompts: Any,
+        path: str | Path,
+        task: str = "sft",
+        min_reward: float | None = None,
+        overwrite: bool = False,
+    ) -> int:
         """Write JSONL, and return its number of rows. Answers that were cut short are not taught.
 
         Args:
             task: `sft` for the best answer, or `preference` for the best against the worst.
             min_reward: Leave out a prompt whose best answer has less.
+            overwrite: Replace a file that is already at `path`.
         """
         if task not in ("sft", "preference"):
             raise InputError(f"`task` must be sft or preference, not {task!r}.")
+        if Path(path).exists() and not overwrite:
+            raise InputError(f"{path} already exists. Choose another path, or pass `overwrite=True`.")
         left_out = []
 
         def rows() -> Iterator[dict[str, Any]]:

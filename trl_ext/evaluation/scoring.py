@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -127,8 +126,8 @@ def _shown(answers: list[Answer]) -> list[str]:
 
 def _is_reward_model(name: str, trust_remote_code: bool) -> bool:
     with loading.explaining("a judge", name):
-        if (adapter := Path(name) / "adapter_config.json").exists():
-            return '"SEQ_CLS"' in adapter.read_text(encoding="utf-8")
+        if adapter := loading.adapter_in(name):
+            return adapter.task_type == "SEQ_CLS"
         return loading.is_classifier(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from trl_ext import objectives
 from trl_ext.engine import Divergence, Request, Teacher
 from trl_ext.errors import InputError
-from trl_ext.models import tokenizing
+from trl_ext.models import identity, tokenizing
 from trl_ext.objectives.distillation import DIVERGENCES
 from trl_ext.options import POSITIVE, SHARE, one_of, option
 from trl_ext.step.batch import Batch
@@ -17,6 +17,8 @@ from trl_ext.trainers.config import BaseConfig, given_once
 from trl_ext.trainers.sft import SFTConfig, SFTTrainer, TokenTrainer
 
 __all__ = ["KDConfig", "KDTrainer"]
+
+TEACHER_WEIGHTS = "teacher's weights"
 
 
 @dataclass
@@ -60,6 +62,14 @@ class TeacherTrainer(TokenTrainer):
                 "Take a teacher of the same family, or have it write data for `trl-ext sft`."
             )
         self._teacher: Teacher | None = None
+
+    def describe_objective(self) -> dict[str, Any]:
+        return super().describe_objective() | {TEACHER_WEIGHTS: identity.of_model(self.teacher_model)}
+
+    def _check_objective(self, checkpoint: Path, then: dict[str, Any]) -> None:
+        if TEACHER_WEIGHTS in then:  # so it may move. Format 1 knows it by name alone.
+            then = {name: value for name, value in then.items() if name != "teacher_model_name_or_path"}
+        super()._check_objective(checkpoint, then)
 
     def request(self) -> Request:
         divergence = Divergence(self.args.divergence, self.args.temperature, self.args.js_weight)
