@@ -200,7 +200,8 @@ def _with_text_arguments(message: Message) -> Message:
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:
     """A result gets the id of the call that it names, or else of the first that still waits."""
-    result, waiting, count = [], [], 0
+    result, count = [], 0
+    waiting: list[tuple[Any, str]] = []
     for message in messages:
         if "tool_calls" in message:
             calls, waiting = [], []

@@ -43,7 +43,8 @@ def are_in(model: Any, folder: Path) -> bool:
 
 def save(model: Any, folder: Path | None) -> None:
     """Only the process that writes has a `folder`."""
-    plain, tensors = _without_adapter(model), {}
+    plain = _without_adapter(model)
+    tensors: dict[str, Any] = {}
     for layer in _layers(model):
         if folder:
             tensors |= {name: tensor.data for name, tensor in layer.items()}

@@ -99,12 +99,12 @@ class RunConfig(TrainingArguments):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(deepcopy(vars(self), memo))
+        twin.__dict__ = deepcopy(vars(self), memo)
         return twin
 
     @property

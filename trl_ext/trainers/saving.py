@@ -52,7 +52,7 @@ class SavingTrainer(Trainer):
                 for name in (outputs.FILE, stored.BASE_FILE):  # those of a model that this one replaces
                     (target / name).unlink(missing_ok=True)
             if self.args.should_save and (has_adapter or is_checkpoint):
-                loading.describe_base(self.model, target, self.origin and self.origin.describe(target))
+                loading.describe_base(self.model, target, self.origin.describe(target) if self.origin else None)
             write_as_usual()
         if self.args.should_save:
             outputs.write(target, measured, with_checksums=not is_checkpoint)  # a seal has its own
