@@ -40,6 +40,7 @@ nav:
       - performance.md
       - architecture.md
       - Contributing: contributing.md
+      - Changelog: changelog.md
   - API:
       - api/trl_ext.md
       - api/trl_ext.data.md

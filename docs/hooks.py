@@ -1,4 +1,4 @@
-"""Add the README, CONTRIBUTING.md and an API reference from the docstrings to the MkDocs site."""
+"""Add the pages at the top of the checkout and an API reference from the docstrings to the MkDocs site."""
 
 import html
 import inspect
@@ -13,15 +13,17 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("trl_ext", *(f"trl_ext.{name}" for name in ("data", "diffusion", "objectives", "rewards", "synthesis")))
+TOP_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
 LINK_OUT_OF_DOCS = re.compile(r"\[([^]]+)\]\((?:\.\./)*(examples/[^)]*|LICENSE)\)")
 
 
 def on_files(files: Files, config: Any) -> Files:
     pages = {f"api/{name}.md": "\n\n".join([f"# {name}", *_module(import_module(name), set())]) for name in PACKAGES}
-    for page, source in (("index.md", "README.md"), ("contributing.md", "CONTRIBUTING.md")):
-        pages[page] = (
-            (ROOT / source).read_text("utf-8").replace("](docs/", "](").replace("](CONTRIBUTING", "](contributing")
-        )
+    for source, page in TOP_PAGES.items():
+        text = (ROOT / source).read_text("utf-8").replace("](docs/", "](")
+        for linked_source, linked_page in TOP_PAGES.items():
+            text = text.replace(f"]({linked_source}", f"]({linked_page}")
+        pages[page] = text
     for page, text in pages.items():
         files.append(File.generated(config, page, content=text))
     return files

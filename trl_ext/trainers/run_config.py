@@ -104,7 +104,7 @@ class RunConfig(TrainingArguments):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__dict__ = deepcopy(vars(self), memo)
+        twin.__dict__ = deepcopy(dict(vars(self)), memo)
         return twin
 
     @property
