@@ -113,7 +113,8 @@ def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method)
     source += inspect.getsource(trl_ext.DPOConfig._settle_offloading)  # it hands its option on to transformers
     source += "".join(f".{name}" for name in inspect.signature(trl_ext.objectives.kto).parameters)  # filled by name
     for field in dataclasses.fields(getattr(trl, f"{method}Config")):
-        assert default_of(ours[field.name]) == default_of(field), field.name
+        if field.name != "disable_dropout":  # ours has a third value, None, which docs/from-trl.md explains
+            assert default_of(ours[field.name]) == default_of(field), field.name
         if field.name not in inherited and not Help.of(ours[field.name]).is_idle:
             assert f".{field.name}" in source or f'"{field.name}"' in source, field.name
 

@@ -115,4 +115,6 @@ def test_an_adapters_base_is_hashed_once(tmp_path, monkeypatch):
     hashed, hash_of = [], identity._hash_of_tensor
     monkeypatch.setattr(identity, "_hash_of_tensor", lambda tensor: hashed.append(tensor.numel()) or hash_of(tensor))
     trainer = trained("DPO", tmp_path, peft_config=LoraConfig(r=4))
-    assert sum(hashed) == len(weights(trainer.model))
+    adapter = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+    # The adapter is hashed twice more, at the start and at the end, to see whether the run has changed it.
+    assert sum(hashed) == len(weights(trainer.model)) + 2 * adapter

@@ -38,7 +38,9 @@ def opening_key(values: Row, seed: int = 0) -> int:
 
 
 def _key(values: Row, seed: int, turns: int | None) -> int:
-    asked = values.get("prompt") or values.get("messages") or values.get("text") or str(values["input_ids"])
+    # A reward model's pair may have no prompt, and is then known by its chosen side.
+    fields = (values.get(name) for name in ("prompt", "messages", "text", "chosen"))
+    asked = next(filter(None, fields), None) or str(values["input_ids"])
     if isinstance(asked, list):
         questions = [message["content"] for message in asked if message["role"] == "user"] or [asked[0]["content"]]
         asked = " ".join([*questions[:turns], *(medium.digest for medium in media_of(asked))])
