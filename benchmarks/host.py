@@ -94,7 +94,7 @@ def tokenizer_of_numbers() -> PreTrainedTokenizerFast:
 
 
 def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clock: Clock) -> Any:
-    rng, played = np.random.default_rng(0), []
+    rng, kept = np.random.default_rng(0), []
 
     def draw() -> list[int]:
         return rng.integers(2, VOCABULARY, rng.integers(tokens // 4, 3 * tokens // 4)).tolist()
@@ -102,15 +102,15 @@ def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clo
     def text() -> str:
         return "".join(f" {token}" for token in draw())
 
-    def play(job: Any) -> list[Episode]:
+    def run(request: Any) -> list[Episode]:
         episodes = []
-        for example in job.examples:
-            for _ in range(job.size):
+        for example in request.examples:
+            for _ in range(request.size):
                 answer, prompt = draw(), example.sequences[0].tokens.tolist()
                 episode = Episode(example.fields, prompt, tokens=answer, sampled=[True] * len(answer))
                 episode.logps, episode.messages = [-1.0] * len(answer), [{"content": text()}]
                 episodes.append(episode)
-        played[:] = episodes  # or freeing them would count
+        kept[:] = episodes  # or freeing them would count
         gc.freeze()  # and so would scanning them, though a real process holds only its share
         return episodes
 
@@ -137,7 +137,7 @@ def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clo
     )
     trainer.remove_callback(PrinterCallback)
     if method == "GRPO":
-        trainer.rollouts._play, trainer.rollouts._score = clock.pausing(play), clock.pausing(trainer.rollouts._score)
+        trainer.rollouts._run, trainer.rollouts._score = clock.pausing(run), clock.pausing(trainer.rollouts._score)
     return trainer
 
 

@@ -152,7 +152,7 @@ def through_engine(engine, sequences, budget=None):
     """The same as `through_plain_model`."""
     results = {}
     with engine.active():
-        for (pack,) in engine.plan(sequences, [list(range(len(sequences)))], budget=budget).rounds:
+        for (pack,) in engine.plan(sequences, [list(range(len(sequences)))], budget=budget).micro_steps:
             scores = engine.score([sequences[number] for number in pack])
             results |= zip(pack, scores.by_sequence(scores.logps), strict=True)
             sum(results[number] @ _token_weights(results[number], number) for number in pack).backward()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from trl_ext.media.medium import Medium
+from trl_ext.media.item import MediaItem
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class Attachment(NamedTuple):
 
     start: int
     end: int
-    medium: Medium
+    item: MediaItem
 
 
 Attachments = tuple[Attachment, ...]
@@ -29,7 +29,7 @@ Attachments = tuple[Attachment, ...]
 def attachments_from(text: str | None) -> Attachments:
     """From their `json.dumps`."""
     found = json.loads(text) if text else ()
-    return tuple(Attachment(start, end, Medium(*it[:3], tuple(it[3]))) for start, end, it in found)  # type: ignore[call-arg]
+    return tuple(Attachment(start, end, MediaItem(*it[:3], tuple(it[3]))) for start, end, it in found)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class TokenSequence:
 
     def __getitem__(self, part: slice) -> "TokenSequence":
         first, last, _ = part.indices(len(self))
-        media = tuple(Attachment(it.start - first, it.end - first, it.medium) for it in self.media_in(first, last))
+        media = tuple(Attachment(it.start - first, it.end - first, it.item) for it in self.media_in(first, last))
         return TokenSequence.of(self.tokens[part], self.scored[part], media)
 
     def media_in(self, first: int, last: int) -> Attachments:
@@ -68,8 +68,8 @@ class TokenSequence:
     def identities(self, length: int | None = None) -> np.ndarray:
         """The first tokens, as numbers that differ wherever the pixels or the sound behind them do."""
         identities = self.tokens[:length].astype(np.int64)
-        for start, end, medium in self.media:
-            identities[start:end] ^= ~int(medium.digest[:15], 16)  # negative, and so no token
+        for start, end, item in self.media:
+            identities[start:end] ^= ~int(item.digest[:15], 16)  # negative, and so no token
         return identities
 
     @property

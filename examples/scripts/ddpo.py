@@ -1,4 +1,4 @@
-"""Tune Stable Diffusion by any reward, here to paint images that compress well.
+"""Tune Stable Diffusion by any reward, here to generate images that compress well.
 
 accelerate launch examples/scripts/ddpo.py \\
     --model_name_or_path stable-diffusion-v1-5/stable-diffusion-v1-5 \\

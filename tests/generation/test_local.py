@@ -14,9 +14,9 @@ from transformers import (
 from tests.text import tiny_tokenizer
 from tests.tiny import ON_PADDED_ROWS, ON_TREES, VOCABULARY, plain_logits, tiny_model, tiny_t5
 from trl_ext.generation import keys
-from trl_ext.generation.drawing import Drawer
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.local import LocalGenerator
+from trl_ext.generation.token_sampler import TokenSampler
 from trl_ext.sequences import TokenSequence
 
 STOPS = tuple(range(3, 30))  # many, so that rows end at different times
@@ -103,8 +103,8 @@ def test_a_stop_string_may_span_tokens():
 )
 def test_draws_follow_transformers_distribution(options, warpers):
     logits, draws = torch.tensor([[0.3, 1.0, -2.0, 0.0, 0.7, -0.4, 0.1]]), 4000
-    drawer = Drawer([Prompt((1,), seed, 1) for seed in range(draws)], replace(Sampling(0.7), **options), None)
-    shares = drawer.draw(logits.expand(draws, -1))[0].bincount(minlength=7) / draws
+    sampler = TokenSampler([Prompt((1,), seed, 1) for seed in range(draws)], replace(Sampling(0.7), **options), None)
+    shares = sampler.draw(logits.expand(draws, -1))[0].bincount(minlength=7) / draws
     want = LogitsProcessorList(warpers)(None, logits / 0.7).softmax(-1)[0]
     assert torch.equal(shares == 0, want == 0)
     torch.testing.assert_close(shares, want, atol=0.025, rtol=0)

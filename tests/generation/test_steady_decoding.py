@@ -14,9 +14,9 @@ from tests.tiny import tiny_model
 from tests.trainers.test_device_habits import WAITS, Calls
 from trl_ext.engine import self_check
 from trl_ext.generation import decoding, graphs, keys
-from trl_ext.generation.drawing import BLOCK, _at_share
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.local import LocalGenerator
+from trl_ext.generation.token_sampler import BLOCK, _at_share
 
 
 @contextmanager

@@ -117,7 +117,7 @@ def tone(hertz, seconds=0.3, rate=RATE):
 
 
 def media_rows(name, **answers):
-    """Two rows that differ in their medium alone, one with two media, and one with none."""
+    """Two rows that differ in their media item alone, one with two media, and one with none."""
     if name == "qwen_audio":
         column, media = "audios", [tone(200), tone(2000), tone(500, 0.5)]
     else:

@@ -69,8 +69,8 @@ def test_each_spelling_gives_the_image_and_survives_conversion(row, tmp_path):
     (tmp_path / "pictures/a.png").write_bytes(PNG)
     file = write_jsonl(tmp_path / "rows.jsonl", [row, {"messages": [user("a"), assistant("b")]}])
     convert(load_dataset(file), "sft", converted := tmp_path / "pictures/converted.jsonl", False)
-    for (medium,), none in map(media_in, (file, converted)):
-        assert np.array_equal(medium.load(), picture(0)) and none == []
+    for (item,), none in map(media_in, (file, converted)):
+        assert np.array_equal(item.load(), picture(0)) and none == []
 
 
 def test_bytes_images_and_features_of_datasets_are_read_and_the_data_set_is_left_as_it_was(tmp_path):
@@ -84,8 +84,8 @@ def test_bytes_images_and_features_of_datasets_are_read_and_the_data_set_is_left
 @pytest.mark.parametrize(("on_disk", "in_row"), [("\xe9.png", "e\u0301.png"), ("e\u0301.png", "\xe9.png")])
 def test_a_file_is_found_by_either_spelling_of_an_accent(on_disk, in_row, tmp_path):
     (tmp_path / on_disk).write_bytes(PNG)
-    ((medium,),) = media_in(write_jsonl(tmp_path / "rows.jsonl", [ASKED | {"image": in_row}]))
-    assert np.array_equal(medium.load(), picture(0))
+    ((item,),) = media_in(write_jsonl(tmp_path / "rows.jsonl", [ASKED | {"image": in_row}]))
+    assert np.array_equal(item.load(), picture(0))
 
 
 def test_an_image_is_turned_upright_and_put_on_white():
@@ -121,7 +121,7 @@ def test_audio_is_mixed_down_and_resampled():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_medium_is_named_by_its_row(cells, words):
+def test_a_bad_item_is_named_by_its_row(cells, words):
     with pytest.raises(InputError, match=f"row 2: .*{words}"):
         media_in([ASKED | {"image": PNG}, ASKED | cells])
 
@@ -134,10 +134,10 @@ def test_a_clip_that_the_model_would_cut_is_refused(tmp_path):
 
 def test_a_file_that_changes_after_its_check_is_not_trained_on(tmp_path):
     (path := tmp_path / "a.png").write_bytes(PNG)
-    ((medium,),) = media_in([ASKED | {"image": str(path)}])
+    ((item,),) = media_in([ASKED | {"image": str(path)}])
     path.write_bytes(encoded(picture(1)))
     with pytest.raises(InputError, match="has changed"):
-        medium.load()
+        item.load()
 
 
 def test_urls_are_fetched_only_when_allowed_and_only_once(tmp_path):

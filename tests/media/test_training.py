@@ -172,10 +172,10 @@ def test_a_text_model_refuses_images(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen_audio"])
-def test_a_model_learns_what_only_the_medium_says_and_fails_when_they_are_shuffled(name, tmp_path):
+def test_a_model_learns_what_only_the_item_says_and_fails_when_they_are_shuffled(name, tmp_path):
     rng = random.Random(0)
 
-    def medium(word):
+    def item(word):
         if name == "qwen_audio":
             return {"audio": tone(rng.uniform(200, 400) if word == "green" else rng.uniform(2000, 4000))}
         level, other = rng.randint(128, 255), rng.randint(0, 60)
@@ -186,7 +186,7 @@ def test_a_model_learns_what_only_the_medium_says_and_fails_when_they_are_shuffl
     def rows(shown, answers):
         asked = {"prompt": [user("what is it")]}
         return tuple(
-            asked | {"completion": [assistant(it)]} | medium(own) for own, it in zip(shown, answers, strict=True)
+            asked | {"completion": [assistant(it)]} | item(own) for own, it in zip(shown, answers, strict=True)
         )
 
     words = ["green", "blue"] * 16
@@ -207,7 +207,7 @@ def test_the_self_check_finds_how_an_image_attends_in_half_precision(name, looks
 def test_vllm_is_given_the_prompt_as_it_is_before_the_processor(name, tmp_path):
     trainer = trainer_for("GRPO", name, tmp_path, rows := media_rows(name))
     processor, sequence = trainer.processing_class, trainer.train_dataset[2].sequences[0]
-    parts = [{"type": it.medium.kind} for it in sequence.media] + [
+    parts = [{"type": it.item.kind} for it in sequence.media] + [
         {"type": "text", "text": rows[2]["prompt"][0]["content"]}
     ]
     wanted = processor.tokenizer.encode(processor.apply_chat_template([user(parts)], add_generation_prompt=True))

@@ -16,7 +16,7 @@ from trl_ext.evaluation.conversation import ChatSettings, stream_reply, with_sys
 from trl_ext.generation.local_model import LocalModel
 from trl_ext.media.decoding import MediaError
 from trl_ext.media.intake import from_file
-from trl_ext.media.medium import KINDS, Medium
+from trl_ext.media.item import KINDS, MediaItem
 from trl_ext.options import check_options, one_of, option, take
 
 HELP = (
@@ -72,7 +72,7 @@ class Session:
         else:
             print(HELP, file=sys.stderr)
 
-    def _open(self, kind: str, name: str) -> Medium:
+    def _open(self, kind: str, name: str) -> MediaItem:
         for model in self.models:
             if model.encoder.media is None or kind not in model.encoder.media.kinds:
                 raise InputError(f"`{model.name}` takes no {kind}.")

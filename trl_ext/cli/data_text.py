@@ -85,11 +85,11 @@ def token_runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, b
 def _summaries(sequence: TokenSequence) -> list[str]:
     """For each token of an image or a clip, the few words that stand for them all."""
     summaries = [""] * len(sequence)
-    for number, (start, end, medium) in enumerate(sequence.media, 1):
-        first, second = medium.shape
-        size = f"{first}x{second}" if medium.kind == "image" else f"{first / second:.1f} s"
-        name = number if medium.is_a_copy else f"{number}, {Path(medium.path).name}"
-        summaries[start:end] = [f"[{medium.kind} {name}: {size}, {end - start:,} tokens]"] * (end - start)
+    for number, (start, end, item) in enumerate(sequence.media, 1):
+        first, second = item.shape
+        size = f"{first}x{second}" if item.kind == "image" else f"{first / second:.1f} s"
+        name = number if item.is_a_copy else f"{number}, {Path(item.path).name}"
+        summaries[start:end] = [f"[{item.kind} {name}: {size}, {end - start:,} tokens]"] * (end - start)
     return summaries
 
 

@@ -43,7 +43,7 @@ def _key(values: Row, seed: int, turns: int | None) -> int:
     asked = next(filter(None, fields), None) or str(values["input_ids"])
     if isinstance(asked, list):
         questions = [message["content"] for message in asked if message["role"] == "user"] or [asked[0]["content"]]
-        asked = " ".join([*questions[:turns], *(medium.digest for medium in media_of(asked))])
+        asked = " ".join([*questions[:turns], *(item.digest for item in media_of(asked))])
     return xxhash.xxh3_64_intdigest(" ".join(asked.casefold().split()).encode(errors="replace"), seed % 2**64)
 
 

@@ -16,7 +16,7 @@ from trl_ext.cache import cache_folder
 from trl_ext.data.problems import RowError, describe
 from trl_ext.media import intake
 from trl_ext.media.decoding import MediaError
-from trl_ext.media.medium import Medium
+from trl_ext.media.item import MediaItem
 
 ROOT_VARIABLE = "TRL_EXT_MEDIA_ROOT"  # if set, rows may name no file outside this folder
 FETCH_SECONDS = 30
@@ -27,15 +27,15 @@ class CellReader:
     file: str = ""  # that the row is in. Relative paths start beside it.
     allow_urls: bool = False
 
-    def read(self, kind: str, cell: Any, number: int) -> Medium:
+    def read(self, kind: str, cell: Any, number: int) -> MediaItem:
         try:
             return self._read(kind, cell)
         except MediaError as error:
             name = f" ({cell!s:.100})" if isinstance(cell, str | Path) and not str(cell).startswith("data:") else ""
             raise RowError(str(error.naming(f"{kind} {number}{name}"))) from None
 
-    def _read(self, kind: str, cell: Any) -> Medium:
-        if isinstance(cell, Medium):
+    def _read(self, kind: str, cell: Any) -> MediaItem:
+        if isinstance(cell, MediaItem):
             return cell
         if isinstance(cell, bytes | bytearray):
             return intake.from_bytes(kind, bytes(cell))
@@ -53,7 +53,7 @@ class CellReader:
         samples = ", or an `array` with its `sampling_rate`" * (kind == "audio")
         raise MediaError(f"is {describe(cell)}; give a path, a URL or bytes{samples}")
 
-    def _named(self, kind: str, name: str) -> Medium:
+    def _named(self, kind: str, name: str) -> MediaItem:
         if name.startswith("data:"):
             return intake.from_bytes(kind, _from_base64(name))
         if name.lower().startswith(("http://", "https://")):
@@ -88,7 +88,7 @@ def _from_base64(text: Any) -> bytes:
         raise MediaError("is not valid base64") from None
 
 
-def _fetched(kind: str, url: str) -> Medium:
+def _fetched(kind: str, url: str) -> MediaItem:
     """Once, so that every pass over the data and every restart sees the same."""
     note = cache_folder("media") / f"{xxhash.xxh3_128_hexdigest(url.encode(errors='replace'))}.url"
     if note.exists() and (copy := note.with_name(note.read_text(encoding="utf-8") or "none")).exists():

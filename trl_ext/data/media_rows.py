@@ -9,7 +9,7 @@ from trl_ext.data.media_cells import CellReader
 from trl_ext.data.messages import SLOTS, Message, Slot, as_parts, from_json, media_of
 from trl_ext.data.problems import RowError
 from trl_ext.errors import warn_once
-from trl_ext.media.medium import KINDS, Medium
+from trl_ext.media.item import KINDS, MediaItem
 
 COLUMNS = {f"{kind}{ending}": kind for kind in KINDS for ending in ("", "s", "_base64")}
 ALL_COLUMNS = frozenset((*COLUMNS, "video", "videos"))
@@ -29,13 +29,13 @@ def take_cells(row: Row) -> dict[str, list[Any]]:
             raise RowError(f"it has `{column}`, which is not supported; remove the column, or give frames as `images`")
         if (kind := COLUMNS[column]) in cells:
             raise RowError(f"it has `{column}` and another {kind} column; keep one")
-        items = list(value) if isinstance(value, list | tuple) and not isinstance(value, Medium) else [value]
+        items = list(value) if isinstance(value, list | tuple) and not isinstance(value, MediaItem) else [value]
         cells[kind] = [{"base64": item} for item in items] if column.endswith("base64") else items
     return cells
 
 
 def attach(values: Row, cells: dict[str, list[Any]], reader: CellReader) -> None:
-    """Give each slot of the conversation its `Medium`."""
+    """Give each slot of the conversation its `MediaItem`."""
     field = "messages" if "messages" in values else "prompt"
     if any(media_of(values.get(name)) for name in ANSWERS):
         raise RowError("an answer holds an image or a clip; move it to `prompt`")
@@ -72,15 +72,15 @@ def read_prompt(messages: list[Message]) -> Row:
     return values
 
 
-def row_media(values: Row) -> list[Medium]:
+def row_media(values: Row) -> list[MediaItem]:
     return media_of(values.get("messages") or values.get("prompt"))
 
 
 def for_a_file(values: Row, with_bytes: bool = True) -> Row:
     """With typed parts, which name the user's files. Other media are written out, or named by their cached copy."""
 
-    def address(medium: Medium) -> Message:
-        return {"url": medium.as_url()} if with_bytes and medium.is_a_copy else {"path": medium.path}
+    def address(item: MediaItem) -> Message:
+        return {"url": item.as_url()} if with_bytes and item.is_a_copy else {"path": item.path}
 
     if not row_media(values):
         return values

@@ -19,7 +19,7 @@ SLOTS = "_media"
 class Slot(NamedTuple):
     place: int  # in the message's text
     kind: str
-    value: Any  # what the data gives, if anything, and once the row is checked a `Medium`
+    value: Any  # what the data gives, if anything, and once the row is checked a `MediaItem`
 
 
 def say(role: str, content: str) -> Message:
@@ -47,12 +47,12 @@ def without_media(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != SLOTS}
 
 
-def as_parts(message: Message, describe_medium: Callable[[Any], Message] = lambda _: {}) -> Message:
+def as_parts(message: Message, describe_item: Callable[[Any], Message] = lambda _: {}) -> Message:
     """With a list of typed parts for its content."""
     text, parts, done = message["content"], [], 0
-    for place, kind, medium in message.get(SLOTS, ()):
+    for place, kind, item in message.get(SLOTS, ()):
         parts += [{"type": "text", "text": text[done:place]}] * (place > done)
-        parts.append({"type": kind, **describe_medium(medium)})
+        parts.append({"type": kind, **describe_item(item)})
         done = place
     parts += [{"type": "text", "text": text[done:]}] * (done < len(text) or not parts)
     return without_media(message) | {"content": parts}

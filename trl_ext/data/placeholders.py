@@ -8,23 +8,23 @@ import numpy as np
 from trl_ext.data.chat import MarkedText
 from trl_ext.data.problems import RowError
 from trl_ext.media.decoding import MediaError
-from trl_ext.media.medium import Medium
+from trl_ext.media.item import MediaItem
 from trl_ext.media.processing import MediaProcessor
 from trl_ext.sequences import Attachment, TokenSequence
 
 QUOTED = "its text holds the token that stands for an image or a clip; remove that, or give the image or clip"
 
 
-def check_taken(media: list[Medium], processor: MediaProcessor | None) -> None:
-    for medium in media:
-        if processor is None or medium.kind not in processor.kinds:
+def check_taken(media: list[MediaItem], processor: MediaProcessor | None) -> None:
+    for item in media:
+        if processor is None or item.kind not in processor.kinds:
             raise RowError(
-                f"it has {medium.kind}, which this model or method does not take; use a model with a processor for "
+                f"it has {item.kind}, which this model or method does not take; use a model with a processor for "
                 "that, or remove it"
             )
 
 
-def expand(texts: list[MarkedText], media: list[Medium], processor: MediaProcessor) -> list[MarkedText]:
+def expand(texts: list[MarkedText], media: list[MediaItem], processor: MediaProcessor) -> list[MarkedText]:
     """Each text renders the conversation or a start of it. What replaces its tags carries no loss."""
     pattern = re.compile("|".join(map(re.escape, processor.tags.values())))
     tags = [list(pattern.finditer(text.text)) for text in texts]
@@ -33,20 +33,20 @@ def expand(texts: list[MarkedText], media: list[Medium], processor: MediaProcess
     if found < len(media):
         raise RowError(f"the chat template shows {found} of its {len(media)} images or clips; put them in user turns")
     expansions = []
-    for number, medium in enumerate(media, 1):
+    for number, item in enumerate(media, 1):
         try:
-            expansions.append(processor.expand(medium)[0])
+            expansions.append(processor.expand(item)[0])
         except MediaError as error:
-            raise RowError(str(error.naming(f"{medium.kind} {number}"))) from None
+            raise RowError(str(error.naming(f"{item.kind} {number}"))) from None
     return [_replaced(text, own, expansions) for text, own in zip(texts, tags, strict=True)]
 
 
-def locate(sequence: TokenSequence, media: list[Medium], processor: MediaProcessor) -> TokenSequence:
+def locate(sequence: TokenSequence, media: list[MediaItem], processor: MediaProcessor) -> TokenSequence:
     places, attachments = np.flatnonzero(np.isin(sequence.tokens, processor.placeholders)), []
-    for medium in media:
+    for item in media:
         if len(places):
-            own, places = np.split(places, [processor.expand(medium)[1]])
-            attachments.append(Attachment(int(own[0]), int(own[-1]) + 1, medium))
+            own, places = np.split(places, [processor.expand(item)[1]])
+            attachments.append(Attachment(int(own[0]), int(own[-1]) + 1, item))
     if len(places):
         raise RowError(QUOTED)
     return replace(sequence, media=tuple(attachments))

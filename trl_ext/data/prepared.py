@@ -129,8 +129,8 @@ def _survey(source: Source, reader: Reader, bad_rows: BadRows) -> _Survey:
     for row in _with_progress(reader.read(source, bad_rows), "Checking"):
         content.update(ascii(row.values).encode())
         places.update(b"%d " % row.number)
-        for medium in row_media(row.values):
-            places.update(ascii(medium.path).encode())
+        for item in row_media(row.values):
+            places.update(ascii(item.path).encode())
         good += 1
     if good == 0:
         bad_rows.stop_if_too_many(source.name, bad_rows.count)

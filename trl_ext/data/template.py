@@ -24,7 +24,7 @@ Render = Callable[..., str]
 
 
 class Template:
-    """`tags` has, for each kind of medium that the model takes, the text that marks its place."""
+    """`tags` has, for each kind of media item that the model takes, the text that marks its place."""
 
     def __init__(self, tokenizer: Any, tags: dict[str, str] | None = None) -> None:
         self.tokenizer, self._tags = tokenizer, tags or {}

@@ -44,7 +44,7 @@ class AlignPropTrainer(DiffusionTrainer):
             depth = 1 + int(torch.randint(depth, (), generator=self.choices()))
         own = []
         for numbers in self.own_batches(len(orders), args.per_device_train_batch_size):
-            paths, scores = self.paint(batch := [orders[number] for number in numbers], depth)
+            paths, scores = self.generate(batch := [orders[number] for number in numbers], depth)
             self.accelerator.backward(-scores[:, 0].sum() / len(orders))
             self.log_images(batch, paths.images, scores)
             own.append(scores.detach())

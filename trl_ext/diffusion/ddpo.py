@@ -49,7 +49,7 @@ class DDPOConfig(DiffusionConfig):
 
 @dataclass
 class PromptStatistics:
-    """Some prompts earn more than others whatever is painted, so a reward is judged against its own prompt's."""
+    """Some prompts earn more than others whatever is generated, so a reward is judged against its own prompt's."""
 
     size: int
     min_count: int
@@ -125,7 +125,7 @@ class DDPOTrainer(DiffusionTrainer):
         scores = torch.zeros(len(orders), 1 + len(self.rewards.names), device=self.args.device)
         for update in range(self.args.updates_per_round):
             for numbers in self._batches_of(update):
-                paths, scores[numbers] = self.paint(batch := [orders[number] for number in numbers])
+                paths, scores[numbers] = self.generate(batch := [orders[number] for number in numbers])
                 self.log_images(batch, paths.images, scores[numbers])
                 for number, latents, logps in zip(numbers, paths.latents.cpu(), paths.logps.cpu(), strict=True):
                     self._round[number] = Sample(

@@ -1,4 +1,4 @@
-"""The trainer under DDPO and AlignProp: draw prompts, paint and score images, and step."""
+"""The trainer under DDPO and AlignProp: draw prompts, generate and score images, and step."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -117,7 +117,7 @@ class DiffusionTrainer(DataTrainer):
         """This process's share of the numbers below `count`."""
         return list(batched(range(*share(count, self.args.process_index, self.args.world_size)), size))
 
-    def paint(self, orders: list[Order], steps_with_gradient: int = 0) -> tuple[Trajectories, Tensor]:
+    def generate(self, orders: list[Order], steps_with_gradient: int = 0) -> tuple[Trajectories, Tensor]:
         """Also returns each image's reward, and then each of its parts."""
         paths = self.sampler.sample([it.prompt for it in orders], [it.seed for it in orders], steps_with_gradient)
         if not paths.images.isfinite().all():
@@ -175,7 +175,7 @@ class DiffusionTrainer(DataTrainer):
         orders = [Order(it, seed_from(self.args.seed, EVALUATION, number)) for number, it in enumerate(examples)]
         scores = torch.zeros(len(orders), 1 + len(self.rewards.names), device=self.args.device)
         for numbers in self.own_batches(len(orders), self.args.per_device_eval_batch_size):
-            scores[numbers] = self.paint([orders[number] for number in numbers])[1]
+            scores[numbers] = self.generate([orders[number] for number in numbers])[1]
         self.note_rewards(self.accelerator.reduce(scores, "sum"), means := Means())
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.take().items()}
         metrics[f"{metric_key_prefix}_loss"] = -metrics[f"{metric_key_prefix}_reward"]

@@ -115,7 +115,7 @@ class Engine:
     def score(self, sequences: list[TokenSequence], request: Request = LOGPS_ALONE, most_scored: int = 0) -> Scores:
         """Run one pack.
 
-        `most_scored` is the most scored tokens that any process has in this round. It fixes the number of chunks,
+        `most_scored` is the most scored tokens that any process has in this micro-step. It fixes the chunk count,
         and so of collectives, for all.
         """
         self._check_takes(sequences)
@@ -131,7 +131,7 @@ class Engine:
         plan = self.plan(sequences, [[next(numbers) for _ in group] for group in groups], budget=budget)
         found: dict[int, Scores] = {}
         with self.active(), self.keeping_casts(), in_eval_mode(self.model):
-            for (pack,) in plan.rounds:
+            for (pack,) in plan.micro_steps:
                 scores = self.score([sequences[number] for number in pack], request)
                 found |= zip(pack, (Scores(it, [len(it)]) for it in scores.by_sequence(scores.table)), strict=True)
         return [found[number] for number in range(len(sequences))]
@@ -141,7 +141,7 @@ class Engine:
         """For each scored token, what `head` needs to give the logits that predict it."""
         parts: dict[int, Tensor] = {}
         with self.active():
-            for (pack,) in self.plan(sequences, [list(range(len(sequences)))], budget=sys.maxsize).rounds:
+            for (pack,) in self.plan(sequences, [list(range(len(sequences)))], budget=sys.maxsize).micro_steps:
                 some = [sequences[number] for number in pack]
                 layout = self.lay_out(some)
                 states = self.states_at(layout)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.tree import Tree
-from trl_ext.media.medium import Medium
+from trl_ext.media.item import MediaItem
 from trl_ext.sequences import Attachment, TokenSequence
 
 if TYPE_CHECKING:
@@ -24,16 +24,16 @@ class MediaInputs:
 
     def for_rows(self, media: list[tuple[Attachment, ...]], input_ids: Tensor) -> dict[str, Any]:
         """Keywords for a plain forward pass, beside the ids and the mask."""
-        features, marks = self.processor.features([[it.medium for it in row] for row in media])
+        features, marks = self.processor.features([[it.item for it in row] for row in media])
         tokens = input_ids.cpu().numpy()
         return self._placed(features) | {
             name: to_device(_marked(tokens, it), self.device) for name, it in marks.items()
         }
 
     def for_tree(self, tree: Tree, tokens: np.ndarray, sequences: list[TokenSequence]) -> dict[str, Any]:
-        """To the model a tree is one row, in which a medium stands once however many sequences share it."""
-        by_node: dict[int, Medium] = {
-            path[it.start]: it.medium
+        """To the model a tree is one row, in which a media item stands once however many sequences share it."""
+        by_node: dict[int, MediaItem] = {
+            path[it.start]: it.item
             for path, sequence in zip(tree.paths, sequences, strict=True)
             for it in sequence.media_in(0, len(path))
         }
@@ -52,15 +52,13 @@ class MediaInputs:
 
     def probe(self, kind: str) -> TokenSequence:
         """A sequence with noise of this kind, of which only the last token is scored."""
-        medium = self.processor.probes[kind]
-        tokens = np.array([0, *self.processor.tokens_of(medium), 0, 0])
+        item = self.processor.probes[kind]
+        tokens = np.array([0, *self.processor.tokens_of(item), 0, 0])
         first, last = np.flatnonzero(self.is_placeholder(tokens))[[0, -1]].tolist()
-        return TokenSequence.of(
-            tokens, np.arange(len(tokens)) == len(tokens) - 1, (Attachment(first, last + 1, medium),)
-        )
+        return TokenSequence.of(tokens, np.arange(len(tokens)) == len(tokens) - 1, (Attachment(first, last + 1, item),))
 
     def _grid_positions(
-        self, tree: Tree, tokens: np.ndarray, sequences: list[TokenSequence], grids: dict[Medium, Tensor], marks: Any
+        self, tree: Tree, tokens: np.ndarray, sequences: list[TokenSequence], grids: dict[MediaItem, Tensor], marks: Any
     ) -> dict[str, Tensor]:
         """Qwen's models give each token three positions, which follow from its own row."""
         owner = next((module for module in self.model.modules() if hasattr(type(module), "get_rope_index")), None)
@@ -68,7 +66,7 @@ class MediaInputs:
             return {}
         positions = torch.from_numpy(tree.positions).repeat(3, 1)
         for path, sequence in zip(tree.paths, sequences, strict=True):
-            if own := [grids[it.medium] for it in sequence.media_in(0, len(path))]:
+            if own := [grids[it.item] for it in sequence.media_in(0, len(path))]:
                 row, types = torch.from_numpy(tokens[None, path]), torch.from_numpy(_marked(tokens[None, path], marks))
                 found, _ = owner.get_rope_index(row, mm_token_type_ids=types, image_grid_thw=torch.stack(own))
                 positions[:, path] = found[:, 0]
@@ -80,7 +78,7 @@ class MediaInputs:
 
 
 def sharing_media(groups: list[list[int]], sequences: list[TokenSequence], most: int) -> list[list[int]]:
-    """Join up to `most` groups that start with the same medium, so that its encoder runs once for them."""
+    """Join up to `most` groups that start with the same media item, so that its encoder runs once for them."""
     joined: list[list[int]] = []
     places: dict[bytes, list[int]] = {}
     for group in groups:

@@ -15,12 +15,12 @@ Pack = list[int]  # row numbers
 
 @dataclass(frozen=True)
 class Plan:
-    rounds: list[list[Pack]]  # a pack for each process in each round; one with nothing to do has an empty pack
+    micro_steps: list[list[Pack]]  # each has one pack per process, which is empty if that process has nothing to do
     groups_are_whole: bool  # false if the rows of some group lie in different packs
     tokens: int  # how many tokens the model will compute, at most
     largest: int = 0  # the tokens in the largest pack of several rows, which a lower budget would split
     imbalance: float = 1.0  # the busiest process's cost over the mean
-    peaks: Sequence[tuple[int, int]] = ()  # for each round, the most tokens of any pack: as computed, and in its rows
+    peaks: Sequence[tuple[int, int]] = ()  # per micro-step, the most tokens of any pack: with and without sharing
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,13 @@ class Packer:
         bounds = pieces.cut(budget, cost)
         packs, sizes = pieces.packs(bounds), pieces.sizes(bounds[:-1], bounds[1:]).tolist()
         dealt, loads = _deal(pieces.costs(bounds[:-1], bounds[1:]).tolist(), processes)
-        rounds = [[[] if index is None else packs[index] for index in hands] for hands in dealt]
+        micro_steps = [[[] if index is None else packs[index] for index in packs_by_rank] for packs_by_rank in dealt]
         unshared = np.add.reduceat(lengths[pieces.numbers], np.cumsum([0, *map(len, packs[:-1])])).tolist()
-        in_rounds = ([index for index in hands if index is not None] for hands in dealt)
-        peaks = [(max(sizes[index] for index in own), max(unshared[index] for index in own)) for own in in_rounds]
+        in_micro_steps = ([index for index in packs_by_rank if index is not None] for packs_by_rank in dealt)
+        peaks = [(max(sizes[index] for index in own), max(unshared[index] for index in own)) for own in in_micro_steps]
         largest = max((size for pack, size in zip(packs, sizes, strict=True) if len(pack) > 1), default=0)
         imbalance = max(loads) * processes / (sum(loads) or 1)
-        return Plan(rounds, len(pieces) == len(groups), sum(sizes), largest, imbalance, peaks)
+        return Plan(micro_steps, len(pieces) == len(groups), sum(sizes), largest, imbalance, peaks)
 
     def _line_of_rows(self, groups: list[Pack], lengths: np.ndarray, ranks: np.ndarray) -> "_Line":
         """Group after group, each in the order of `ranks`, with a wall between any two."""
@@ -174,15 +174,15 @@ class _Line:
 
 
 def _deal(costs: list[int], processes: int) -> tuple[list[list[int | None]], list[int]]:
-    """Packs of like cost run in the same round, the dearest where the load is least. Returns the loads too."""
+    """Packs of like cost run in the same micro-step, the dearest where the load is least. Returns the loads too."""
     order = sorted(range(len(costs)), key=lambda index: -costs[index])
     loads = [0] * processes
-    rounds = []
+    micro_steps = []
     for first in range(0, len(costs), processes):
-        hands: list[int | None] = [None] * processes
+        packs_by_rank: list[int | None] = [None] * processes
         least_loaded = sorted(range(processes), key=loads.__getitem__)
         for process, index in zip(least_loaded, order[first : first + processes], strict=False):
-            hands[process] = index
+            packs_by_rank[process] = index
             loads[process] += costs[index]
-        rounds.append(hands)
-    return rounds, loads
+        micro_steps.append(packs_by_rank)
+    return micro_steps, loads

@@ -34,7 +34,7 @@ def probe_sequences(vocabulary: int) -> list[TokenSequence]:
 
 
 def media_probe(sequence: TokenSequence, vocabulary: int) -> list[TokenSequence]:
-    """Three rows, of which the last shares a medium with one and follows both in the tree. It is scored throughout."""
+    """Three rows, of which the last shares an item with one and follows both in the tree. It is scored throughout."""
     start, end = np.split(probe_sequences(vocabulary)[0].tokens | 1, [MIN_SHARED_PREFIX])
     media = tuple(it._replace(start=it.start + len(start), end=it.end + len(start)) for it in sequence.media)
     rows = [([*start, 0, 0, 0], ()), ([*start, 1, *sequence.tokens[1:], 0, 0], media)]

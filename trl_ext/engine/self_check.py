@@ -94,7 +94,7 @@ class _SelfCheck:
         return replace(path, images_look_ahead=looks_ahead), fault
 
     def _try_media(self, path: Path) -> tuple[bool, str | None]:
-        """Whether a medium's tokens see each other, and the fault if neither that nor causal attention fits."""
+        """Whether a media item's tokens see each other, and the fault if neither that nor causal attention fits."""
         engine, media, cases = self.engine, self.engine.media, []
         for kind in media.processor.kinds:
             sequences = probes.media_probe(media.probe(kind), engine.config.vocab_size)
@@ -217,7 +217,7 @@ class _SelfCheck:
 
 
 def _media_misfit(engine: Any, sequences: list[TokenSequence], wanted: Tensor, spread: float, in_half: bool) -> float:
-    """A medium's own tokens show how they attend, and those after it show their positions."""
+    """A media item's own tokens show how they attend, and those after it show their positions."""
     with engine.active():
         outputs = engine.probe(engine.lay_out(sequences), sequences)[-len(wanted) :]
     ((start, end, _),) = sequences[-1].media

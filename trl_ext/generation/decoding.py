@@ -8,26 +8,26 @@ from torch import Tensor
 
 from trl_ext.engine import Engine, layouts
 from trl_ext.engine.attention.spans import to_device
-from trl_ext.generation.drawing import Drawer
 from trl_ext.generation.graphs import Step, StepRecorder
 from trl_ext.generation.interface import Prompt
 from trl_ext.generation.keys import GroupKeys
+from trl_ext.generation.token_sampler import TokenSampler
 from trl_ext.sequences import TokenSequence, batched
 
 # Up to this many rows, a step on an accelerator takes the time of reading the weights, whatever rows have ended.
 FREE_ROWS = 32
 
 
-def decode(engine: Engine, recorder: StepRecorder, drawer: Drawer, budget: int) -> None:
-    """Run until `drawer` has all its completions. Only its draw waits for the device."""
-    rows, owners, slots = _group(drawer.prompts)
+def decode(engine: Engine, recorder: StepRecorder, sampler: TokenSampler, budget: int) -> None:
+    """Run until `sampler` has all its completions. Only its draw waits for the device."""
+    rows, owners, slots = _group(sampler.prompts)
     states, prefilled, shifts = _prefill(engine, rows, budget)
     lengths, by_row = np.array([len(row) - 1 for row in rows]), to_device(owners, engine.device)
     batch = _Batch(engine, recorder, GroupKeys(prefilled, lengths, owners, slots, recorder.is_able), shifts[by_row])
     logits = engine.head.logits(states)
     logits = logits[by_row.to(logits.device)]
     while True:
-        tokens, places = drawer.draw(logits)
+        tokens, places = sampler.draw(logits)
         if not places:
             return
         if len(places) < len(tokens):
@@ -103,7 +103,7 @@ def _prefill(engine: Engine, sequences: list[TokenSequence], budget: int) -> tup
     longest, shifts = max(map(len, rows)), torch.zeros(len(rows), dtype=torch.long, device=engine.device)
     states: dict[int, Tensor] = {}
     buffers: list[list[Tensor]] = []
-    for (pack,) in engine.plan(sequences, [[number] for number in range(len(rows))], budget=budget).rounds:
+    for (pack,) in engine.plan(sequences, [[number] for number in range(len(rows))], budget=budget).micro_steps:
         layout = engine.lay_out([sequences[number] for number in pack])
         attention = layout.inputs["tree_attention"]
         attention.recorded = []

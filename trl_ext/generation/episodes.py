@@ -66,15 +66,15 @@ class Limits:
 
 
 @dataclass
-class Player:
-    """Plays episodes. Sampled tokens are kept as they are, and only replies are tokenised."""
+class EpisodeRunner:
+    """Runs episodes. Sampled tokens are kept as they are, and only replies are tokenised."""
 
     encoder: Encoder
     limits: Limits
     tools: list[Tool] = field(default_factory=list)
     environment_factory: Callable[[Row], Any] | None = None
 
-    def play(self, episodes: list[Episode], generator: Generator, sampling: Sampling) -> list[Episode]:
+    def run(self, episodes: list[Episode], generator: Generator, sampling: Sampling) -> list[Episode]:
         if self.environment_factory:
             self._reset(episodes, self.environment_factory)
         going, turn = episodes, 0

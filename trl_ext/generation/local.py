@@ -15,9 +15,9 @@ from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.engine import in_eval_mode
 from trl_ext.errors import warn_once
 from trl_ext.generation.decoding import decode
-from trl_ext.generation.drawing import Drawer, Watcher
 from trl_ext.generation.graphs import StepRecorder
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling
+from trl_ext.generation.token_sampler import TokenSampler, Watcher
 from trl_ext.media.processing import MediaProcessor
 from trl_ext.models.weights import is_partitioned
 from trl_ext.models.whole import WholeCopy
@@ -73,16 +73,16 @@ class LocalGenerator(Generator):
         engine, completions = self._engine, []
         sampling = replace(sampling, banned_tokens=self.media.placeholders) if self.media else sampling
         for some in batched(prompts, self.max_rows):
-            drawer = Drawer(some, sampling, self.tokenizer, watch)
+            sampler = TokenSampler(some, sampling, self.tokenizer, watch)
             on_trees = engine.decodes_on_trees(max(len(prompt.tokens) + prompt.max_new_tokens for prompt in some))
             with engine.active(on_trees):
                 if on_trees:
                     _note_unused_attention(self.args)
                     budget = (self.args and self.args.max_tokens_per_pack) or PREFILL_TOKENS
-                    decode(engine, self._recorder, drawer, budget)
+                    decode(engine, self._recorder, sampler, budget)
                 else:
-                    _decode_with_transformers(engine, drawer, self.tokenizer.pad_token_id)
-            completions += drawer.completions()
+                    _decode_with_transformers(engine, sampler, self.tokenizer.pad_token_id)
+            completions += sampler.completions()
         return completions
 
     def close(self) -> None:
@@ -109,9 +109,9 @@ def _casting_once(engine: Engine) -> Iterator[None]:
             weight.requires_grad_(False)
 
 
-def _decode_with_transformers(engine: Engine, drawer: Drawer, pad: int) -> None:
+def _decode_with_transformers(engine: Engine, sampler: TokenSampler, pad: int) -> None:
     """For models that trees do not suit. `generate` runs the model on padded rows, and is told each token."""
-    model, prompts = engine.model, drawer.prompts
+    model, prompts = engine.model, sampler.prompts
     longest = max(len(prompt.tokens) for prompt in prompts)
     mask = np.array([np.arange(longest) < len(prompt.tokens) for prompt in prompts])
     mask = mask if model.config.is_encoder_decoder else mask[:, ::-1].copy()
@@ -119,12 +119,12 @@ def _decode_with_transformers(engine: Engine, drawer: Drawer, pad: int) -> None:
     input_ids[mask] = np.concatenate([prompt.tokens for prompt in prompts])
 
     def dictate(input_ids: Tensor, logits: Tensor) -> Tensor:
-        rows = to_device(np.array(drawer.going), logits.device)
-        tokens, _ = drawer.draw(logits[rows].float())
+        rows = to_device(np.array(sampler.going), logits.device)
+        tokens, _ = sampler.draw(logits[rows].float())
         return torch.zeros_like(logits).index_put_((rows, tokens), logits.new_ones(()))
 
     def have_all_ended(input_ids: Tensor, _: Tensor) -> Tensor:
-        return torch.full_like(input_ids[:, 0], not drawer.going, dtype=torch.bool)
+        return torch.full_like(input_ids[:, 0], not sampler.going, dtype=torch.bool)
 
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     own = base.generation_config

@@ -15,10 +15,10 @@ from trl_ext.data.problems import RowError
 from trl_ext.engine import Engine
 from trl_ext.errors import InputError
 from trl_ext.generation.chat import Ask, ChatModel, Reply
-from trl_ext.generation.drawing import Watcher
 from trl_ext.generation.interface import Prompt, Sampling, StopReason
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.reply_text import ReplyText
+from trl_ext.generation.token_sampler import Watcher
 from trl_ext.models import loading, outputs, stored, tokenizing
 from trl_ext.models.devices import best_device, has_bf16
 from trl_ext.runs import checkpoints, merging
@@ -175,7 +175,7 @@ class LocalModel(ChatModel):
 
 
 def _numbers_of(prompt: Prompt) -> list[int]:
-    return [int(medium.digest, 16) for *_, medium in prompt.media]
+    return [int(item.digest, 16) for *_, item in prompt.media]
 
 
 def opening_of(ask: Ask) -> str:

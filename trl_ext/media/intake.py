@@ -1,4 +1,4 @@
-"""Check an image or a clip, and make a `Medium` of it."""
+"""Check an image or a clip, and make a `MediaItem` of it."""
 
 import functools
 import io
@@ -11,12 +11,12 @@ import numpy as np
 
 from trl_ext.cache import cache_folder
 from trl_ext.media.decoding import MediaError, decode, library, upright
-from trl_ext.media.medium import Medium, digest_of
+from trl_ext.media.item import MediaItem, digest_of
 
 MOST_BYTES = 2**26
 
 
-def from_file(kind: str, path: Path) -> Medium:
+def from_file(kind: str, path: Path) -> MediaItem:
     try:
         status = path.stat()
         if not S_ISREG(status.st_mode):
@@ -29,7 +29,7 @@ def from_file(kind: str, path: Path) -> Medium:
         raise MediaError(f"cannot be read: {error.strerror}") from None
 
 
-def from_bytes(kind: str, data: bytes) -> Medium:
+def from_bytes(kind: str, data: bytes) -> MediaItem:
     """They are copied to the cache, so that no data set's media stay in memory."""
     _check_size(len(data))
     path = cache_folder("media") / digest_of(data)
@@ -39,7 +39,7 @@ def from_bytes(kind: str, data: bytes) -> Medium:
     return from_file(kind, path)
 
 
-def from_image(image: Any) -> Medium:
+def from_image(image: Any) -> MediaItem:
     try:
         upright(image).save(file := io.BytesIO(), "PNG", compress_level=1)
     except OSError as error:
@@ -47,7 +47,7 @@ def from_image(image: Any) -> Medium:
     return from_bytes("image", file.getvalue())
 
 
-def from_samples(samples: Any, rate: Any) -> Medium:
+def from_samples(samples: Any, rate: Any) -> MediaItem:
     try:
         values, file = np.asarray(samples), io.BytesIO()
         scale = np.iinfo(values.dtype).max if values.dtype in (np.int16, np.int32) else 1
@@ -62,11 +62,11 @@ def from_samples(samples: Any, rate: Any) -> Medium:
 
 
 @functools.lru_cache(maxsize=2**17)
-def _examined(kind: str, path: Path, *version: int) -> Medium:
+def _examined(kind: str, path: Path, *version: int) -> MediaItem:
     """The whole file is decoded once, as a cut-off one has a sound header."""
     decoded = decode(kind, data := path.read_bytes())
     shape = decoded.size if kind == "image" else (len(decoded[0]), decoded[1])
-    return Medium(kind, digest_of(data), str(path), shape)
+    return MediaItem(kind, digest_of(data), str(path), shape)
 
 
 def _check_size(size: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from trl_ext.media.decoding import MediaError, library
 from trl_ext.media.intake import from_image, from_samples
-from trl_ext.media.medium import KINDS, Medium
+from trl_ext.media.item import KINDS, MediaItem
 
 SHORTEST_CLIP = 0.1  # seconds. Qwen2-Audio takes a clip of one token for an older format, and moves the others.
 MOST_REMEMBERED = 4096
@@ -28,12 +28,12 @@ class MediaProcessor:
         kinds = tuple(kind for kind in KINDS if parts[kind] and getattr(processing_class, f"{kind}_token", None))
         return cls(processing_class, kinds) if kinds else None
 
-    def expand(self, medium: Medium) -> tuple[str, int]:
+    def expand(self, item: MediaItem) -> tuple[str, int]:
         """The text that stands for it, and the number of placeholders in that. They depend on its shape alone."""
-        if (key := (medium.kind, medium.shape)) not in self._expansions:
-            self._check_length(medium)
+        if (key := (item.kind, item.shape)) not in self._expansions:
+            self._check_length(item)
             try:
-                output = self._run([[medium]], return_text_replacement_offsets=True)
+                output = self._run([[item]], return_text_replacement_offsets=True)
                 text = output["text_replacement_offsets"][0][0]["replacement"]
             except (ValueError, KeyError, IndexError, ZeroDivisionError) as error:
                 raise MediaError(f"is refused by the model's processor: {error}") from None
@@ -42,7 +42,7 @@ class MediaProcessor:
             self._expansions[key] = text, int(np.isin(output["input_ids"][0], self.placeholders).sum())
         return self._expansions[key]
 
-    def features(self, rows: list[list[Medium]]) -> tuple[dict[str, Any], dict[str, dict[int, int]]]:
+    def features(self, rows: list[list[MediaItem]]) -> tuple[dict[str, Any], dict[str, dict[int, int]]]:
         """The tensors for rows with these media, and for each input that marks placeholders, its value by token."""
         output = dict(self._run([row for row in rows if row], padding=True))
         tokens = output.pop("input_ids").flatten().tolist()
@@ -53,15 +53,15 @@ class MediaProcessor:
             for name, values in marks.items()
         }
 
-    def load(self, medium: Medium) -> Any:
-        return medium.load(self.rate)
+    def load(self, item: MediaItem) -> Any:
+        return item.load(self.rate)
 
     @property
     def rate(self) -> int | None:
         return getattr(_audio_part(self.processor), "sampling_rate", None)
 
     @cached_property
-    def probes(self) -> dict[str, Medium]:
+    def probes(self) -> dict[str, MediaItem]:
         """Noise of each kind. The image is narrow, so that a processor that makes tiles makes few."""
         generator, probes = np.random.default_rng(0), {}
         if "image" in self.kinds:
@@ -71,18 +71,18 @@ class MediaProcessor:
             probes["audio"] = from_samples(generator.uniform(-0.5, 0.5, self.rate // 2), self.rate)
         return probes
 
-    def tokens_of(self, medium: Medium) -> list[int]:
-        return self.processor.tokenizer.encode(self.expand(medium)[0], add_special_tokens=False)
+    def tokens_of(self, item: MediaItem) -> list[int]:
+        return self.processor.tokenizer.encode(self.expand(item)[0], add_special_tokens=False)
 
     def identity(self) -> str:
         """Its settings, on which tokens and scores depend."""
         return self.processor.to_json_string()
 
-    def _check_length(self, medium: Medium) -> None:
+    def _check_length(self, item: MediaItem) -> None:
         """A feature extractor would cut a long clip without a word."""
-        if medium.kind == "audio":
+        if item.kind == "audio":
             seconds, longest = (
-                medium.shape[0] / medium.shape[1],
+                item.shape[0] / item.shape[1],
                 getattr(_audio_part(self.processor), "chunk_length", 0),
             )
             if seconds < SHORTEST_CLIP:
@@ -90,7 +90,7 @@ class MediaProcessor:
             if longest and seconds > longest:
                 raise MediaError(f"lasts {seconds:.1f} s, and the model hears {longest} s at most; cut it")
 
-    def _run(self, rows: list[list[Medium]], **options: Any) -> Any:
+    def _run(self, rows: list[list[MediaItem]], **options: Any) -> Any:
         inputs: dict[str, Any] = {"text": [" ".join(self.tags[it.kind] for it in row) for row in rows]}
         if any(images := [[self.load(it) for it in row if it.kind == "image"] for row in rows]):
             inputs["images"] = images

@@ -25,7 +25,7 @@ from transformers.integrations.deepspeed import (
 )
 
 from trl_ext.errors import InputError, import_extra
-from trl_ext.media.medium import KINDS
+from trl_ext.media.item import KINDS
 from trl_ext.models import hollow
 from trl_ext.models.stored import BASE_FILE, BASE_FORMAT_VERSION, StoredModel, adapter_folder, holds_adapter, read_base
 

@@ -47,5 +47,5 @@ def _key(example: Example) -> bytes:
     parts = [f"{example.source} {example.row}".encode(errors="replace")]
     for sequence in example.sequences:
         parts += [b"%d " % len(sequence.tokens), sequence.tokens.tobytes(), sequence.scored.tobytes()]
-        parts += [medium.digest.encode() for *_, medium in sequence.media]
+        parts += [item.digest.encode() for *_, item in sequence.media]
     return xxhash.xxh3_128_digest(b"".join(parts))

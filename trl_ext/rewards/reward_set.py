@@ -6,7 +6,7 @@ import numpy as np
 
 from trl_ext.data.messages import media_of, without_media
 from trl_ext.errors import InputError
-from trl_ext.media.medium import KINDS
+from trl_ext.media.item import KINDS
 from trl_ext.rewards.calling import name_apart
 from trl_ext.rewards.lookup import find_reward
 from trl_ext.rewards.model import RewardModel

@@ -21,7 +21,7 @@ class Recomputing:
             self.spare, self.measure = self.measure(), None
 
     def room_for(self, tokens: int, keys: int) -> Room | int:
-        """Given the most of each that any process has in a round."""
+        """Given the most of each that any process has in a micro-step."""
         if self.is_steady:
             tokens, keys = self._largest = max(tokens, self._largest[0]), max(keys, self._largest[1])
         return Room(self.spare, max(1, tokens), keys) if self.spare else 0

@@ -100,13 +100,15 @@ class StepRunner:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             whole = self._score_all(step, plan, stats=True)
         table = whole.table.clone().requires_grad_()
-        (slopes,) = torch.autograd.grad(_spoilt_unless_finite(loss(step.batch(Scores(table, whole.lengths)))), table)
-        self._backward_all(step, plan, lambda pack, scores: (scores.table * step.pick(slopes, pack)).sum())
+        (gradients,) = torch.autograd.grad(_spoilt_unless_finite(loss(step.batch(Scores(table, whole.lengths)))), table)
+        self._backward_all(step, plan, lambda pack, scores: (scores.table * step.pick(gradients, pack)).sum())
         return whole
 
     def _score_all(self, step: Step, plan: Plan, stats: bool) -> Scores:
         with torch.no_grad(), self.engine.keeping_casts():
-            return self._gather(step, plan, [self._forward(step, hands, stats) for hands in plan.rounds])
+            return self._gather(
+                step, plan, [self._forward(step, packs_by_rank, stats) for packs_by_rank in plan.micro_steps]
+            )
 
     def _backward_all(
         self, step: Step, plan: Plan, share: Callable[[Pack, Scores], Tensor], stats: bool = False
@@ -116,15 +118,15 @@ class StepRunner:
         # Held back, a sharded model's gradients would be whole on every process.
         syncs_each_pack = is_deepspeed or is_fully_sharded(self.engine.model)
         with self.engine.keeping_casts():
-            for number, hands in enumerate(plan.rounds, 1):
+            for number, packs_by_rank in enumerate(plan.micro_steps, 1):
                 # DeepSpeed steps the optimiser inside `backward` whenever this is set.
-                accelerator.sync_gradients = is_last = number == len(plan.rounds)
+                accelerator.sync_gradients = is_last = number == len(plan.micro_steps)
                 with (
                     nullcontext() if is_last or syncs_each_pack else accelerator.no_sync(self.engine.wrapped),
                     nullcontext() if is_deepspeed else added_without_bias(self.engine.model, number),
                 ):
                     room = self.recomputing.room_for(*plan.peaks[number - 1])
-                    pack, scores = self._forward(step, hands, stats, room)
+                    pack, scores = self._forward(step, packs_by_rank, stats, room)
                     loss = share(pack, scores) if pack else 0 * scores.table.sum()
                     if scores.router_loss is not None:
                         loss = loss + scores.router_loss * (self.router_weight / _count_packs(plan) if pack else 0)
@@ -134,27 +136,28 @@ class StepRunner:
                 parts.append((pack, scores.detach()))
         return parts
 
-    def _forward(self, step: Step, hands: list[Pack], stats: bool, room: Room | int = 0) -> tuple[Pack, Scores]:
-        pack = sorted(hands[self.accelerator.process_index])
+    def _forward(self, step: Step, packs_by_rank: list[Pack], stats: bool, room: Room | int = 0) -> tuple[Pack, Scores]:
+        pack = sorted(packs_by_rank[self.accelerator.process_index])
         sequences = [step.sequences[number] for number in pack] or [FILLER]
-        fillers, most_fillers = self._media_fillers(step, hands, sequences)
+        fillers, most_fillers = self._media_fillers(step, packs_by_rank, sequences)
         scores = self.engine.score(
             sequences + fillers,
             replace(self.request, stats=stats, router_loss=self.router_weight != 0, spare_bytes=room),
-            most_scored=max(sum(step.lengths[number] for number in hand) for hand in hands) + most_fillers,
+            most_scored=max(sum(step.lengths[number] for number in rank_pack) for rank_pack in packs_by_rank)
+            + most_fillers,
         )
         if fillers:
             scores = Scores(scores.table[: -len(fillers)], scores.lengths[: -len(fillers)], scores.router_loss)
         return pack, scores
 
     def _media_fillers(
-        self, step: Step, hands: list[Pack], own: list[TokenSequence]
+        self, step: Step, packs_by_rank: list[Pack], own: list[TokenSequence]
     ) -> tuple[list[TokenSequence], int]:
-        """An encoder that one process runs in a round, all must. Also returns how many encoders that is."""
+        """An encoder that one process runs in a micro-step, all must. Also returns how many encoders that is."""
         if (media := self.engine.media) is None:
             return [], 0
-        in_round = _kinds_in([step.sequences[number] for hand in hands for number in hand])
-        return [media.probe(kind) for kind in sorted(in_round - _kinds_in(own))], len(in_round)
+        in_micro_step = _kinds_in([step.sequences[number] for rank_pack in packs_by_rank for number in rank_pack])
+        return [media.probe(kind) for kind in sorted(in_micro_step - _kinds_in(own))], len(in_micro_step)
 
     def _gather(self, step: Step, plan: Plan, parts: list[tuple[Pack, Scores]]) -> Scores:
         table = torch.zeros(step.num_scored + 1, COLUMNS, device=self.engine.device)  # the last row: the router loss
@@ -174,11 +177,11 @@ def _is_lack_of_memory(error: Exception) -> bool:
 
 
 def _kinds_in(sequences: list[TokenSequence]) -> set[str]:
-    return {it.medium.kind for one in sequences if one.media for it in one.media_in(0, one.scored_positions[-1])}
+    return {it.item.kind for one in sequences if one.media for it in one.media_in(0, one.scored_positions[-1])}
 
 
 def _count_packs(plan: Plan) -> int:
-    return sum(bool(pack) for hands in plan.rounds for pack in hands)
+    return sum(bool(pack) for packs_by_rank in plan.micro_steps for pack in packs_by_rank)
 
 
 def _spoilt_unless_finite(loss: Tensor) -> Tensor:

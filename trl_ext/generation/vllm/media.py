@@ -8,7 +8,7 @@ from typing import Any
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import Prompt
 from trl_ext.media.decoding import library
-from trl_ext.media.medium import Medium
+from trl_ext.media.item import MediaItem
 from trl_ext.media.processing import MediaProcessor
 
 
@@ -20,34 +20,34 @@ class MediaRequests:
 
     def for_engine(self, prompt: Prompt) -> dict[str, Any]:
         data: dict[str, list[Any]] = {}
-        for *_, medium in prompt.media:
-            loaded = self.processor.load(medium)
-            data.setdefault(medium.kind, []).append(loaded if medium.kind == "image" else (loaded, self.processor.rate))
+        for *_, item in prompt.media:
+            loaded = self.processor.load(item)
+            data.setdefault(item.kind, []).append(loaded if item.kind == "image" else (loaded, self.processor.rate))
         return {"prompt_token_ids": self._with_tags(prompt), "multi_modal_data": data}
 
     def for_server(self, prompt: Prompt) -> dict[str, Any]:
-        parts = [{"type": f"{medium.kind}_url", "url": self._url(medium)} for *_, medium in prompt.media]
+        parts = [{"type": f"{item.kind}_url", "url": self._url(item)} for *_, item in prompt.media]
         return {"token_ids": self._with_tags(prompt), "content_parts": parts}
 
     def _with_tags(self, prompt: Prompt) -> list[int]:
-        """The tokens with one tag for each medium. Only those that spell a medium's own text are made anew."""
+        """The tokens with one tag for each media item. Only those that spell a media item's own text are made anew."""
         tokenizer, tokens = self.processor.processor.tokenizer, list(prompt.tokens)
-        for start, end, medium in reversed(prompt.media):
-            expansion = self.processor.expand(medium)[0]
+        for start, end, item in reversed(prompt.media):
+            expansion = self.processor.expand(item)[0]
             opening, _, closing = expansion.partition(tokenizer.decode(tokens[start:end]))
             first = next(it for it in range(start, -1, -1) if opening in tokenizer.decode(tokens[it:start]))
             last = next(it for it in range(end, len(tokens) + 1) if closing in tokenizer.decode(tokens[end:it]))
-            text = tokenizer.decode(tokens[first:last]).replace(expansion, self.processor.tags[medium.kind])
+            text = tokenizer.decode(tokens[first:last]).replace(expansion, self.processor.tags[item.kind])
             tokens[first:last] = tokenizer.encode(text, add_special_tokens=False)
         return tokens
 
-    def _url(self, medium: Medium) -> str:
-        loaded, file = self.processor.load(medium), io.BytesIO()
-        if medium.kind == "image":
+    def _url(self, item: MediaItem) -> str:
+        loaded, file = self.processor.load(item), io.BytesIO()
+        if item.kind == "image":
             loaded.save(file, "PNG", compress_level=1)
         else:
             library("soundfile").write(file, loaded, self.processor.rate, "FLOAT", format="WAV")
-        kind = "image/png" if medium.kind == "image" else "audio/wav"
+        kind = "image/png" if item.kind == "image" else "audio/wav"
         return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 

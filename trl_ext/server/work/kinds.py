@@ -73,7 +73,7 @@ def _check_rows(source: Source, task: str | None, values: Values) -> set[str]:
     count, media = 0, set[str]()
     for row in rows:
         count += 1
-        media.update(medium.path for medium in row_media(row.values))
+        media.update(item.path for item in row_media(row.values))
     bad_rows.judge(source.name, count + bad_rows.count)
     return media
 

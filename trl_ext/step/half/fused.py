@@ -55,9 +55,9 @@ def _adamw(
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = places < size
     noise = _noise(places, key)
-    slope = tl.load(gradient + places, inside).to(tl.float32)
-    first = beta1 * tl.load(mean + places, inside).to(tl.float32) + share1 * slope
-    second = beta2 * tl.load(square + places, inside).to(tl.float32) + share2 * slope * slope
+    grad = tl.load(gradient + places, inside).to(tl.float32)
+    first = beta1 * tl.load(mean + places, inside).to(tl.float32) + share1 * grad
+    second = beta2 * tl.load(square + places, inside).to(tl.float32) + share2 * grad * grad
     tl.store(mean + places, _upper_half(first, first.to(tl.int32, bitcast=True) + 0x8000), inside)
     tl.store(square + places, _rounded(second, noise), inside)
 

@@ -61,10 +61,10 @@ def adamw(
     weight: Tensor, remainder: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: AdamStep, key: int
 ) -> None:
     """In place, with both moments in bf16. The second moves by a thousandth a step, so it is rounded at random too."""
-    for start, (upper, lower, slope, first, second) in _slices(weight, remainder, gradient, mean, square):
-        noise, slope = _noise(start, upper, key), slope.float()
-        new_first = step.beta1 * first.float() + (1 - step.beta1) * slope
-        new_second = step.beta2 * second.float() + (1 - step.beta2) * slope * slope
+    for start, (upper, lower, grad, first, second) in _slices(weight, remainder, gradient, mean, square):
+        noise, grad = _noise(start, upper, key), grad.float()
+        new_first = step.beta1 * first.float() + (1 - step.beta1) * grad
+        new_second = step.beta2 * second.float() + (1 - step.beta2) * grad * grad
         change = step.rate * new_first / (new_second.sqrt() / step.correction + step.eps)
         _split(join(upper, lower) * step.kept - change, upper, lower, noise)
         first.copy_(new_first)

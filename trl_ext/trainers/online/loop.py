@@ -25,7 +25,7 @@ from trl_ext.step.loader import Clock, EpochClock, FixedLoader, Loader
 from trl_ext.step.metrics import Means
 from trl_ext.trainers.online import reports
 from trl_ext.trainers.online.groups import Group
-from trl_ext.trainers.online.rollouts import Job
+from trl_ext.trainers.online.rollouts import RolloutRequest
 from trl_ext.trainers.online.sampling import SamplingTrainer
 from trl_ext.trainers.online.tally import Tally
 
@@ -43,7 +43,7 @@ class _Loop:
     position: int = 0  # steps taken in the round
     tally: Tally | None = field(default_factory=Tally)  # None if the run began without one
     prompts: Iterator[list[Example]] | None = None
-    ahead: tuple[Job, Future[list[Episode]]] | None = None  # being generated during the update
+    ahead: tuple[RolloutRequest, Future[list[Episode]]] | None = None  # being generated during the update
     flat: list[Group] | None = field(default_factory=list)  # the groups so far, until rewards vary
 
 
@@ -87,8 +87,8 @@ class OnlineTrainer(SamplingTrainer):
     def means(self) -> Means:
         return self.eval_means if self.is_evaluating else self.train_means
 
-    def roll_out(self, job: Job) -> list[Group]:
-        return self.rollouts.finish(job, self.rollouts.start(job), self.state)
+    def roll_out(self, request: RolloutRequest) -> list[Group]:
+        return self.rollouts.finish(request, self.rollouts.start(request), self.state)
 
     def begin_round(self, groups: list[Group]) -> None:
         self._loop.round, self._loop.position = self.make_round(groups, self.args.per_device_train_batch_size), 0
@@ -147,12 +147,12 @@ class OnlineTrainer(SamplingTrainer):
         return groups
 
     def _next_groups(self) -> list[Group]:
-        job, future = self._loop.ahead or self._start_next()
+        request, future = self._loop.ahead or self._start_next()
         self._loop.ahead = None
         has_more = self.state.global_step + self.args.steps_per_round < self.state.max_steps
         if self.args.vllm_overlap and has_more and not future.exception():
             self._loop.ahead = self._start_next(skipped=1)
-        groups = self._measured(self.rollouts.finish(job, future, self.state))
+        groups = self._measured(self.rollouts.finish(request, future, self.state))
         self._loop.drawn += 1
         if self._loop.tally:
             self._loop.tally.add(groups, self.rollouts.names)
@@ -160,13 +160,13 @@ class OnlineTrainer(SamplingTrainer):
         self._write_samples(groups)
         return groups
 
-    def _start_next(self, skipped: int = 0) -> tuple[Job, Future[list[Episode]]]:
+    def _start_next(self, skipped: int = 0) -> tuple[RolloutRequest, Future[list[Episode]]]:
         self._loop.prompts = self._loop.prompts or self._prompt_loader().from_batch(self._loop.drawn)
         examples = next(self._loop.prompts)
         self.check_same_rows(self.train_dataset, examples)
         seed = seed_from(self.args.seed, TRAINING, self._loop.drawn + skipped)
-        job = Job(examples, self.args.num_generations, seed, self.sampling)
-        return job, self.rollouts.start(job, in_background=self.args.vllm_overlap)
+        request = RolloutRequest(examples, self.args.num_generations, seed, self.sampling)
+        return request, self.rollouts.start(request, in_background=self.args.vllm_overlap)
 
     def _measured(self, groups: list[Group]) -> list[Group]:
         logged = {name: torch.tensor(values) for name, values in self.rollouts.logged.items()}
@@ -219,8 +219,8 @@ class OnlineTrainer(SamplingTrainer):
     def evaluation_step(self, examples: list[Example]) -> Step:
         """A batch counts prompts here. Each evaluation uses the same seeds."""
         size = self.args.num_generations_eval or self.args.num_generations
-        job = Job(examples, size, seed_from(self.args.seed, EVALUATION), self.sampling)
-        groups = self._measured(self.roll_out(job))
+        request = RolloutRequest(examples, size, seed_from(self.args.seed, EVALUATION), self.sampling)
+        groups = self._measured(self.roll_out(request))
         return self.finish_step(self.make_round(groups, self.args.per_device_eval_batch_size))
 
     def evaluate(self, *arguments: Any, **options: Any) -> dict[str, float]:

@@ -18,7 +18,7 @@ from trl_ext.step.runner import Coupling
 from trl_ext.trainers.online.groups import Group
 from trl_ext.trainers.online.loop import OnlineTrainer
 from trl_ext.trainers.online.policy_config import WITHOUT_GROUPS, PolicyConfig
-from trl_ext.trainers.online.rollouts import Job
+from trl_ext.trainers.online.rollouts import RolloutRequest
 from trl_ext.trainers.referenced import ReferenceTrainer
 
 COUPLED = (policy.clip_cov, policy.kl_cov)
@@ -176,7 +176,9 @@ class PolicyTrainer(OnlineTrainer, ReferenceTrainer):
         return {name: self._tensor(layout.flat(values).float()) for name, values in results.items()}
 
     def _greedy_rewards(self, groups: list[Group]) -> Tensor:
-        greedy = self.roll_out(Job([group.example for group in groups], 1, 0, replace(self.sampling, temperature=0)))
+        greedy = self.roll_out(
+            RolloutRequest([group.example for group in groups], 1, 0, replace(self.sampling, temperature=0))
+        )
         lengths = [group.episodes[0].sequence.num_scored for group in greedy]
         return torch.from_numpy(self.shaped_rewards(greedy, lengths))
 

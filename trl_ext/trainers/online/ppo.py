@@ -115,10 +115,10 @@ class PPOTrainer(PolicyTrainer, SteppedTrainer):
             Episode({"prompt": ""}, tokens, seed_from(seed, number))
             for number, tokens in enumerate(self._checked(queries, "queries"))
         ]
-        if any(self.rollouts.player.room(episode) < 1 for episode in episodes):
+        if any(self.rollouts.runner.room(episode) < 1 for episode in episodes):
             raise InputError("A query fills the model's context, or `max_length`. Shorten it.")
         with self.rollouts.serving():
-            self.rollouts.player.play(episodes, self.rollouts.generator, self.sampling)
+            self.rollouts.runner.run(episodes, self.rollouts.generator, self.sampling)
         return [torch.tensor(episode.tokens) for episode in episodes]
 
     def step(

@@ -16,7 +16,7 @@ from accelerate.utils import gather_object
 
 from trl_ext.data.media_rows import for_a_file
 from trl_ext.errors import InputError, RewardError
-from trl_ext.generation.episodes import Episode, Player, seed_from
+from trl_ext.generation.episodes import Episode, EpisodeRunner, seed_from
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.sequences import Example, share
@@ -32,7 +32,7 @@ FAILURES = (GenerationError, RewardError, InputError)
 
 
 @dataclass(frozen=True)
-class Job:
+class RolloutRequest:
     examples: list[Example]
     size: int  # of each group
     seed: int
@@ -45,18 +45,18 @@ class Rollouts:
 
     Args:
         serving: Opens the generator on the weights to sample from.
-        rollout_func: The user's own way to generate, in place of the player's.
+        rollout_func: The user's own way to generate, in place of the runner's.
     """
 
     args: Any
-    player: Player
+    runner: EpisodeRunner
     generator: Generator
     serving: Callable[[], AbstractContextManager[None]]
     rewards: RewardSet
     rollout_func: RolloutFunction | None = None
 
     def __post_init__(self) -> None:
-        self.names = self.rewards.names + [ENVIRONMENT] * bool(self.player.environment_factory)
+        self.names = self.rewards.names + [ENVIRONMENT] * bool(self.runner.environment_factory)
         weights = self.args.reward_weights or [1.0] * len(self.rewards.names)
         if len(weights) != len(self.rewards.names):
             raise InputError(f"There are {len(self.rewards.names)} rewards and {len(weights)} `reward_weights`.")
@@ -64,19 +64,19 @@ class Rollouts:
         self.logged: dict[str, list[float]] = {}  # by the rewards, in the last `finish`
         self._in_background: list[Future[list[Episode]]] = []
 
-    def start(self, job: Job, in_background: bool = False) -> Future[list[Episode]]:
-        """Play this process's share of the episodes."""
+    def start(self, request: RolloutRequest, in_background: bool = False) -> Future[list[Episode]]:
+        """Run this process's share of the episodes."""
         self.wait()
-        play, future = partial(self._play, job), Future[list[Episode]]()
+        run, future = partial(self._run, request), Future[list[Episode]]()
         with self.serving():
             if in_background:
                 pool = ThreadPoolExecutor(1)
-                self._in_background.append(future := pool.submit(play))
+                self._in_background.append(future := pool.submit(run))
                 pool.shutdown(wait=False)
                 return future
             try:
-                with _seeded(seed_from(job.seed, self.args.process_index)):
-                    future.set_result(play())
+                with _seeded(seed_from(request.seed, self.args.process_index)):
+                    future.set_result(run())
             except Exception as error:
                 future.set_exception(error)
         return future
@@ -85,22 +85,25 @@ class Rollouts:
         wait(self._in_background)
         self._in_background.clear()
 
-    def finish(self, job: Job, future: Future[list[Episode]], state: Any) -> list[Group]:
+    def finish(self, request: RolloutRequest, future: Future[list[Episode]], state: Any) -> list[Group]:
         episodes = list(chain(*self._from_all(lambda: compact(future.result()))))
         own = future.result()
-        first, end = self._share(len(job.examples))
-        mine, environments = episodes[first * job.size : end * job.size], [episode.environment for episode in own]
-        with _seeded(seed_from(job.seed, self.args.process_index, 1)):
-            parts = self._from_all(lambda: self._score(mine, environments, job.size, state))
+        first, end = self._share(len(request.examples))
+        mine, environments = (
+            episodes[first * request.size : end * request.size],
+            [episode.environment for episode in own],
+        )
+        with _seeded(seed_from(request.seed, self.args.process_index, 1)):
+            parts = self._from_all(lambda: self._score(mine, environments, request.size, state))
         scores, extras = np.concatenate([part[0] for part in parts]), list(chain(*(part[1] for part in parts)))
         self.logged = defaultdict(list)
         for name, value in chain(*(part[2] for part in parts)):
             self.logged[name].append(value)
         totals = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self.weights, 1))
-        places = [slice(start, start + job.size) for start in range(0, len(episodes), job.size)]
+        places = [slice(start, start + request.size) for start in range(0, len(episodes), request.size)]
         return [
             Group(example, episodes[place], scores[place], totals[place], extras[place])
-            for example, place in zip(job.examples, places, strict=True)
+            for example, place in zip(request.examples, places, strict=True)
         ]
 
     def _from_all(self, function: Callable[[], T]) -> list[T]:
@@ -122,25 +125,25 @@ class Rollouts:
     @property
     def _keeps_groups_whole(self) -> bool:
         """An environment stays in its process, where the rewards of its group need it."""
-        return bool(self.player.environment_factory)
+        return bool(self.runner.environment_factory)
 
     def _share(self, total: int) -> tuple[int, int]:
         return share(total, self.args.process_index, self.args.world_size)
 
-    def _play(self, job: Job) -> list[Episode]:
-        unit = job.size if self._keeps_groups_whole else 1
-        first, end = (bound * unit for bound in self._share(len(job.examples) * job.size // unit))
+    def _run(self, request: RolloutRequest) -> list[Episode]:
+        unit = request.size if self._keeps_groups_whole else 1
+        first, end = (bound * unit for bound in self._share(len(request.examples) * request.size // unit))
         episodes, drawn = [], Counter[int]()  # a row that comes twice draws afresh
-        for number, example in enumerate(job.examples):
-            if members := range(max(0, first - number * job.size), min(job.size, end - number * job.size)):
+        for number, example in enumerate(request.examples):
+            if members := range(max(0, first - number * request.size), min(request.size, end - number * request.size)):
                 prompt, fields = prompt_of(example), example.fields or {}
-                seeds = (seed_from(job.seed, example.row, drawn[example.row] + member) for member in members)
+                seeds = (seed_from(request.seed, example.row, drawn[example.row] + member) for member in members)
                 episodes += [Episode(fields, prompt.tokens.tolist(), seed, prompt.media) for seed in seeds]
-            drawn[example.row] += job.size
+            drawn[example.row] += request.size
         if self.rollout_func and episodes:
             prompts = [for_a_file({"prompt": it.fields["prompt"]})["prompt"] for it in episodes]
-            return self._from_users(self.rollout_func(prompts), episodes, job.sampling)
-        return self.player.play(episodes, self.generator, job.sampling)
+            return self._from_users(self.rollout_func(prompts), episodes, request.sampling)
+        return self.runner.run(episodes, self.generator, request.sampling)
 
     def _from_users(self, output: dict[str, Any], episodes: list[Episode], sampling: Sampling) -> list[Episode]:
         for name in ("prompt_ids", "completion_ids"):
@@ -159,7 +162,7 @@ class Rollouts:
                 raise InputError("Each `env_mask` of `rollout_func` must be as long as its completion, and hold a 1.")
             logps = [logp for logp, flag in zip(own.pop("logprobs", None) or (), sampled, strict=False) if flag]
             completion = Completion(tokens, logps, "stop" if tokens[-1] in sampling.stop_tokens else "length")
-            self.player.add_turn(episode, completion, sampling)
+            self.runner.add_turn(episode, completion, sampling)
             episode.sampled, episode.fields = sampled, episode.fields | own
         return episodes
 
@@ -184,7 +187,7 @@ class Rollouts:
             log_metric=lambda name, value: metrics.append((name, float(value))),
             groups=[number // size for number in range(len(episodes))],
             stop_reasons=[episode.stop_reason for episode in episodes],
-            prompt_texts=[self.player.encoder.tokenizer.decode(episode.prompt_tokens) for episode in episodes],
+            prompt_texts=[self.runner.encoder.tokenizer.decode(episode.prompt_tokens) for episode in episodes],
             **({"environments": environments} if self._keeps_groups_whole else {}),
         )
         if self._keeps_groups_whole:

@@ -17,7 +17,7 @@ from trl_ext.data.mixing import MixedData
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.functions import load_function
-from trl_ext.generation.episodes import Limits, Player, check_tools_are_shown
+from trl_ext.generation.episodes import EpisodeRunner, Limits, check_tools_are_shown
 from trl_ext.generation.interface import Generator, Sampling
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.tools import schema_of
@@ -99,7 +99,7 @@ class SamplingTrainer(BaseTrainer):
         self._weights_version = 0
         self.rollouts = Rollouts(
             args,
-            Player(self.encoder, limits, self._tools, self._make_environment if self._factory else None),
+            EpisodeRunner(self.encoder, limits, self._tools, self._make_environment if self._factory else None),
             self._open_generator(limits),
             self._serving,
             RewardSet(self._reward_funcs, args, self._reward_tokenizers),

@@ -11,7 +11,7 @@ from trl_ext.media.decoding import MediaError, decode, library
 KINDS = ("image", "audio")
 
 
-class Medium(NamedTuple):
+class MediaItem(NamedTuple):
     kind: str
     digest: str
     path: str

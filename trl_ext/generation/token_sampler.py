@@ -17,7 +17,7 @@ DRAWS_AHEAD = 64  # random numbers that each row draws at once
 BLOCK = 256  # tokens whose weights are summed together
 
 
-class Drawer:
+class TokenSampler:
     """The completions of some prompts, as they grow. A row's draws come from its own seed, whatever its batch."""
 
     def __init__(self, prompts: list[Prompt], sampling: Sampling, tokenizer: Any, watch: Watcher | None = None) -> None:
