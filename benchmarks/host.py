@@ -168,7 +168,7 @@ def measure(
     with (
         patch.object(Engine, "score", clock.pausing(random_scores)),
         patch.object(StepRunner, "plan", lambda runner, step, size: plan(runner, step, size // processes)),
-        patch.object(rollouts, "gather_object", lambda own: pickle.loads(clock.pausing(pickle.dumps)(own))),
+        patch.object(rollouts, "on_each", lambda _, work, **__: pickle.loads(clock.pausing(pickle.dumps)([work()]))),
         patch.object(rollouts, "compact", clock.pausing(rollouts.compact)),
         clock,
     ):

@@ -23,7 +23,7 @@ from tests.text import make_rows
 from tests.training import NEW_TOKENS, StopAt, build, fail_in_step, kind_for, spoil_row
 from trl_ext.data import mix
 from trl_ext.engine import engine
-from trl_ext.engine.patching import patched
+from trl_ext.patching import patched
 from trl_ext.step import reference_scores
 
 

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from trl_ext.generation import keys
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.token_sampler import TokenSampler
+from trl_ext.runtime import Runtime
 from trl_ext.sequences import TokenSequence
 
 STOPS = tuple(range(3, 30))  # many, so that rows end at different times
@@ -32,7 +32,7 @@ def prompts(sizes=(3, 3, 1, 5), most=14):
 
 
 def generate(model, asked, sampling, max_rows=64, budget=None):
-    generator = LocalGenerator(tiny_tokenizer(), SimpleNamespace(max_tokens_per_pack=budget), None, max_rows)
+    generator = LocalGenerator(tiny_tokenizer(), Runtime(), None, max_rows, max_tokens_per_pack=budget)
     with generator.serving(model, 0):
         return generator.generate(asked, sampling)
 
@@ -78,7 +78,7 @@ def test_samples_depend_on_their_seed_alone_and_the_model_is_left_as_it_was(name
 
 def test_a_prompt_is_computed_once_and_ended_rows_leave():
     model, sizes = tiny_model(), []
-    generator = LocalGenerator(tiny_tokenizer(), SimpleNamespace(max_tokens_per_pack=None), None, 64)
+    generator = LocalGenerator(tiny_tokenizer(), Runtime(), None, 64)
     with generator.serving(model, 0):
         model.model.norm.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].shape[:-1].numel()))
         completions = generator.generate(prompts((8, 8)), Sampling(stop_tokens=STOPS))

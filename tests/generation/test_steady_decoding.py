@@ -17,6 +17,7 @@ from trl_ext.generation import decoding, graphs, keys
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.token_sampler import BLOCK, _at_share
+from trl_ext.runtime import Runtime
 
 
 @contextmanager
@@ -64,7 +65,7 @@ def test_a_step_that_cannot_be_replayed_says_so_once(fault, recordings, caplog, 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 0.9, 40, 0.01, 1.2, banned_tokens=(40,))])
 def test_each_token_waits_for_the_device_once(sampling):
-    generator = LocalGenerator(tiny_tokenizer(), None, None, 64)
+    generator = LocalGenerator(tiny_tokenizer(), Runtime(), None, 64)
     with generator.serving(tiny_model(), 0), Calls() as calls:
         completions = generator.generate(prompts(), replace(sampling, stop_tokens=STOPS))
     waits = {name: calls.counts[name] for name in WAITS if calls.counts[name]}
@@ -99,7 +100,7 @@ def test_cuda_graphs_give_what_eager_steps_give(autocast, monkeypatch):
     monkeypatch.setattr(keys, "FIRST_STEADY_STEPS", 6)
     model, results = tiny_model().cuda(), []
     for is_recorded in (True, False):
-        generator = LocalGenerator(tiny_tokenizer(), None, autocast, 64)
+        generator = LocalGenerator(tiny_tokenizer(), Runtime(), autocast, 64)
         with generator.serving(model, 0):
             generator._recorder.is_able = is_recorded
             results.append([completion.tokens for completion in generator.generate(prompts(), Sampling(0))])

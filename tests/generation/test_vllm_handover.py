@@ -40,7 +40,7 @@ def test_only_a_layer_is_held_at_a_time_and_none_leaves_its_device():
 def limits_of(tmp_path, monkeypatch):
     """By default, for a model with the context of Llama 3.1."""
     demands = []
-    monkeypatch.setattr(sampling, "open_vllm", lambda *given: demands.append(given[5]) or Generator())
+    monkeypatch.setattr(sampling, "open_vllm", lambda *given, **_: demands.append(given[6]) or Generator())
 
     def limits_of(name="llama", context=131072, **options):
         model = tiny_model(name, max_position_embeddings=context)

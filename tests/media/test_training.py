@@ -107,7 +107,7 @@ def test_generation_equals_transformers(name, tmp_path):
     trainer = trainer_for("GRPO", name, tmp_path, rows := media_rows(name))
     model, media = trainer.model, trainer.encoder.media
     sequences = [example.sequences[0] for example in trainer.train_dataset]
-    generator = LocalGenerator(trainer.encoder.tokenizer, trainer.args, None, 8, media)
+    generator = LocalGenerator(trainer.encoder.tokenizer, trainer.args.runtime, None, 8, media)
     with generator.serving(model, 0):
         got = generator.generate([Prompt(tuple(it.tokens), 0, 6, it.media) for it in sequences], Sampling(0))
     for row, completion in zip(rows, got, strict=True):

@@ -4,11 +4,9 @@ import numpy as np
 import torch
 
 from trl_ext.rewards.reward_set import RewardSet
+from trl_ext.runtime import Runtime
 
-
-def config(**overrides):
-    values = {"device": torch.device("cpu"), "bf16": False, "trust_remote_code": False, "deepspeed_plugin": None}
-    return SimpleNamespace(**values | {"chat_template_kwargs": None, "reward_timeout": 30} | overrides)
+CPU = Runtime(torch.device("cpu"))
 
 
 def call(rewards, completions, prompts=None, context=None, **columns):
@@ -19,7 +17,7 @@ def call(rewards, completions, prompts=None, context=None, **columns):
     return rewards(prompts or ["q"] * count, completions, [[5]] * count, columns, **usual | (context or {}))
 
 
-def score(reward, completions, prompts=None, context=None, args=None, **columns):
+def score(reward, completions, prompts=None, context=None, timeout=30, **columns):
     """One reward's scores, with None where it gave None."""
-    table = call(RewardSet([reward], args or config()), completions, prompts, context, **columns)
+    table = call(RewardSet([reward], CPU, timeout=timeout), completions, prompts, context, **columns)
     return [None if np.isnan(value) else value for value in table[:, 0].tolist()]

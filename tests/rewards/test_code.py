@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from tests.rewards.scoring import config, score
+from tests.rewards.scoring import CPU, score
 from tests.text import assistant
 from trl_ext import InputError
 from trl_ext.rewards import CodeReward, Router
@@ -161,7 +161,7 @@ def test_time_is_limited(program):
 def test_without_a_sandbox_it_refuses_at_once(reward, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match=r"apt install bubblewrap\n.*`code_unsandboxed`"):
-        RewardSet([reward], config())
+        RewardSet([reward], CPU)
     assert run("", "code_unsandboxed") == 1
 
 

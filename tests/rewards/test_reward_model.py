@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from tests.rewards.scoring import call, config, score
+from tests.rewards.scoring import CPU, call, score
 from tests.text import OTHER_END, assistant, tiny_tokenizer, user
 from tests.tiny import tiny_classifier, tiny_model
 from trl_ext import InputError
@@ -27,7 +29,7 @@ def saved(model, folder, tokenizer):
 @pytest.mark.parametrize("name", ["llama", "bloom", "bert"])
 def test_a_score_is_that_of_the_text_alone_though_pad_is_eos(name):
     model, tokenizer = tiny_classifier(name).train(), tiny_tokenizer()
-    scores = call(RewardSet([model], config(), [tokenizer]), REPLIES, PROMPTS)[:, 0]
+    scores = call(RewardSet([model], CPU, [tokenizer]), REPLIES, PROMPTS)[:, 0]
     texts = [prompt + reply + tokenizer.eos_token for prompt, reply in zip(PROMPTS, REPLIES, strict=True)]
     assert scores == pytest.approx(alone(model.eval(), tokenizer, texts), abs=1e-5)
 
@@ -36,8 +38,8 @@ def test_a_score_is_that_of_the_text_alone_though_pad_is_eos(name):
 def test_a_saved_model_uses_its_own_template(bf16, tolerance, tmp_path):
     model, tokenizer = tiny_classifier().eval(), tiny_tokenizer(OTHER_END)
     folder = saved(model, tmp_path / "judge", tokenizer)
-    args = config(bf16=bf16, chat_template_kwargs={"style": " yes"})
-    rewards = RewardSet([folder, Router("kind", {"chat": folder})], args)
+    runtime = replace(CPU, mixed_precision=torch.bfloat16 if bf16 else None)
+    rewards = RewardSet([folder, Router("kind", {"chat": folder})], runtime, template_options={"style": " yes"})
     texts = [tokenizer.apply_chat_template(p + c, tokenize=False, style=" yes") for c, p in zip(*CHATS, strict=True)]
     assert rewards.names == ["judge", "by_kind"]
     for scores in call(rewards, *CHATS, kind=["chat"] * 4).T:
@@ -46,7 +48,7 @@ def test_a_saved_model_uses_its_own_template(bf16, tolerance, tmp_path):
 
 def test_a_groups_prompt_is_computed_once():
     model, tokenizer, computed = tiny_classifier(), tiny_tokenizer(), []
-    rewards = RewardSet([model], config(), [tokenizer])
+    rewards = RewardSet([model], CPU, [tokenizer])
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
     call(rewards, REPLIES, PROMPTS)
     assert 1 < sum(computed) / len(tokenizer.encode(PROMPTS[0])) < 1.5
@@ -64,4 +66,4 @@ def test_a_model_that_cannot_score_is_refused(tmp_path):
         (tiny_classifier(), None, "`reward_processing_classes`"),
     ]:
         with pytest.raises(InputError, match=words):
-            RewardSet([given], config(), [tokenizer])
+            RewardSet([given], CPU, [tokenizer])

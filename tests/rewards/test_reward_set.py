@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.rewards.scoring import call, config, score
+from tests.rewards.scoring import CPU, call, score
 from tests.text import assistant
 from trl_ext import InputError, RewardError
 from trl_ext.rewards import Router
@@ -28,7 +28,7 @@ class Tagged:
 
 
 def test_each_kind_of_function_fills_its_column():
-    rewards = RewardSet([length, partial(length, scale=2), Tagged(), "default_reward_func"], config())
+    rewards = RewardSet([length, partial(length, scale=2), Tagged(), "default_reward_func"], CPU)
     table = call(rewards, ["a", "bcd"], context={"stop_reasons": ["length", "stop"]}, tag=[True, False])
     assert rewards.names == ["length", "length_2", "Tagged", "default"]
     assert table.dtype == np.float64
@@ -53,7 +53,7 @@ def test_a_reward_cannot_misalign_the_next():
         answer.sort()
         return answer
 
-    table = call(RewardSet([sorts, lambda answer: answer], config()), ["a", "b"], answer=[2, 1])
+    table = call(RewardSet([sorts, lambda answer: answer], CPU), ["a", "b"], answer=[2, 1])
     assert table[:, 1].tolist() == [2, 1]
 
 
@@ -65,7 +65,7 @@ def test_async_rewards_overlap_and_keep_one_loop():
         await both.wait()
         return [1]
 
-    rewards = RewardSet([meets, meets], config(reward_timeout=5))
+    rewards = RewardSet([meets, meets], CPU, timeout=5)
     assert [call(rewards, ["a"]).tolist() for _ in range(2)] == [[[1, 1]]] * 2
     assert len(loops) == 1
 
@@ -118,7 +118,7 @@ def test_a_hang_is_named(where):
         except Exception:
             return [0]
 
-    run, began = partial(score, stuck, ["a"], args=config(reward_timeout=0.1)), time.monotonic()
+    run, began = partial(score, stuck, ["a"], timeout=0.1), time.monotonic()
     with pytest.raises(RewardError, match=r"`stuck` did not finish a batch in 0.1 s"), ThreadPoolExecutor() as pool:
         pool.submit(run).result() if where == "thread" else run()
     over.set()
@@ -152,12 +152,12 @@ def test_a_missing_column_is_named_with_those_there_are():
 )
 def test_a_bad_reward_is_refused_at_once(given, words):
     with pytest.raises(InputError, match=words):
-        RewardSet([given], config())
+        RewardSet([given], CPU)
 
 
 def test_tokenizers_must_match_rewards():
     with pytest.raises(InputError, match="2 rewards and 1 `reward_processing_classes`"):
-        RewardSet([length, length], config(), [None])
+        RewardSet([length, length], CPU, [None])
 
 
 def test_verls_signature():

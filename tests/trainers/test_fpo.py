@@ -31,6 +31,6 @@ def test_a_real_model_finds_entities_past_its_window_and_only_once(tmp_path):
     assert trainer.train_dataset[0].numbers == pytest.approx((0, math.tanh(2)))
     texts = ["It rained that day. " * 200 + "Then Marie Curie left Warsaw."]
     assert trainer.find_entities(texts) == [["Marie Curie", "Warsaw"]]
-    again = EntityModel(NER, trainer.args)
+    again = EntityModel(NER, trainer.args.runtime)
     again._tag = None
     assert again(texts) == [["Marie Curie", "Warsaw"]]

@@ -26,7 +26,7 @@ LORA = LoraConfig(r=4)
 def gpu_of(monkeypatch):
     def pretend(gigabytes):
         for module in (precision, room):
-            monkeypatch.setattr(module, "total_memory", lambda args: gigabytes * 1e9)
+            monkeypatch.setattr(module, "total_memory", lambda device: gigabytes * 1e9)
 
     return pretend
 

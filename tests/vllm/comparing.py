@@ -1,7 +1,5 @@
 """Open a generator as a trainer would, and hold its output against transformers'."""
 
-from dataclasses import dataclass
-
 import torch
 from peft import LoraConfig, get_peft_model
 
@@ -10,6 +8,7 @@ from tests.vllm.servers import servable
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.vllm import Demand, open_vllm
 from trl_ext.generation.vllm.options import VLLMOptions
+from trl_ext.runtime import Runtime
 
 GAP = "sampling/sampling_logp_difference/max"
 DEMAND = Demand(8, 256, 256)
@@ -18,29 +17,26 @@ GREEDY = Sampling(temperature=0)
 PROMPTS = [Prompt((5, 6, 7), 1, 8), Prompt(tuple(range(10, 210)), 2, 8)]
 
 
-@dataclass
-class Arguments(VLLMOptions):
-    output_dir: str = ""
-    process_index: int = 0
-    world_size: int = 1
-    seed: int = 0
-    bf16: bool = False
-    fp16: bool = False
-    tf32: bool = False
-    use_cpu: bool = True
-    device: torch.device = None
-    trust_remote_code: bool = False
-
-
 def connect(
-    url, folder, model, sampling=GREEDY, needs_logps=True, tokenizer=None, media=None, demand=DEMAND, **options
+    url,
+    folder,
+    model,
+    sampling=GREEDY,
+    needs_logps=True,
+    tokenizer=None,
+    media=None,
+    demand=DEMAND,
+    runtime=None,
+    **options,
 ):
     """Without a `url`, vLLM is colocated."""
     where = {"vllm_mode": "server", "vllm_server_base_url": url} if url else {}
-    place = {"device": model.device, "use_cpu": model.device.type == "cpu"}
-    args = Arguments(use_vllm=True, output_dir=str(folder), **where | place | options)
-    args.validate_vllm()
-    return open_vllm(args, model, tokenizer or tiny_tokenizer(), sampling, needs_logps, demand, media)
+    options = VLLMOptions(use_vllm=True, **where | options)
+    options.validate_vllm()
+    runtime, tokenizer = runtime or Runtime(model.device), tokenizer or tiny_tokenizer()
+    return open_vllm(
+        options, runtime, model, tokenizer, sampling, needs_logps, demand, media, output_dir=str(folder), seed=0
+    )
 
 
 def through(server, **options):

@@ -13,6 +13,7 @@ from tests.vllm.comparing import GREEDY, PROMPTS, connect, plain_greedy, update,
 from tests.vllm.linked import fails_after_a_layer, forbid_folders
 from trl_ext.generation.interface import GenerationError
 from trl_ext.generation.vllm import export
+from trl_ext.runtime import Runtime
 
 
 def check(model, is_fsdp, url, folder):
@@ -29,7 +30,7 @@ def check(model, is_fsdp, url, folder):
     else:
         deepspeed.zero.Init(module=model, config_dict_or_path={"train_micro_batch_size_per_gpu": 1}, dtype=model.dtype)
         assert not any(parameter.numel() for parameter in model.parameters())
-    generator = connect(url, folder, model, process_index=dist.get_rank(), world_size=2)
+    generator = connect(url, folder, model, runtime=Runtime(model.device, rank=dist.get_rank(), world_size=2))
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == 0:  # while the other goes on to gather the next layer
             patch.setattr(export.BaseWeights, "__iter__", fails_after_a_layer)

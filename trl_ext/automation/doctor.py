@@ -32,7 +32,8 @@ EXTRAS = {
 }
 DEVICES = """
 import json, torch
-from trl_ext.models.devices import best_device, has_bf16, has_fast_fp16_alone
+from trl_ext.runtime import best_device
+from trl_ext.models.devices import has_bf16, has_fast_fp16_alone
 device = best_device()
 assert torch.ones(2, device=device).sum().item() == 2
 gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]

@@ -19,11 +19,11 @@ from trl_ext.diffusion.prompts import PromptEncoder
 from trl_ext.diffusion.rewards import ImageRewards, to_pictures
 from trl_ext.diffusion.sampler import Sampler, Trajectories
 from trl_ext.errors import InputError
-from trl_ext.generation.episodes import seed_from
 from trl_ext.models.loading import has_adapter
 from trl_ext.models.weights import describe_adapter
 from trl_ext.objectives.advantages import spread
 from trl_ext.runs.record import IMAGES
+from trl_ext.seeds import seed_from
 from trl_ext.sequences import Example, batched, share
 from trl_ext.step.finite import withhold_unless_finite
 from trl_ext.step.loader import Clock, EpochClock, Loader

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trl_ext.engine.patching import patched
 from trl_ext.engine.tiles import LogitTransform
+from trl_ext.patching import patched
 
 Project = Callable[[Tensor], Tensor]
 

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trl_ext.engine import kernels, layouts, probes
@@ -19,6 +18,7 @@ from trl_ext.engine.fusions import Fusion, find_fusions, sparing_adapter_casts
 from trl_ext.engine.path import Path
 from trl_ext.errors import InputError, logger
 from trl_ext.sequences import TokenSequence
+from trl_ext.together import gather
 
 HALF_ROUNDING = 2.0**-8
 NOISE_MARGIN = 3  # how many times the effect of that rounding a gradient may be off
@@ -209,10 +209,8 @@ class _SelfCheck:
 
     def _agreed(self, fault: str | None) -> str | None:
         """Any process's fault is that of all."""
-        if self.engine.is_wrapped and dist.is_initialized():
-            faults: list[str | None] = [None] * dist.get_world_size()
-            dist.all_gather_object(faults, fault)
-            return next(filter(None, faults), None)
+        if self.engine.is_wrapped:
+            return next(filter(None, gather(fault)), None)
         return fault
 
 

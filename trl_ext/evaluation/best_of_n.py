@@ -13,6 +13,8 @@ from trl_ext.evaluation.cases import Case, read_prompts
 from trl_ext.evaluation.scoring import Scorer, total
 from trl_ext.generation.interface import Sampling
 from trl_ext.generation.local_model import LocalModel
+from trl_ext.rewards.reward_set import RewardSet
+from trl_ext.runtime import Runtime
 from trl_ext.sequences import batched
 
 Ranked = list[dict[str, Any]]
@@ -46,7 +48,7 @@ class BestOfN:
                 "`n`, `max_new_tokens`, `batch_size` and `temperature` must be positive, and `top_p` in (0, 1]."
             )
         self._model = LocalModel(model, processing_class, batch_size=batch_size)
-        self._scorer = Scorer(reward_funcs if isinstance(reward_funcs, list) else [reward_funcs])
+        self._scorer = Scorer(RewardSet(reward_funcs if isinstance(reward_funcs, list) else [reward_funcs], Runtime()))
         self._settings = n, Sampling(temperature, top_p), max_new_tokens, seed
 
     def __call__(self, prompts: Any) -> list[str | None]:

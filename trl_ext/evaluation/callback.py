@@ -13,10 +13,10 @@ from trl_ext.evaluation.cases import read_prompts
 from trl_ext.evaluation.scoring import Judge
 from trl_ext.evaluation.statistics import estimate, mean_of_known
 from trl_ext.generation.interface import Sampling
-from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.local_model import Answer, LocalModel
 from trl_ext.runs.files import read_versioned, to_json, write_versioned
 from trl_ext.sequences import share
+from trl_ext.together import on_main
 
 FIRST_ANSWERS, FORMAT_VERSION = "first_answers.json", 1
 
@@ -37,7 +37,12 @@ class WinRateCallback(TrainerCallback):
         if trainer.eval_dataset is None:
             raise InputError("`WinRateCallback` runs when the trainer evaluates, so give that an `eval_dataset`.")
         self._trainer, self._max_new_tokens = trainer, max_new_tokens
-        self._judge = Judge(judge, args=trainer.args)
+        self._judge = Judge(
+            judge,
+            runtime=trainer.args.runtime,
+            timeout=getattr(trainer.args, "reward_timeout", None),  # only online trainers have these two
+            template_options=getattr(trainer.args, "chat_template_kwargs", None),
+        )
         self._cases = read_prompts(prompts, self._speaker().encoder, num_prompts, trainer.trained_rows)
         self._first: list[Answer] | None = None
 
@@ -59,14 +64,7 @@ class WinRateCallback(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, *_: Any, metrics: dict[str, float], **__: Any) -> None:
         answers = self._answer()
         first = self._first or answers
-        outcomes: Any = None
-        if args.process_index == 0:
-            try:
-                outcomes = self._judge.outcomes(self._cases, answers, first)
-            except (InputError, OSError) as error:  # all processes must end together
-                outcomes = error
-        if isinstance(outcomes := gather_object([outcomes])[0], Exception):
-            raise outcomes
+        outcomes = on_main(args.runtime, lambda: self._judge.outcomes(self._cases, answers, first))
         rate = estimate(outcomes, is_share=True)
         found = {
             "eval_win_rate": rate["mean"],
@@ -82,9 +80,7 @@ class WinRateCallback(TrainerCallback):
     def _speaker(self) -> LocalModel:
         trainer = self._trainer
         speaker = LocalModel(trainer.model, trainer.processing_class)
-        speaker.generator = LocalGenerator(
-            speaker.tokenizer, trainer.args, trainer.autocast_dtype, speaker.batch_size, trainer.encoder.media
-        )
+        speaker.generator = trainer.local_generator(speaker.batch_size)
         return speaker
 
     def _answer(self) -> list[Answer]:

@@ -12,6 +12,8 @@ from trl_ext.evaluation.statistics import mean_of_known, pass_at
 from trl_ext.generation.local_model import Answer, LocalModel
 from trl_ext.rewards.llm_judge import LLMJudge
 from trl_ext.rewards.lookup import BUILT_IN
+from trl_ext.rewards.reward_set import RewardSet
+from trl_ext.runtime import Runtime
 
 Measured = dict[str, float | None]
 Likelihoods = list[dict[str, float]]
@@ -23,8 +25,9 @@ class Evaluator:
     def __init__(self, base: Any, config: EvalConfig) -> None:
         self.config, trust = config, config.trust_remote_code
         self.base = None if base is None else Observer(self.load(base), config)
-        self.scorer = Scorer(config.reward_funcs, None, trust) if config.reward_funcs else None
-        self.judge = Judge(config.judge, config.judge_url, config.judge_key_env, None, trust) if config.judge else None
+        runtime = Runtime(trust_remote_code=trust)
+        self.scorer = Scorer(RewardSet(config.reward_funcs, runtime)) if config.reward_funcs else None
+        self.judge = Judge(config.judge, config.judge_url, config.judge_key_env, runtime) if config.judge else None
         self.criteria = config.criteria or {}
         can_grade = self.judge and isinstance(self.judge.judge, LLMJudge)
         if self.criteria and not can_grade:

@@ -1,10 +1,8 @@
 """Rewards and judges, on answers that were made outside training."""
 
 import math
-from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
 from transformers import AutoConfig
 
 from trl_ext.data.media_rows import row_media
@@ -13,30 +11,18 @@ from trl_ext.evaluation.cases import Case
 from trl_ext.functions import load_function, names_function
 from trl_ext.generation.local_model import Answer
 from trl_ext.models import loading
-from trl_ext.models.devices import best_device
 from trl_ext.rewards.calling import Scores, warn_of_unseen_media
 from trl_ext.rewards.group_judge import ask_judge
 from trl_ext.rewards.llm_judge import LLMJudge
 from trl_ext.rewards.lookup import BUILT_IN
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.rewards.texts import for_judges, transcript
-
-
-@dataclass
-class _RewardSettings:
-    """What rewards take from a trainer's config."""
-
-    device: torch.device
-    trust_remote_code: bool
-    bf16: bool = False
-    reward_timeout: float | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+from trl_ext.runtime import Runtime
 
 
 class Scorer:
-    def __init__(self, rewards: list[Any], args: Any = None, trust_remote_code: bool = False) -> None:
-        given = {it.name: getattr(args, it.name) for it in fields(_RewardSettings) if hasattr(args, it.name)}
-        self.rewards = RewardSet(rewards, replace(_RewardSettings(best_device(), trust_remote_code), **given))
+    def __init__(self, rewards: RewardSet) -> None:
+        self.rewards = rewards
 
     def __call__(self, cases: list[Case], groups: list[list[Answer]]) -> list[list[Scores]]:
         """For each case and each of its answers, the score of each reward."""
@@ -68,7 +54,7 @@ class Judge:
 
     Args:
         judge: An object with the method `judge`, such as an `LLMJudge`; or any reward; or the name of either.
-        args: A trainer's config, for a reward model.
+        runtime, timeout, template_options: For a judge that is a reward, as in `RewardSet`.
     """
 
     def __init__(
@@ -76,15 +62,19 @@ class Judge:
         judge: Any,
         url: str | None = None,
         key_env: str | None = None,
-        args: Any = None,
-        trust_remote_code: bool = False,
+        runtime: Runtime | None = None,
+        timeout: float | None = None,
+        template_options: dict[str, Any] | None = None,
     ) -> None:
+        runtime = runtime or Runtime()
         if isinstance(judge, str) and not url and names_function(judge):
             judge = load_function(judge)
-        elif isinstance(judge, str) and (url or not (judge in BUILT_IN or _is_reward_model(judge, trust_remote_code))):
+        elif isinstance(judge, str) and (url or not (judge in BUILT_IN or _is_reward_model(judge, runtime))):
             judge = LLMJudge(judge, url, api_key_env=key_env)
         self.judge = judge
-        self._scorer = None if hasattr(judge, "judge") else Scorer([judge], args, trust_remote_code)
+        self._scorer = None
+        if not hasattr(judge, "judge"):
+            self._scorer = Scorer(RewardSet([judge], runtime, timeout=timeout, template_options=template_options))
 
     def identity(self) -> Any:
         """What its verdicts depend on, or None where that cannot be told."""
@@ -124,11 +114,11 @@ def _shown(answers: list[Answer]) -> list[str]:
     return for_judges([answer.text for answer in answers], [answer.prompt_text for answer in answers])
 
 
-def _is_reward_model(name: str, trust_remote_code: bool) -> bool:
+def _is_reward_model(name: str, runtime: Runtime) -> bool:
     with loading.explaining("a judge", name):
         if adapter := loading.adapter_in(name):
             return adapter.task_type == "SEQ_CLS"
-        return loading.is_classifier(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
+        return loading.is_classifier(AutoConfig.from_pretrained(name, trust_remote_code=runtime.trust_remote_code))
 
 
 def _note_media(cases: list[Case]) -> None:

@@ -19,13 +19,10 @@ from trl_ext.generation import tools
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling, StopReason
 from trl_ext.generation.reply_text import ReplyText
 from trl_ext.generation.tools import Call, CallParser, Tool
+from trl_ext.seeds import seed_from
 from trl_ext.sequences import Attachments, TokenSequence
 
 NOT_TOOLS = ("reset", "step", "get_reward")
-
-
-def seed_from(*keys: int) -> int:
-    return int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1, np.uint64)[0] >> 1)
 
 
 @dataclass

@@ -21,29 +21,37 @@ from trl_ext.generation.token_sampler import TokenSampler, Watcher
 from trl_ext.media.processing import MediaProcessor
 from trl_ext.models.weights import is_partitioned
 from trl_ext.models.whole import WholeCopy
+from trl_ext.runtime import Runtime
 from trl_ext.sequences import batched
 
 PREFILL_TOKENS = 8192
+UNUSED_ATTENTION = "`attn_implementation` has no effect, since this model runs on trees, with their own attention."
 
 
 class LocalGenerator(Generator):
     """Prompts are computed as one tree, and a row leaves the batch when it ends.
 
     Args:
-        args: A trainer's config, if there is one, for `max_tokens_per_pack` and to undo sharding.
         max_rows: The most completions in one batch.
+        max_tokens_per_pack: The most prompt tokens in one forward pass.
+        attn_implementation: The attention that the user asked for, if any, to warn where it has no effect.
     """
 
     def __init__(
         self,
         tokenizer: Any,
-        args: Any,
+        runtime: Runtime,
         autocast: torch.dtype | None,
         max_rows: int,
         media: MediaProcessor | None = None,
+        *,
+        max_tokens_per_pack: int | None = None,
+        attn_implementation: str | None = None,
     ) -> None:
-        self.tokenizer, self.args, self.autocast, self.max_rows = tokenizer, args, autocast, max_rows
+        self.tokenizer, self.runtime, self.autocast, self.max_rows = tokenizer, runtime, autocast, max_rows
         self.media = media
+        self._prefill_tokens = max_tokens_per_pack or PREFILL_TOKENS
+        self._attn_implementation = attn_implementation
         self._engine: Engine | None = None
         self._recorder: StepRecorder | None = None
         self._copy: WholeCopy | None = None
@@ -59,7 +67,7 @@ class LocalGenerator(Generator):
         if not is_partitioned(model):
             self._copy = None
         elif self._copy is None or self._copy.original is not model:  # with a whole model, each process runs alone
-            self._copy = WholeCopy(model, self.args, self.autocast)
+            self._copy = WholeCopy(model, self.runtime, self.autocast)
         with (
             self._copy.filled() if self._copy else nullcontext(model) as whole,
             torch.no_grad(),
@@ -77,9 +85,9 @@ class LocalGenerator(Generator):
             on_trees = engine.decodes_on_trees(max(len(prompt.tokens) + prompt.max_new_tokens for prompt in some))
             with engine.active(on_trees):
                 if on_trees:
-                    _note_unused_attention(self.args)
-                    budget = (self.args and self.args.max_tokens_per_pack) or PREFILL_TOKENS
-                    decode(engine, self._recorder, sampler, budget)
+                    if self._attn_implementation:
+                        warn_once(UNUSED_ATTENTION)
+                    decode(engine, self._recorder, sampler, self._prefill_tokens)
                 else:
                     _decode_with_transformers(engine, sampler, self.tokenizer.pad_token_id)
             completions += sampler.completions()
@@ -87,11 +95,6 @@ class LocalGenerator(Generator):
 
     def close(self) -> None:
         self._engine = self._recorder = self._copy = None
-
-
-def _note_unused_attention(args: Any) -> None:
-    if (getattr(args, "model_init_kwargs", None) or {}).get("attn_implementation"):
-        warn_once("`attn_implementation` has no effect, since this model runs on trees, with their own attention.")
 
 
 @contextmanager

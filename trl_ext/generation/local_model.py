@@ -20,10 +20,11 @@ from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.reply_text import ReplyText
 from trl_ext.generation.token_sampler import Watcher
 from trl_ext.models import loading, outputs, stored, tokenizing
-from trl_ext.models.devices import best_device, has_bf16
+from trl_ext.models.devices import has_bf16
 from trl_ext.runs import checkpoints, merging
 from trl_ext.runs.export import find_model
 from trl_ext.runs.folder import has_weights
+from trl_ext.runtime import Runtime, best_device
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -103,7 +104,7 @@ class LocalModel(ChatModel):
     @cached_property
     def generator(self) -> LocalGenerator:
         autocast = None if self.precision == "float32" else torch.bfloat16
-        return LocalGenerator(self.tokenizer, None, autocast, self.batch_size, self.encoder.media)
+        return LocalGenerator(self.tokenizer, Runtime(self.device), autocast, self.batch_size, self.encoder.media)
 
     @property
     def engine(self) -> Engine:

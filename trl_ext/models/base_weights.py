@@ -15,11 +15,11 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from trl_ext.engine.patching import patched
 from trl_ext.engine.sharding import reshard
 from trl_ext.errors import import_extra
 from trl_ext.models import weights
 from trl_ext.models.weights import CRITIC, Weights
+from trl_ext.patching import patched
 
 
 def are_in(model: Any, folder: Path) -> bool:

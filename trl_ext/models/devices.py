@@ -1,20 +1,14 @@
 """What this machine computes on."""
 
-from typing import Any
-
 import torch
 from accelerate.utils import gather_object
 
 
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def total_memory(args: Any) -> float | None:
+def total_memory(device: torch.device) -> float | None:
     """Of the smallest GPU of a run, in bytes; or `None` without one. All processes call this together."""
-    if args.device.type != "cuda":
+    if device.type != "cuda":
         return None
-    return min(gather_object([torch.cuda.get_device_properties(args.device).total_memory]))
+    return min(gather_object([torch.cuda.get_device_properties(device).total_memory]))
 
 
 def has_fast_fp16_alone() -> bool:

@@ -1,12 +1,12 @@
 """Find named entities with a token-classification model."""
 
 import json
-from typing import Any
 
 from transformers import AutoModelForTokenClassification, pipeline
 
 from trl_ext.cache import Store
 from trl_ext.models import loading, tokenizing, weights
+from trl_ext.runtime import Runtime
 
 OVERLAP = 32  # tokens that the windows of a long text share
 BATCH = 16
@@ -15,9 +15,9 @@ BATCH = 16
 class EntityModel:
     """Gives the entities that each text mentions, with repeats. A text goes through the model once, ever."""
 
-    def __init__(self, name: str, args: Any) -> None:
-        options, device = {"trust_remote_code": args.trust_remote_code}, args.device
-        with loading.unsharded(args):
+    def __init__(self, name: str, runtime: Runtime) -> None:
+        options, device = {"trust_remote_code": runtime.trust_remote_code}, runtime.device
+        with loading.unsharded(runtime):
             model = loading.load_model(name, options, AutoModelForTokenClassification, trained=True)
         self._store = Store("entities", weights.fingerprint(model))
         self._tag = pipeline(

@@ -28,6 +28,7 @@ from trl_ext.errors import InputError, import_extra
 from trl_ext.media.item import KINDS
 from trl_ext.models import hollow
 from trl_ext.models.stored import BASE_FILE, BASE_FORMAT_VERSION, StoredModel, adapter_folder, holds_adapter, read_base
+from trl_ext.runtime import Runtime
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 UNPACKED = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}  # they have no backward pass
@@ -42,7 +43,7 @@ def explaining(what: str, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def unsharded(args: Any) -> Iterator[None]:
+def unsharded(runtime: Runtime) -> Iterator[None]:
     """Models loaded inside stay whole under ZeRO-3, so that each process can run them alone."""
     if not is_deepspeed_zero3_enabled():
         yield
@@ -51,7 +52,7 @@ def unsharded(args: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        set_hf_deepspeed_config(args.deepspeed_plugin.hf_ds_config)
+        set_hf_deepspeed_config(runtime.deepspeed_plugin.hf_ds_config)
 
 
 def load_model(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trl_ext.errors import InputError
 from trl_ext.models import loading, trainable, weights
+from trl_ext.runtime import Runtime
 
 
 class WholeCopy:
@@ -19,13 +20,13 @@ class WholeCopy:
         autocast: The dtype that it will compute in, if any. Matrices are then held in that dtype alone.
     """
 
-    def __init__(self, original: Any, args: Any, autocast: torch.dtype | None) -> None:
+    def __init__(self, original: Any, runtime: Runtime, autocast: torch.dtype | None) -> None:
         if getattr(original, "is_quantized", False):
             raise InputError("A model that is both quantised and sharded cannot generate locally. Use DDP or ZeRO-2.")
         self.original, self._autocast = original, autocast
         loader = loading.language_model_loader(original.config)
-        with loading.unsharded(args), torch.device("meta"):
-            twin = loader.from_config(copy.deepcopy(original.config), trust_remote_code=args.trust_remote_code)
+        with loading.unsharded(runtime), torch.device("meta"):
+            twin = loader.from_config(copy.deepcopy(original.config), trust_remote_code=runtime.trust_remote_code)
             if loading.has_adapter(original):
                 twin = trainable.add_adapter(twin, copy.deepcopy(original.active_peft_config), [])
         self._twin = twin

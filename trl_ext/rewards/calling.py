@@ -11,11 +11,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError, RewardError, did_you_mean, logger, printable, warn_once
 from trl_ext.generation.event_loop import in_event_loop
 from trl_ext.rewards.waiting import Overdue, call_within, result_within
+
+if TYPE_CHECKING:  # so that importing a reward does not import torch
+    from trl_ext.runtime import Runtime
 
 Scores = list[float | None]
 
@@ -30,10 +33,10 @@ LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysco
 rewards_with_unread_answers: set[str] = set()
 
 
-class UsesConfig:
-    """A reward that takes its device and the like from the trainer."""
+class NeedsSetUp:
+    """A reward that is told the run's device, precision and `chat_template_kwargs` before its first call."""
 
-    def set_up(self, args: Any) -> None:
+    def set_up(self, runtime: "Runtime", template_options: dict[str, Any]) -> None:
         raise NotImplementedError
 
 
@@ -70,9 +73,9 @@ class Reward:
         self._accepted = {each.name for each in named}
         self._required = [each.name for each in named if each.default is each.empty]
 
-    def set_up(self, args: Any) -> None:
-        if isinstance(self.function, UsesConfig):
-            self.function.set_up(args)
+    def set_up(self, runtime: "Runtime", template_options: dict[str, Any]) -> None:
+        if isinstance(self.function, NeedsSetUp):
+            self.function.set_up(runtime, template_options)
 
     def start(self, inputs: dict[str, Any], timeout: float | None = None) -> Callable[[], Scores]:
         """Returns a function that waits for the scores. An async reward runs on in the meantime."""

@@ -2,14 +2,17 @@
 
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError
-from trl_ext.rewards.calling import Scores, UsesConfig
+from trl_ext.rewards.calling import NeedsSetUp, Scores
 from trl_ext.rewards.texts import Text
 
+if TYPE_CHECKING:  # so that importing a reward does not import torch
+    from trl_ext.runtime import Runtime
 
-class RewardModel(UsesConfig):
+
+class RewardModel(NeedsSetUp):
     """Scores prompt and completion with a sequence classifier, encoded as `RewardTrainer` encodes them.
 
     Args:
@@ -26,8 +29,8 @@ class RewardModel(UsesConfig):
         self.__name__ = Path(self._origin).name or type(model).__name__
         self._engine: Any = None
 
-    def set_up(self, args: Any) -> None:
-        """Without `args`, the model stays on its device and in its precision."""
+    def set_up(self, runtime: "Runtime | None", template_options: dict[str, Any]) -> None:
+        """Without a `runtime`, the model stays on its device and in its precision."""
         import torch
         from transformers import AutoModelForSequenceClassification
 
@@ -35,11 +38,12 @@ class RewardModel(UsesConfig):
         from trl_ext.data.whole_texts import WholeTextEncoder
         from trl_ext.engine import ScalarEngine
         from trl_ext.models import loading, tokenizing
+        from trl_ext.runtime import Runtime
 
-        half = torch.bfloat16 if args and args.bf16 else None
-        options = {"trust_remote_code": args and args.trust_remote_code, "dtype": half}
+        half = torch.bfloat16 if runtime and runtime.mixed_precision == torch.bfloat16 else None
+        options = {"trust_remote_code": runtime and runtime.trust_remote_code, "dtype": half}
         if isinstance(self.model, str | Path):
-            with loading.unsharded(args):
+            with loading.unsharded(runtime or Runtime()):
                 self.model = loading.load_model(self._origin, options, AutoModelForSequenceClassification, trained=True)
             self._origin = tokenizing.tokenizer_home(self._origin, self.model)
             if half and hasattr(self.model, "score"):
@@ -51,18 +55,18 @@ class RewardModel(UsesConfig):
                 )
             self.tokenizer = tokenizing.load_tokenizer(self._origin, options)
         loading.set_up_scalar_model(self.model, self.tokenizer)
-        if args and not (getattr(self.model, "is_quantized", False) or getattr(self.model, "hf_device_map", None)):
-            self.model.to(args.device)
+        if runtime and not (getattr(self.model, "is_quantized", False) or getattr(self.model, "hf_device_map", None)):
+            self.model.to(runtime.device)
         vocabulary = self.model.config.get_text_config().vocab_size
         self._encoder = WholeTextEncoder(self.tokenizer, EncodingOptions(self.max_length, vocabulary=vocabulary))
-        self._template_options = (args and args.chat_template_kwargs) or {}
+        self._template_options = template_options
         self._engine = ScalarEngine(self.model.eval(), autocast=half, trains=False)
 
     def __call__(self, prompts: list[Text], completions: list[Text], **_: Any) -> Scores:
         from trl_ext.data.problems import RowError, UnusableRow
 
         if self._engine is None:
-            self.set_up(None)
+            self.set_up(None, {})
         rows = [
             {"prompt": prompt, "completion": completion, "chat_template_kwargs": self._template_options}
             for prompt, completion in zip(prompts, completions, strict=True)

@@ -6,18 +6,21 @@ import re
 import textwrap
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError
-from trl_ext.rewards.calling import Scores, UsesConfig, note_unscored
+from trl_ext.rewards.calling import NeedsSetUp, Scores, note_unscored
 from trl_ext.rewards.sandbox import Sandbox
 from trl_ext.rewards.texts import Text, after_thought, replies_of
 from trl_ext.rewards.waiting import map_in_threads
 
+if TYPE_CHECKING:  # so that importing a reward does not import torch
+    from trl_ext.runtime import Runtime
+
 FENCED = re.compile(r"```(\w*)[ \t\r]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 
 
-class CodeReward(UsesConfig):
+class CodeReward(NeedsSetUp):
     """1 if the first Python block, or else the whole completion, passes the assert statements in `answer`.
 
     With an `entry_point` column, rows are HumanEval's: a plain-text prompt is the start of the program, and `answer`
@@ -39,7 +42,7 @@ class CodeReward(UsesConfig):
         self._sandbox = Sandbox(timeout, memory_mb, isolated=not unsafe_no_sandbox)
         self._workers = workers or min(8, os.cpu_count() or 1)
 
-    def set_up(self, args: Any) -> None:
+    def set_up(self, runtime: "Runtime", template_options: dict[str, Any]) -> None:
         """Refuse before anything is generated."""
         if not self._sandbox.passes("from json import loads", "assert loads('1')"):
             raise InputError("The simplest program fails in the sandbox. Raise `timeout` or `memory_mb`.")

@@ -10,12 +10,27 @@ from trl_ext.media.item import KINDS
 from trl_ext.rewards.calling import name_apart
 from trl_ext.rewards.lookup import find_reward
 from trl_ext.rewards.model import RewardModel
+from trl_ext.runtime import Runtime
 
 
 class RewardSet:
-    """`tokenizers` is TRL's `reward_processing_classes`: one for each reward, of which only models use theirs."""
+    """Scores completions with several rewards at once.
 
-    def __init__(self, rewards: list[Any], args: Any, tokenizers: list[Any] | None = None) -> None:
+    Args:
+        tokenizers: TRL's `reward_processing_classes`: one for each reward, of which only models use theirs.
+        timeout: Seconds that each reward may take for one batch.
+        template_options: The `chat_template_kwargs` with which reward models render a conversation.
+    """
+
+    def __init__(
+        self,
+        rewards: list[Any],
+        runtime: Runtime,
+        tokenizers: list[Any] | None = None,
+        *,
+        timeout: float | None = None,
+        template_options: dict[str, Any] | None = None,
+    ) -> None:
         tokenizers = [None] * len(rewards) if tokenizers is None else tokenizers
         if len(tokenizers) != len(rewards):
             raise InputError(
@@ -23,10 +38,10 @@ class RewardSet:
                 "Give one for each, with None for a function."
             )
         self._rewards = list(map(find_reward, rewards, tokenizers))
-        self._timeout = args.reward_timeout
+        self._timeout = timeout
         self.names = name_apart(self._rewards)
         for reward in self._rewards:
-            reward.set_up(args)
+            reward.set_up(runtime, template_options or {})
 
     @property
     def starts_with_model(self) -> bool:

@@ -1,14 +1,17 @@
 """A different reward for each kind of row."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError, did_you_mean, printable
-from trl_ext.rewards.calling import Scores, UsesConfig, require, rows_by
+from trl_ext.rewards.calling import NeedsSetUp, Scores, require, rows_by
 from trl_ext.rewards.lookup import find_reward
 
+if TYPE_CHECKING:  # so that importing a reward does not import torch
+    from trl_ext.runtime import Runtime
 
-class Router(UsesConfig):
+
+class Router(NeedsSetUp):
     """Gives each row to the reward that `routes` has for its value in `column`.
 
     Args:
@@ -22,9 +25,9 @@ class Router(UsesConfig):
         self._routes = {value: None if given is None else find_reward(given) for value, given in routes.items()}
         self._default = None if default is None else find_reward(default)
 
-    def set_up(self, args: Any) -> None:
+    def set_up(self, runtime: "Runtime", template_options: dict[str, Any]) -> None:
         for reward in filter(None, [*self._routes.values(), self._default]):
-            reward.set_up(args)
+            reward.set_up(runtime, template_options)
 
     def __call__(self, **inputs: Any) -> Scores:
         require(self.__name__, self._column, inputs)

@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trl_ext.engine import Engine, Request, ScalarEngine
 from trl_ext.errors import InputError, logger
+from trl_ext.generation.local import LocalGenerator
 from trl_ext.models import dropout
 from trl_ext.models.loading import has_adapter
 from trl_ext.sequences import END, Example, TokenSequence, sequences_of
@@ -150,6 +151,18 @@ class BaseTrainer(DataTrainer):
         """Only a model of the same kind takes this processor's output."""
         media = self.encoder.media if model.config.model_type == self.model.config.model_type else None
         return backends.frozen_engine(model, self.accelerator, self.autocast_dtype, media)
+
+    def local_generator(self, max_rows: int) -> LocalGenerator:
+        """A generator that samples from the model in this process, `max_rows` completions at a time."""
+        return LocalGenerator(
+            self.encoder.tokenizer,
+            self.args.runtime,
+            self.autocast_dtype,
+            max_rows,
+            self.encoder.media,
+            max_tokens_per_pack=self.args.max_tokens_per_pack,
+            attn_implementation=(self.args.model_init_kwargs or {}).get("attn_implementation"),
+        )
 
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
         optimizer = super().create_optimizer(*arguments, **options)

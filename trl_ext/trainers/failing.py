@@ -1,13 +1,11 @@
 """Save a run's last whole step when what follows it fails."""
 
-import random
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import TrainerCallback
 
@@ -56,14 +54,6 @@ class Rescue(TrainerCallback):
             logger.warning(f"Step {step} could not be saved: {error}")
         else:
             logger.warning(f"Step {step} is saved. Go on from it with `resume_from_checkpoint`.")
-
-
-def note_random_state(undo: ExitStack, device: torch.device) -> None:
-    undo.callback(random.setstate, random.getstate())
-    undo.callback(np.random.set_state, np.random.get_state())
-    undo.callback(torch.set_rng_state, torch.get_rng_state())
-    if device.type == "cuda":
-        undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
 
 
 def _all_failed_alike(error: Exception, processes: int) -> bool:

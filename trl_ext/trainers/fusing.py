@@ -9,8 +9,8 @@ from accelerate.utils import DynamoBackend
 
 from trl_ext.engine.fusions import Fusion
 from trl_ext.engine.fusions.on_request import LIGER_LOSSES, compiled_layers, liger_kernels
-from trl_ext.engine.patching import patched
 from trl_ext.errors import InputError, import_extra
+from trl_ext.patching import patched
 
 
 def take_launcher_options(args: Any) -> None:

@@ -85,7 +85,7 @@ def _prefers_bf16(args: Any, wanted: Wanted) -> bool:
     """Adapters are small, and DeepSpeed and FSDP spread their float32 weights over the processes."""
     is_plain = args.deepspeed_plugin is None and not backends.wants_fsdp(args)
     is_possible = is_plain and args.mixed_precision == "bf16" and can_update_bf16(wanted.optimiser)
-    room = total_memory(args)
+    room = total_memory(args.device)
     if wanted.has_adapter or not is_possible or room is None:
         return False
     if wanted.dtype is not None:

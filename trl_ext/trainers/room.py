@@ -15,7 +15,7 @@ from trl_ext.trainers.precision import Precision, Wanted
 def require_room(args: Any, wanted: Wanted, precision: Precision) -> None:
     """Only weights, gradients and AdamW's state are counted, so that no run which might fit is refused."""
     is_cpu = args.device.type == "cpu"
-    room = total_memory(args)
+    room = total_memory(args.device)
     if wanted.shape is None or (room is None and not is_cpu):
         return
     holding = _holding(args, wanted, precision)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl
 
 from trl_ext.data.collector import old_objects_unscanned
@@ -21,6 +20,8 @@ from trl_ext.runs import checkpoints, folder
 from trl_ext.runs.files import to_json
 from trl_ext.runs.record import RunRecord, without_secrets
 from trl_ext.runs.signals import StopRequest
+from trl_ext.seeds import RandomState
+from trl_ext.together import on_main
 from trl_ext.trainers import backends, failing
 from trl_ext.trainers.fusing import without_trainers_liger
 from trl_ext.trainers.saving import SavingTrainer
@@ -87,7 +88,7 @@ class RunTrainer(SavingTrainer):
 
     def note_step_state(self, undo: ExitStack) -> None:
         """Called between steps. Add to `undo` what would put back all that a failed step can leave half changed."""
-        failing.note_random_state(undo, self.args.device)
+        undo.callback(RandomState(self.args.device).restore)
 
     def warn_in_record(self, text: str) -> None:
         """For what a user must know about the result. It is logged, and stands in `run.json`."""
@@ -205,18 +206,16 @@ class RunTrainer(SavingTrainer):
 
     def _take_folder(self, request: Any, stack: ExitStack) -> Path | None:
         """The first process decides, so that all resume from the same checkpoint or all fail."""
-        run, outcome = Path(self.args.output_dir), None
-        if self.is_world_process_zero():
-            try:
-                stack.enter_context(folder.locked(run))
-                outcome = checkpoints.find(request, run)
-                if outcome is None or outcome.parent.resolve() != run.resolve():
-                    folder.clear_for_new_run(run)
-            except InputError as error:
-                outcome = error  # type: ignore[assignment]
-        if isinstance(decided := gather_object([outcome])[0], InputError):
-            raise decided
-        return decided
+        run = Path(self.args.output_dir)
+
+        def decide() -> Path | None:
+            stack.enter_context(folder.locked(run))
+            checkpoint = checkpoints.find(request, run)
+            if checkpoint is None or checkpoint.parent.resolve() != run.resolve():
+                folder.clear_for_new_run(run)
+            return checkpoint
+
+        return on_main(self.args.runtime, decide)
 
     def _read_checkpoint(self, checkpoint: Path) -> dict[str, Any]:
         state = checkpoints.read_state(checkpoint)

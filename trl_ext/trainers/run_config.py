@@ -16,6 +16,7 @@ from trl_ext.errors import InputError, did_you_mean, import_extra, logger
 from trl_ext.models.devices import cpu_has_bf16, has_fast_fp16_alone
 from trl_ext.options import Help, option, refuse_idle, refused
 from trl_ext.runs.record import without_secrets
+from trl_ext.runtime import Runtime
 from trl_ext.trainers.backends import check_request
 
 OPERATIONAL = re.compile(
@@ -106,6 +107,18 @@ class RunConfig(TrainingArguments):
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__dict__ = deepcopy(dict(vars(self)), memo)
         return twin
+
+    @property
+    def runtime(self) -> Runtime:
+        return Runtime(
+            device=self.device,
+            mixed_precision=torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else None,
+            rank=self.process_index,
+            world_size=self.world_size,
+            trust_remote_code=self.trust_remote_code,
+            tf32=bool(self.tf32),
+            deepspeed_plugin=self.deepspeed_plugin,
+        )
 
     @property
     def rows_per_step(self) -> int:

@@ -15,7 +15,6 @@ from trl_ext.data.packing import PackedData, PackedStream
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.functions import load_function
-from trl_ext.generation.local import LocalGenerator
 from trl_ext.objectives import dft, nll
 from trl_ext.options import option, refuse_idle
 from trl_ext.step.batch import Batch, Step
@@ -177,9 +176,7 @@ class SFTTrainer(TokenTrainer):
         if id(data) not in self._scorers:
             return {}
         args = self.args
-        generator = LocalGenerator(
-            self.encoder.tokenizer, args, self.autocast_dtype, args.per_device_eval_batch_size, self.encoder.media
-        )
+        generator = self.local_generator(args.per_device_eval_batch_size)
         return self._scorers[id(data)].score(self.model, generator, args.eval_max_new_tokens)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from trl_ext.engine.fusions import gates, norms, rotary
-from trl_ext.engine.patching import patched
+from trl_ext.patching import patched
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import random
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +9,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from trl_ext.errors import InputError, import_extra
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Prompt, Sampling
 from trl_ext.generation.vllm import export
+from trl_ext.generation.vllm.failures import as_generation_error
 from trl_ext.generation.vllm.media import MediaRequests, check_expanded
+from trl_ext.generation.vllm.options import VLLMOptions
 from trl_ext.generation.vllm.sampling import RAW, check_lengths, check_sampling, fitting_modes, parameters
 from trl_ext.generation.vllm.sizing import Demand, engine_limits
-from trl_ext.generation.vllm.together import on_each
 from trl_ext.models.loading import has_adapter, unsharded
 from trl_ext.models.weights import Weights
+from trl_ext.runtime import Runtime
+from trl_ext.seeds import random_state_kept
+from trl_ext.together import on_each
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be given
 DISCARD = 2  # vLLM's level of sleep at which it keeps no copy of its weights in main memory
@@ -34,39 +36,43 @@ class ColocatedGenerator(Generator):
 
     def __init__(
         self,
-        args: Any,
+        options: VLLMOptions,
+        runtime: Runtime,
         model: Any,
         tokenizer: Any,
         sampling: Sampling,
         needs_logps: bool,
         media: MediaRequests | None,
         demand: Demand,
+        weights_dir: Path,
+        seed: int,
     ) -> None:
         self._logprobs_mode = next(iter(fitting_modes(sampling)), RAW)
         check_sampling(sampling, self._logprobs_mode, needs_logps)
-        self._args, self._media = args, media
+        self._options, self._runtime, self._media = options, runtime, media
+        self._weights_dir = weights_dir
         self._vllm = import_extra("vllm", "vllm")
         platform = import_extra("vllm.platforms", "vllm").current_platform
         export.check_device(model, platform.device_type)
         if platform.device_type == "cpu":  # where vLLM's packed layers refuse its other, direct way to reload
             os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         can_sleep = platform.is_sleep_mode_available()
-        if args.vllm_enable_sleep_mode and not can_sleep:
+        if options.vllm_enable_sleep_mode and not can_sleep:
             raise InputError("vLLM cannot sleep on this device. Leave out `vllm_enable_sleep_mode`.")
-        self._sleeps = can_sleep and args.vllm_enable_sleep_mode is not False
+        self._sleeps = can_sleep and options.vllm_enable_sleep_mode is not False
         if self._sleeps and ColocatedGenerator._one_sleeps:
             raise InputError(
                 "Only one vLLM engine can sleep in a process. Start anew, or set `vllm_enable_sleep_mode=False`."
             )
         ColocatedGenerator._one_sleeps |= self._sleeps
         self._has_adapter = has_adapter(model)
-        self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
+        self._dtype = runtime.mixed_precision or model.dtype
         self._has_base = False
         self._version: int | None = None
         self._adapter: Any = None
         self._adapters_made = 0
         self._adapter_folder: tempfile.TemporaryDirectory[str] | None = None
-        on_each(args, lambda: self._start(model, tokenizer, demand))
+        on_each(runtime, lambda: self._start(model, tokenizer, demand, seed), error_type=GenerationError)
 
     @contextmanager
     def serving(self, model: Any, version: int) -> Iterator[None]:
@@ -77,7 +83,9 @@ class ColocatedGenerator(Generator):
         # vLLM may forget its adapters when the base is loaded.
         adapter = export.gather_adapter(model) if self._has_adapter and (is_new or needs_base) else None
         try:
-            on_each(self._args, lambda: self._wake(model, base, adapter), base.finish if base else None)
+            on_each(
+                self._runtime, lambda: self._wake(model, base, adapter), base.finish if base else None, GenerationError
+            )
             self._version = version
             adapter = None  # or it stays in memory while this is open
             yield
@@ -104,22 +112,24 @@ class ColocatedGenerator(Generator):
             self._version = None
             self._drop_adapter()
 
-    def _start(self, model: Any, tokenizer: Any, demand: Demand) -> None:
-        args = self._args
+    @as_generation_error()
+    def _start(self, model: Any, tokenizer: Any, demand: Demand, seed: int) -> None:
+        options, runtime = self._options, self._runtime
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights pass as tensors
-        if args.tf32:  # vLLM sets this for the whole process
+        if runtime.tf32:  # vLLM sets this for the whole process
             os.environ.setdefault("VLLM_FLOAT32_MATMUL_PRECISION", "high")
-        options = engine_limits(demand, model.config, args.vllm_max_model_length)
+        engine_args = engine_limits(demand, model.config, options.vllm_max_model_length)
         if hasattr(self._vllm.EngineArgs, "enable_extensible_kv_cache"):
-            options["enable_extensible_kv_cache"] = False  # it caps torch's memory for the process, asleep or not
+            engine_args["enable_extensible_kv_cache"] = False  # it caps torch's memory for the process, asleep or not
         if self._has_adapter:
             rank = export.adapter_rank(model)
             if rank > LORA_RANKS[-1]:
                 raise InputError(f"The adapter has rank {rank}, and vLLM takes at most {LORA_RANKS[-1]}.")
-            options |= {"enable_lora": True, "max_lora_rank": min(limit for limit in LORA_RANKS if limit >= rank)}
+            engine_args |= {"enable_lora": True, "max_lora_rank": min(limit for limit in LORA_RANKS if limit >= rank)}
         if torch.accelerator.is_available():
             torch.accelerator.empty_cache()  # vLLM refuses to start unless its share is free
-        with self._new_folder() as folder, _random_state_kept(), unsharded(args), _naming_our_options():
+        # vLLM seeds the global generators as it starts.
+        with self._new_folder() as folder, random_state_kept(runtime.device), unsharded(runtime), _naming_our_options():
             # The model may be in memory only, or have grown new tokens, so vLLM is built from what it is now.
             config = copy.deepcopy(model.config)
             kind = type(model.get_base_model() if self._has_adapter else model)
@@ -131,19 +141,20 @@ class ColocatedGenerator(Generator):
                 model=folder,
                 load_format="dummy",
                 dtype=str(self._dtype).removeprefix("torch."),
-                model_impl=args.vllm_model_impl,
-                trust_remote_code=args.trust_remote_code,
+                model_impl=options.vllm_model_impl,
+                trust_remote_code=runtime.trust_remote_code,
                 generation_config="vllm",
                 logprobs_mode=self._logprobs_mode,
-                gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+                gpu_memory_utilization=options.vllm_gpu_memory_utilization,
                 enable_sleep_mode=self._sleeps,
-                enforce_eager=args.use_cpu,  # on a CPU, compiling takes minutes
-                distributed_executor_backend="external_launcher" if args.world_size > 1 else "uni",
-                seed=args.seed,
-                **options,
+                enforce_eager=runtime.device.type == "cpu",  # on a CPU, compiling takes minutes
+                distributed_executor_backend="external_launcher" if runtime.world_size > 1 else "uni",
+                seed=seed,
+                **engine_args,
             )
         self._sleep()
 
+    @as_generation_error()
     def _wake(self, model: Any, base: export.BaseWeights | None, adapter: Weights | None) -> None:
         if self._sleeps:
             torch.accelerator.empty_cache()  # vLLM cannot use what torch holds in reserve
@@ -179,9 +190,8 @@ class ColocatedGenerator(Generator):
         self._adapter = self._adapter_folder = None
 
     def _new_folder(self) -> tempfile.TemporaryDirectory[str]:
-        parent = Path(self._args.vllm_weights_dir or self._args.output_dir).expanduser().resolve()
-        parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix="trl-ext-", dir=parent)
+        self._weights_dir.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix="trl-ext-", dir=self._weights_dir)
 
 
 def _completion(output: Any) -> Completion:
@@ -207,16 +217,3 @@ def _naming_our_options() -> Iterator[None]:
             "the weights and one whole sequence. Change it, lower `vllm_max_model_length`, or use a server. "
             f"vLLM says: {error}"
         ) from error
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """vLLM seeds the global generators as it starts."""
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.accelerator.current_device_index()] if torch.accelerator.is_available() else []
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -16,11 +16,14 @@ from trl_ext.generation.vllm import export, nccl
 from trl_ext.generation.vllm.checks import Served, inspect_server
 from trl_ext.generation.vllm.client import Client, Refusal
 from trl_ext.generation.vllm.crowd import call_all
+from trl_ext.generation.vllm.failures import as_generation_error
 from trl_ext.generation.vllm.media import MediaRequests, check_expanded
+from trl_ext.generation.vllm.options import VLLMOptions
 from trl_ext.generation.vllm.sampling import check_lengths, check_sampling, parameters
-from trl_ext.generation.vllm.together import on_main, wait_for_all
 from trl_ext.models.loading import has_adapter
 from trl_ext.models.weights import Weights
+from trl_ext.runtime import Runtime
+from trl_ext.together import on_main, wait_for_all
 
 PREFIX = "trl-ext-"  # of the folders, adapters and weight versions that are ours
 CLOSING_TIMEOUT = 5.0
@@ -28,18 +31,26 @@ CLOSING_TIMEOUT = 5.0
 
 class ServerGenerator(Generator):
     def __init__(
-        self, args: Any, model: Any, tokenizer: Any, sampling: Sampling, needs_logps: bool, media: MediaRequests | None
+        self,
+        options: VLLMOptions,
+        runtime: Runtime,
+        model: Any,
+        tokenizer: Any,
+        sampling: Sampling,
+        needs_logps: bool,
+        media: MediaRequests | None,
+        weights_dir: Path,
     ) -> None:
-        self._args, self._media = args, media
-        self._client = Client(args.vllm_url, args.vllm_request_timeout, args.vllm_max_retries)
-        self._served, self._run = on_main(args, lambda: self._connect(model, tokenizer))
+        self._options, self._runtime, self._media = options, runtime, media
+        self._client = Client(options.vllm_url, options.vllm_request_timeout, options.vllm_max_retries)
+        self._served, self._run = on_main(runtime, lambda: self._connect(model, tokenizer), error_type=GenerationError)
         check_sampling(sampling, self._served.logprobs_mode, needs_logps)
-        if self._served.dtype != "float32" and model.dtype == torch.float32 and not (args.bf16 or args.fp16):
+        if self._served.dtype != "float32" and model.dtype == torch.float32 and not runtime.mixed_precision:
             logger.warning(
                 f"Training computes in float32 and the server in {self._served.dtype}, which rounds small updates "
                 "away, so its samples will lag. Set `bf16`, or start the server with `--dtype float32`."
             )
-        self._folder = Path(args.vllm_weights_dir or args.output_dir).expanduser().resolve() / self._run
+        self._folder = weights_dir / self._run
         self._has_adapter = has_adapter(model)
         self._version: int | None = None
         self._pushes = 0
@@ -57,11 +68,13 @@ class ServerGenerator(Generator):
             # The base goes once under LoRA too: an earlier run may have left its own weights on the server.
             needs_base = not self._has_adapter or self._version is None
             self._version = None
-            wait_for_all(self._args)  # none is still generating with the old weights
+            wait_for_all(self._runtime)  # none is still generating with the old weights
             base = export.BaseWeights(model, getattr(torch, self._served.dtype)) if needs_base else None
             adapter = export.gather_adapter(model) if self._has_adapter else None
             self._pushes += 1
-            on_main(self._args, lambda: self._push(model, base, adapter), base.finish if base else None)
+            on_main(
+                self._runtime, lambda: self._push(model, base, adapter), base.finish if base else None, GenerationError
+            )
             self._version = version
             adapter = None  # or it stays in memory while this is open
         yield
@@ -80,7 +93,7 @@ class ServerGenerator(Generator):
         return list(map(self._completion, prompts, replies))
 
     def close(self) -> None:
-        if self._args.process_index == 0 and self._pushes:
+        if self._runtime.is_main and self._pushes:
             if self._has_adapter:
                 with suppress(GenerationError, Refusal):  # the server may be gone, and the next run tidies up too
                     _unload_adapters(Client(self._client.url, CLOSING_TIMEOUT, retries=0), self._run)
@@ -90,10 +103,12 @@ class ServerGenerator(Generator):
         self._client.close()
         self._version = None
 
+    @as_generation_error()
     def _connect(self, model: Any, tokenizer: Any) -> tuple[Served, str]:
-        self._client.wait_until_up(self._args.vllm_server_timeout)
+        self._client.wait_until_up(self._options.vllm_server_timeout)
         return inspect_server(self._client, model, tokenizer), f"{PREFIX}{uuid.uuid4().hex[:12]}"
 
+    @as_generation_error()
     def _push(self, model: Any, base: export.BaseWeights | None, adapter: Weights | None) -> None:
         previous = f"{self._run}-{self._pushes - 1}"
         if base is None:
@@ -126,9 +141,9 @@ class ServerGenerator(Generator):
 
     def _open_link(self) -> nccl.Link | None:
         if self._may_link and not (self._link and self._link.is_open):
-            args = self._args
+            device, port = self._runtime.device, self._options.vllm_group_port
             try:
-                self._link = nccl.Link(self._client, self._served.transfer_backend, args.device, args.vllm_group_port)
+                self._link = nccl.Link(self._client, self._served.transfer_backend, device, port)
             except nccl.Unavailable as reason:
                 logger.warning(f"Weights go to vLLM through {self._folder.parent}, not the faster NCCL, as {reason}")
                 self._link, self._may_link = None, False

@@ -17,8 +17,9 @@ import torch
 
 from trl_ext.data.problems import count_rows
 from trl_ext.errors import RewardError, logger, printable
-from trl_ext.generation.episodes import Episode, seed_from
+from trl_ext.generation.episodes import Episode
 from trl_ext.generation.interface import GenerationError
+from trl_ext.seeds import seed_from
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Step
 from trl_ext.step.loader import Clock, EpochClock, FixedLoader, Loader

@@ -14,11 +14,12 @@ from transformers import AutoModelForSequenceClassification
 
 from trl_ext.engine import Request, Scores
 from trl_ext.errors import InputError
-from trl_ext.generation.episodes import Episode, seed_from
+from trl_ext.generation.episodes import Episode
 from trl_ext.models import loading, tokenizing, trainable
 from trl_ext.models.critic import Critic
 from trl_ext.objectives import policy
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, option, preset
+from trl_ext.seeds import seed_from
 from trl_ext.sequences import Example
 from trl_ext.step.batch import Batch, Step
 from trl_ext.trainers import backends

@@ -1,34 +1,31 @@
 """Generate for a batch of prompts on all processes, and score what comes out."""
 
-import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
-from accelerate.utils import gather_object
 
 from trl_ext.data.media_rows import for_a_file
-from trl_ext.errors import InputError, RewardError
-from trl_ext.generation.episodes import Episode, EpisodeRunner, seed_from
+from trl_ext.errors import InputError
+from trl_ext.generation.episodes import Episode, EpisodeRunner
 from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
 from trl_ext.rewards.reward_set import RewardSet
+from trl_ext.seeds import seed_from, seeded
 from trl_ext.sequences import Example, share
+from trl_ext.together import on_each
 from trl_ext.trainers.online.groups import Group, Rollout, compact
 from trl_ext.trainers.online.prompts import prompt_of
 
-T = TypeVar("T")
 RolloutFunction = Callable[[list[Any]], dict[str, Any]]
 
 NOT_COLUMNS = {"prompt", "completion", "completion_ids", "chat_template_kwargs", "tools"}
 ENVIRONMENT = "environment"  # the name of its reward
-FAILURES = (GenerationError, RewardError, InputError)
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ class Rollouts:
                 pool.shutdown(wait=False)
                 return future
             try:
-                with _seeded(seed_from(request.seed, self.args.process_index)):
+                with seeded(seed_from(request.seed, self.args.process_index)):
                     future.set_result(run())
             except Exception as error:
                 future.set_exception(error)
@@ -86,15 +83,18 @@ class Rollouts:
         self._in_background.clear()
 
     def finish(self, request: RolloutRequest, future: Future[list[Episode]], state: Any) -> list[Group]:
-        episodes = list(chain(*self._from_all(lambda: compact(future.result()))))
+        runtime = self.args.runtime
+        episodes = list(chain(*on_each(runtime, lambda: compact(future.result()), error_type=GenerationError)))
         own = future.result()
         first, end = self._share(len(request.examples))
         mine, environments = (
             episodes[first * request.size : end * request.size],
             [episode.environment for episode in own],
         )
-        with _seeded(seed_from(request.seed, self.args.process_index, 1)):
-            parts = self._from_all(lambda: self._score(mine, environments, request.size, state))
+        with seeded(seed_from(request.seed, self.args.process_index, 1)):
+            parts = on_each(
+                runtime, lambda: self._score(mine, environments, request.size, state), error_type=GenerationError
+            )
         scores, extras = np.concatenate([part[0] for part in parts]), list(chain(*(part[1] for part in parts)))
         self.logged = defaultdict(list)
         for name, value in chain(*(part[2] for part in parts)):
@@ -105,22 +105,6 @@ class Rollouts:
             Group(example, episodes[place], scores[place], totals[place], extras[place])
             for example, place in zip(request.examples, places, strict=True)
         ]
-
-    def _from_all(self, function: Callable[[], T]) -> list[T]:
-        """Each process's result. If one fails, all raise, or the others would wait for it for ever."""
-        if self.args.world_size == 1:
-            return [function()]
-        result = failure = cause = None
-        try:
-            result = function()
-        except Exception as error:
-            is_known = type(error) in FAILURES  # any other may not survive pickling
-            failure, cause = error if is_known else GenerationError(f"{type(error).__name__}: {error}"), error
-        outcomes = gather_object([(result, failure)])
-        for _, error_of_one in outcomes:
-            if error_of_one is not None:
-                raise error_of_one from cause
-        return [result for result, _ in outcomes]
 
     @property
     def _keeps_groups_whole(self) -> bool:
@@ -193,18 +177,3 @@ class Rollouts:
         if self._keeps_groups_whole:
             scores = np.column_stack([scores, np.array([it.environment_reward for it in episodes], dtype=float)])
         return scores, extras, metrics
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """The user's functions may draw from the global generators, and must draw the same after a restart."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

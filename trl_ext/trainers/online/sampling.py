@@ -19,7 +19,6 @@ from trl_ext.errors import InputError, did_you_mean
 from trl_ext.functions import load_function
 from trl_ext.generation.episodes import EpisodeRunner, Limits, check_tools_are_shown
 from trl_ext.generation.interface import Generator, Sampling
-from trl_ext.generation.local import LocalGenerator
 from trl_ext.generation.tools import schema_of
 from trl_ext.generation.vllm import Demand, open_vllm
 from trl_ext.models.loading import stop_tokens
@@ -102,7 +101,13 @@ class SamplingTrainer(BaseTrainer):
             EpisodeRunner(self.encoder, limits, self._tools, self._make_environment if self._factory else None),
             self._open_generator(limits),
             self._serving,
-            RewardSet(self._reward_funcs, args, self._reward_tokenizers),
+            RewardSet(
+                self._reward_funcs,
+                args.runtime,
+                self._reward_tokenizers,
+                timeout=args.reward_timeout,
+                template_options=args.chat_template_kwargs,
+            ),
             self._rollout_func,
         )
         if args.dynamic_sampling_reward:
@@ -145,9 +150,20 @@ class SamplingTrainer(BaseTrainer):
     def _open_generator(self, limits: Limits) -> Generator:
         args, tokenizer = self.args, self.encoder.tokenizer
         if not args.use_vllm:
-            return LocalGenerator(tokenizer, args, self.autocast_dtype, args.max_generation_rows, self.encoder.media)
+            return self.local_generator(args.max_generation_rows)
         needs_logps, demand = self.needs_generators_logps, self._demand(limits)
-        return open_vllm(args, self.model, tokenizer, self.sampling, needs_logps, demand, self.encoder.media)
+        return open_vllm(
+            args,
+            args.runtime,
+            self.model,
+            tokenizer,
+            self.sampling,
+            needs_logps,
+            demand,
+            self.encoder.media,
+            output_dir=args.output_dir,
+            seed=args.seed,
+        )
 
     def _demand(self, limits: Limits) -> Demand:
         args = self.args

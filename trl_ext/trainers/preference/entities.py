@@ -48,7 +48,7 @@ class FPOTrainer(PairedTrainer):
     def find_entities(self) -> EntityFinder:
         """A subclass may replace this with a method from texts to the entities that each mentions."""
         name = self.args.ner_model
-        return load_function(name) if names_function(name) else EntityModel(name, self.args)
+        return load_function(name) if names_function(name) else EntityModel(name, self.args.runtime)
 
     def reader(self) -> Reader:
         return _MismatchReader(self.task, find_entities=self.find_entities)
