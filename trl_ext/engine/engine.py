@@ -29,7 +29,7 @@ from trl_ext.engine.tiles import LogitTransform
 from trl_ext.errors import InputError
 from trl_ext.sequences import TokenSequence
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing it would make the engine need xxhash
     from trl_ext.media.processing import MediaProcessor
 
 SCORING_PACK_TOKENS = 16384  # on an accelerator, without gradients
@@ -208,7 +208,7 @@ class Engine:
             states = request.teacher.engine.head_inputs(sequences)
             teacher = request.teacher.engine.head, states.index_select(0, to_device(firsts, states.device))
         # Made here, since the head cannot be told for a plain linear one once its `forward` is replaced.
-        scoring = Scoring.of(self.head, teacher, request)
+        scoring = Scoring.of(self.head, teacher, request.formula(self.head.transform))
         chunks = count_chunks(max(most_scored, len(distinct)), self.config.vocab_size, self.device)
 
         def compute(project: Project, states: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from trl_ext.engine import logprobs
 from trl_ext.engine.head_hooks import Project
 from trl_ext.engine.logprobs import Logits
-from trl_ext.engine.request import Request
 from trl_ext.engine.tiles import Formula, LogitTransform
 
 CPU_LOGITS_PER_CHUNK = 2**24
@@ -58,14 +57,7 @@ class Scoring:
     in_tiles: bool
 
     @classmethod
-    def of(cls, head: Head, teacher: tuple[Head, Tensor] | None, request: Request) -> "Scoring":
-        formula = Formula(
-            head.transform.at(request.temperature),
-            request.stats or request.entropy_gradient,
-            request.entropy_gradient,
-            request.teacher.divergence if request.teacher else None,
-            teacher[0].transform if teacher else LogitTransform(),
-        )
+    def of(cls, head: Head, teacher: tuple[Head, Tensor] | None, formula: Formula) -> "Scoring":
         return cls(head, formula, teacher, head.is_linear and (teacher is None or _can_read(teacher[0], head)))
 
     def table(self, project: Project, states: Tensor, targets: Tensor, chunks: int, may_add_in_place: bool) -> Tensor:

@@ -12,7 +12,7 @@ from trl_ext.engine.tree import Tree
 from trl_ext.media.item import MediaItem
 from trl_ext.sequences import Attachment, TokenSequence
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing it would make the engine need xxhash
     from trl_ext.media.processing import MediaProcessor
 
 

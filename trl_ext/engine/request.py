@@ -2,29 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 from torch import Tensor
 
+from trl_ext.engine.head import Head
 from trl_ext.engine.recompute import Room
+from trl_ext.engine.tiles import Divergence, Formula, LogitTransform
 from trl_ext.sequences import TokenSequence
 
 
-@dataclass(frozen=True)
-class Divergence:
-    """Between a student's and a teacher's next token, as `objectives.teacher_divergence` defines it.
+class TeacherEngine(Protocol):
+    """What a student's engine needs of the `Engine` that runs its teacher."""
 
-    It is taken over the logits that both have: sizes of one model family round their vocabulary up differently.
-    """
+    @property
+    def head(self) -> Head: ...
 
-    kind: str = "forward_kl"  # or reverse_kl, or js
-    temperature: float = 1.0
-    js_weight: float = 0.5
+    def head_inputs(self, sequences: list[TokenSequence]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Teacher:
-    engine: Any  # the `Engine` of its model
+    engine: TeacherEngine
     divergence: Divergence
 
 
@@ -36,8 +35,18 @@ class Request:
     temperature: float = 1.0
     entropy_gradient: bool = False
     teacher: Teacher | None = None
-    # From the head's inputs at a pack's scored tokens, and its sequences, to `Scores.values`.
+    # Computes `Scores.values` from the head's inputs at a pack's scored tokens, and the pack's sequences.
     critic: Callable[[Tensor, list[TokenSequence]], Tensor] | None = None
+
+    def formula(self, transform: LogitTransform) -> Formula:
+        """What to compute from the logits of a head with this transform."""
+        return Formula(
+            transform.at(self.temperature),
+            self.stats or self.entropy_gradient,
+            self.entropy_gradient,
+            self.teacher.divergence if self.teacher else None,
+            self.teacher.engine.head.transform if self.teacher else LogitTransform(),
+        )
 
 
 LOGPS_ALONE = Request()

@@ -4,10 +4,11 @@ This tries the model's wiring on a tiny tree. Each kernel is tried apart, at len
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,13 +16,37 @@ from torch import Tensor
 from trl_ext.engine import kernels, layouts, probes
 from trl_ext.engine.attention import without_cudnn
 from trl_ext.engine.fusions import Fusion, find_fusions, sparing_adapter_casts
+from trl_ext.engine.media import MediaInputs
 from trl_ext.engine.path import Path
+from trl_ext.engine.tiles import LogitTransform
 from trl_ext.errors import InputError, logger
 from trl_ext.sequences import TokenSequence
 from trl_ext.together import gather
 
 HALF_ROUNDING = 2.0**-8
-NOISE_MARGIN = 3  # how many times the effect of that rounding a gradient may be off
+NOISE_MARGIN = 3  # a gradient may be off by this many times the effect of `HALF_ROUNDING` on it
+
+# What `_try_media` found, by processor and class of model.
+_media_findings = WeakKeyDictionary[object, dict[type, tuple[bool, str | None]]]()
+
+
+class CheckedEngine(Protocol):
+    """What the self-check needs of an `Engine`. Paths are tried on copies, so the engine itself never changes."""
+
+    model: Any
+    config: Any
+    device: torch.device
+    autocast: torch.dtype | None
+    is_wrapped: bool
+    media: MediaInputs | None
+
+    def trying(self, path: Path, unwrapped: bool = False) -> Self: ...
+    def active(self) -> AbstractContextManager[None]: ...
+    def lay_out(self, sequences: list[TokenSequence]) -> layouts.Layout: ...
+    def probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor: ...
+    def plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]: ...
+    def find_transform(self, plain: dict[str, Any]) -> LogitTransform | None: ...
+    def evident_fault(self) -> str | None: ...
 
 
 class _Outcome(NamedTuple):
@@ -29,7 +54,7 @@ class _Outcome(NamedTuple):
     gradient: Tensor | None
 
 
-def choose_path(engine: Any, trains: bool, requested: Sequence[Fusion]) -> Path:
+def choose_path(engine: CheckedEngine, trains: bool, requested: Sequence[Fusion]) -> Path:
     """All processes of a wrapped model call this together, and get the same path. Each fallback is logged."""
     name = type(engine.model).__name__
     try:
@@ -47,7 +72,7 @@ def choose_path(engine: Any, trains: bool, requested: Sequence[Fusion]) -> Path:
 
 
 class _SelfCheck:
-    def __init__(self, engine: Any, trains: bool) -> None:
+    def __init__(self, engine: CheckedEngine, trains: bool) -> None:
         self.engine, self.trains = engine, trains
         self.sequences = probes.probe_sequences(engine.config.vocab_size)
         self.padded = Path(engine.find_transform(engine.lay_out(self.sequences[:2]).inputs))
@@ -63,7 +88,7 @@ class _SelfCheck:
             return self.padded, fault
         path, fault = self._on_text(replace(self.padded, uses_trees=True))
         if not fault and self.engine.media:
-            path, fault = self._on_media(path)
+            path, fault = self._on_media(path, self.engine.media)
         return self.padded if fault else path, fault
 
     def _on_text(self, path: Path) -> tuple[Path, str | None]:
@@ -85,17 +110,18 @@ class _SelfCheck:
             fault = f"a tree fails in it ({type(error).__name__}: {error})"
         return path, self._agreed(fault)
 
-    def _on_media(self, path: Path) -> tuple[Path, str | None]:
-        """It costs encoder passes, so it is done once for each class of model."""
-        checked, kind = self.engine.media.processor.checked, type(self.engine.model)
-        if kind not in checked:
-            checked[kind] = self._try_media(path)
-        looks_ahead, fault = checked[kind]
+    def _on_media(self, path: Path, media: MediaInputs) -> tuple[Path, str | None]:
+        """Checking media costs passes through the encoders, so it is done once for each class of model."""
+        findings = _media_findings.setdefault(media.processor, {})
+        model_class = type(self.engine.model)
+        if model_class not in findings:
+            findings[model_class] = self._try_media(path, media)
+        looks_ahead, fault = findings[model_class]
         return replace(path, images_look_ahead=looks_ahead), fault
 
-    def _try_media(self, path: Path) -> tuple[bool, str | None]:
-        """Whether a media item's tokens see each other, and the fault if neither that nor causal attention fits."""
-        engine, media, cases = self.engine, self.engine.media, []
+    def _try_media(self, path: Path, media: MediaInputs) -> tuple[bool, str | None]:
+        """Whether an image's tokens all see each other, and the fault if neither that nor causal attention fits."""
+        engine, cases = self.engine, []
         for kind in media.processor.kinds:
             sequences = probes.media_probe(media.probe(kind), engine.config.vocab_size)
             plain = layouts.as_padded_rows([sequences[-1].tokens], sequences[-1:], engine.device, media=media)
@@ -214,7 +240,9 @@ class _SelfCheck:
         return fault
 
 
-def _media_misfit(engine: Any, sequences: list[TokenSequence], wanted: Tensor, spread: float, in_half: bool) -> float:
+def _media_misfit(
+    engine: CheckedEngine, sequences: list[TokenSequence], wanted: Tensor, spread: float, in_half: bool
+) -> float:
     """A media item's own tokens show how they attend, and those after it show their positions."""
     with engine.active():
         outputs = engine.probe(engine.lay_out(sequences), sequences)[-len(wanted) :]

@@ -10,7 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trl_ext.engine.request import Divergence
+
+@dataclass(frozen=True)
+class Divergence:
+    """The divergence between a student's and a teacher's next token, as `objectives.teacher_divergence` defines it.
+
+    Only the logits that both models have count, since sizes of one model family pad their vocabulary differently.
+    """
+
+    kind: str = "forward_kl"  # or reverse_kl, or js
+    temperature: float = 1.0
+    js_weight: float = 0.5
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ class MediaProcessor:
         self.processor, self.kinds = processor, kinds
         self.tags: dict[str, str] = {kind: str(getattr(processor, f"{kind}_token")) for kind in kinds}  # in a template
         self.placeholders = tuple(token for kind in kinds for token in getattr(processor, f"{kind}_token_ids"))
-        self.checked: dict[type, Any] = {}  # what the engine's self-check has found, by the class of the model
         self._expansions: dict[tuple[str, tuple[int, int]], tuple[str, int]] = {}
 
     @classmethod

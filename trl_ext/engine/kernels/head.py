@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trl_ext.engine.kernels.launch import launch, tanh
-from trl_ext.engine.request import Divergence
-from trl_ext.engine.tiles import Tile, TileArithmetic, Upstream
+from trl_ext.engine.tiles import Divergence, Tile, TileArithmetic, Upstream
 
 BLOCK = 2048
 LOWEST = tl.constexpr(-1e30)  # stands in for minus infinity, whose differences would be NaN
