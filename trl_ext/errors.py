@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from types import ModuleType
@@ -42,11 +43,20 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def _is_not_printed_by_root(record: logging.LogRecord) -> bool:
+    """A script that calls `logging.basicConfig()` after importing us would otherwise see each line twice."""
+    return not any(
+        getattr(handler, "stream", None) in (sys.stderr, sys.stdout) and record.levelno >= handler.level
+        for handler in logging.getLogger().handlers
+    )
+
+
 logger = logging.getLogger("trl_ext")
 logger.addFilter(lambda _: is_main_process())  # every process sees the same rows, so one speaks for all
 if not logging.getLogger().handlers:
     _handler = logging.StreamHandler()
     _handler.setFormatter(logging.Formatter("trl-ext: %(message)s"))
+    _handler.addFilter(_is_not_printed_by_root)
     logger.addHandler(_handler)
 logger.setLevel(logging.INFO)
 
