@@ -72,9 +72,9 @@ def needless(default: Any, reason: str) -> Any:
     return field(default=default, metadata=_described(f"Has no effect: {reason}.", is_needless=True))
 
 
-def check_options(config: Any) -> None:
-    """Refuse the values of a dataclass that fail their `check`."""
-    for item in fields(config):
+def check_options(config: Any, declared_in: type | None = None) -> None:
+    """Refuse the values of a dataclass that fail their `check`. `declared_in` limits this to one base's fields."""
+    for item in fields(declared_in or config):
         value, check = getattr(config, item.name), Help.of(item).check
         if check and value is not None and not check[0](value):
             raise InputError(f"`{item.name}` must be {check[1]}, not {value!r}.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from urllib.parse import urlsplit
 
 from trl_ext.errors import InputError
-from trl_ext.options import NOT_NEGATIVE, POSITIVE, Help, one_of, option, refused
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, option, refused
 
 ANY_HOST = "0.0.0.0"
 A_PORT = (lambda port: 0 < port < 2**16, "from 1 to 65535")
@@ -63,14 +63,12 @@ class VLLMOptions:
 
     def validate_vllm(self) -> None:
         """Refuse bad values, and options that are set and would do nothing."""
-        changed = []
+        check_options(self, declared_in=VLLMOptions)
         for item in fields(VLLMOptions):
+            name, value = item.name, getattr(self, item.name)
             # False is TRL's default for sleep mode, and comes with every config adopted from TRL.
-            if (value := getattr(self, item.name)) is not False and value not in (item.default, None):
-                if (check := Help.of(item).check) and not check[0](value):
-                    raise InputError(f"`{item.name}` must be {check[1]}, not {value!r}.")
-                changed.append(item.name)
-        for name in changed:
+            if value is False or value in (item.default, None):
+                continue
             if not self.use_vllm:
                 raise InputError(f"`{name}` has no effect without vLLM. Set `use_vllm=True`, or leave it out.")
             for mode, names in ONLY_IN.items():
