@@ -11,7 +11,7 @@ from tests.tiny import tiny_model
 from tests.training import build, logged
 from trl_ext import InputError, RewardError
 from trl_ext.generation.interface import Completion
-from trl_ext.generation.tools import Call
+from trl_ext.generation.waiting import Call
 
 TOKENIZER = tiny_tokenizer(WITH_TOOLS)
 

@@ -18,7 +18,8 @@ from trl_ext.errors import InputError, RewardError
 from trl_ext.generation import tools
 from trl_ext.generation.interface import Completion, Generator, Prompt, Sampling, StopReason
 from trl_ext.generation.reply_text import ReplyText
-from trl_ext.generation.tools import Call, CallParser, Tool
+from trl_ext.generation.tools import CallParser, Tool
+from trl_ext.generation.waiting import Call
 from trl_ext.seeds import seed_from
 from trl_ext.sequences import Attachments, TokenSequence
 

@@ -1,13 +1,9 @@
 """Read a model's tool calls, and run them within limits."""
 
 import copy
-import inspect
 import json
 import re
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -15,8 +11,8 @@ from transformers.utils import get_json_schema
 
 from trl_ext.data.messages import Message, say
 from trl_ext.errors import InputError
-from trl_ext.generation.event_loop import in_event_loop
 from trl_ext.generation.reply_text import GEMMA_THOUGHT
+from trl_ext.generation.waiting import Call
 
 Tool = Callable[..., Any]
 
@@ -54,33 +50,6 @@ class CallParser:
             return say("assistant", text)
         calls = [_checked(_from_json(body)) for body in HERMES_CALL.findall(text)]
         return say("assistant", HERMES_CALL.sub("", text)) | ({"tool_calls": calls} if calls else {})
-
-
-class Call:
-    """A function in a thread of its own. Past its deadline an async one is cancelled, and any other is left to run."""
-
-    def __init__(self, function: Callable[[], Any], timeout: float) -> None:
-        self._future: Future[Any] = Future()
-        self._timeout, self._deadline = timeout, time.monotonic() + timeout
-        threading.Thread(target=self._run, args=(function,), daemon=True).start()
-
-    def result(self) -> Any:
-        if not wait([self._future], max(0, self._deadline - time.monotonic())).done:
-            raise TimeoutError(f"no result within {self._timeout:g} seconds")
-        return self._future.result()
-
-    def _run(self, function: Callable[[], Any]) -> None:
-        try:
-            result = function()
-            if inspect.isawaitable(result):
-                awaited = in_event_loop(result)
-                if not wait([awaited], max(0, self._deadline - time.monotonic())).done:
-                    awaited.cancel()
-                    return
-                result = awaited.result()
-            self._future.set_result(result)
-        except BaseException as error:  # even `sys.exit` must not end the run
-            self._future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
 
 def start(call: dict[str, Any], tools: dict[str, Tool], timeout: float) -> Call:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError, RewardError, did_you_mean, logger, printable, warn_once
 from trl_ext.generation.event_loop import in_event_loop
-from trl_ext.rewards.waiting import Overdue, call_within, result_within
+from trl_ext.generation.waiting import Overdue, call_within, result_within
 
 if TYPE_CHECKING:  # so that importing a reward does not import torch
     from trl_ext.runtime import Runtime

@@ -9,9 +9,9 @@ from typing import Any
 from trl_ext.errors import InputError, logger, printable
 from trl_ext.generation.chat import Ask, ChatModel
 from trl_ext.generation.endpoints import OpenAIEndpoint
+from trl_ext.generation.waiting import map_in_threads
 from trl_ext.rewards.calling import Scores
 from trl_ext.rewards.texts import Text, for_judges, transcript
-from trl_ext.rewards.waiting import map_in_threads
 from trl_ext.sequences import batched
 
 RUBRIC = "A good response is correct, does what the prompt asks, and says it clearly and without padding."

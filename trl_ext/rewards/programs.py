@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError
+from trl_ext.generation.waiting import map_in_threads
 from trl_ext.rewards.calling import NeedsSetUp, Scores, note_unscored
 from trl_ext.rewards.sandbox import Sandbox
 from trl_ext.rewards.texts import Text, after_thought, replies_of
-from trl_ext.rewards.waiting import map_in_threads
 
 if TYPE_CHECKING:  # so that importing a reward does not import torch
     from trl_ext.runtime import Runtime
