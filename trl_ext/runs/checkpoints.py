@@ -14,23 +14,27 @@ from trl_ext.runs.files import write_whole
 
 FORMAT_VERSION = 2
 SEAL = "trl_ext_state.json"
-# Users are told to edit or delete the last two.
+# The seal leaves these out. Users are told to edit or delete the last two.
 UNSEALED = (SEAL, "README.md", "adapter_config.json", "trl_ext_outputs.json")
 
 
 class _TooNew(InputError):
-    """Going on from an earlier checkpoint would overwrite this one."""
+    """The checkpoint has a newer format. `find` must not skip it: resuming an earlier one would overwrite it."""
 
 
 def seal(checkpoint: Path, state: dict[str, Any]) -> None:
-    """Written last, so that a checkpoint with this file is whole."""
+    """Record the size and checksum of each file, and `state`.
+
+    The seal is written last, so it marks a whole checkpoint.
+    """
     files = [file for file in checkpoint.rglob("*") if file.is_file() and file.name not in UNSEALED]
-    for file in files:  # or after a power cut, the seal might be on the disk and they not
+    # Sync the files first. Otherwise a power cut could leave the seal on the disk without them.
+    for file in files:
         with file.open("r+b") as opened:
             os.fsync(opened.fileno())
     sizes = {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
-    own = {"format_version": FORMAT_VERSION, "files": sizes, "checksums": checksums(checkpoint, files)}
-    write_whole(checkpoint / SEAL, json.dumps(own | state, indent=2))
+    header = {"format_version": FORMAT_VERSION, "files": sizes, "checksums": checksums(checkpoint, files)}
+    write_whole(checkpoint / SEAL, json.dumps(header | state, indent=2))
 
 
 def unseal(checkpoint: Path) -> None:
@@ -38,6 +42,7 @@ def unseal(checkpoint: Path) -> None:
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
+    """The contents of the seal, after a quick check that each file is there and has its recorded size."""
     if not checkpoint.is_dir():
         raise InputError(f"There is no checkpoint at {checkpoint}.")
     try:
@@ -55,11 +60,11 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def verify(checkpoint: Path) -> None:
-    """Reads all of it, which `read_state` does not."""
+    """Check every file against its checksum. Unlike `read_state`, this reads the whole checkpoint."""
     state = read_state(checkpoint)
     if "checksums" in state:
         name = first_changed(checkpoint, state["checksums"])
-    else:  # format 1, in which only torch's own files have them
+    else:  # format 1 recorded no checksums, but torch's files are zip archives, which have their own
         name = next((name for name in state["files"] if name.endswith(".pt") and _is_bad_zip(checkpoint / name)), None)
     if name:
         raise InputError(f"In {checkpoint}, {name} is damaged. Use an earlier checkpoint.")
@@ -106,8 +111,8 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     checkpoints = [
         path for path in in_order(newest.parent) if (path / SEAL).exists() or step_of(path) < step_of(newest)
     ]
-    spare = [path for path in checkpoints if path.name not in (newest.name, Path(best or "").name)]
-    for checkpoint in spare[: max(0, len(checkpoints) - limit)]:
+    deletable = [path for path in checkpoints if path.name not in (newest.name, Path(best or "").name)]
+    for checkpoint in deletable[: max(0, len(checkpoints) - limit)]:
         discard(checkpoint)
 
 

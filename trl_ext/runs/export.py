@@ -31,7 +31,7 @@ class Export:
 
 
 def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: bool = False) -> Export:
-    """`output` appears once it has been loaded again and has given the trained model's logits."""
+    """Merge the run's model and save it. `output` appears only after a reload has given the trained model's logits."""
     source, options = find_model(run), {"trust_remote_code": trust_remote_code}
     if any(source.glob("pytorch_lora_*")) or (source / "model_index.json").exists():
         raise InputError(f"{source} holds a diffusion model's weights, which diffusers loads as they are.")
@@ -42,16 +42,19 @@ def export(run: Path, output: Path, dtype: str = "float32", trust_remote_code: b
     processing_class = tokenizing.load_processing_class(
         tokenizing.tokenizer_home(str(source), model), options, model.config
     )
-    wanted = _logits(model, processing_class)
-    allowed = max(TOLERANCES[dtype], QUANTISED_TOLERANCE * getattr(model, "is_quantized", False))
+    expected = _logits(model, processing_class)
+    allowed = TOLERANCES[dtype]
+    if getattr(model, "is_quantized", False):
+        allowed = max(allowed, QUANTISED_TOLERANCE)
     model = merging.merged(model).to(getattr(torch, dtype))
     with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=f".{output.name}-") as temporary:
+        draft = Path(temporary) / "model"
         with explaining_write_errors(output):
-            model.save_pretrained(draft := Path(temporary) / "model")
+            model.save_pretrained(draft)
             processing_class.save_pretrained(draft)
         del model
-        difference = _logits(merging.load_trained(draft, options), processing_class) - wanted
-        error = (difference.abs().mean() / (wanted.std() + 1e-9)).item()
+        difference = _logits(merging.load_trained(draft, options), processing_class) - expected
+        error = (difference.abs().mean() / (expected.std() + 1e-9)).item()
         if not error <= allowed:
             fix = "Use `--dtype float32`." if dtype != "float32" else "Load the run folder itself instead."
             raise InputError(f"The export's logits are off by {error:.2g} of their spread, so it was not kept. {fix}")
@@ -82,7 +85,7 @@ def find_model(run: Path) -> Path:
     record, found = read_run(run), checkpoints.in_order(run)
     saved_at = record.get("saved_at_step", record.get("model_step", -1))
     if not has_weights(run) or (found and saved_at < checkpoints.step_of(found[-1])):
-        best = record.get("kept_step") and run / f"checkpoint-{record['kept_step']}"
+        best = run / f"checkpoint-{record['kept_step']}" if record.get("kept_step") else None
         checkpoint = checkpoints.find(best or "auto", run)
         if checkpoint and (best or not has_weights(run) or saved_at < checkpoints.step_of(checkpoint)):
             logger.info(f"Taking {checkpoint.name}, which has the {'best' if best else 'newest'} weights in {run}.")
@@ -94,29 +97,29 @@ def find_model(run: Path) -> Path:
 
 @torch.no_grad()
 def _logits(model: Any, processing_class: Any) -> Tensor:
-    """A classifier has one output for a text, so it is given each of its prefixes."""
-    words = tokenizer_of(processing_class).encode(PROBE)
-    tokens = torch.tensor([words], device=model.device)
+    """The model's logits on the test sentence. A classifier has one output for a text, so it is run on each prefix."""
+    probe_ids = tokenizer_of(processing_class).encode(PROBE)
+    tokens = torch.tensor([probe_ids], device=model.device)
     if not model.can_generate():
         return torch.cat([model(tokens[:, :end]).logits for end in range(2, tokens.shape[1])]).float().cpu()
     inputs: dict[str, Any] = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     if processor := MediaProcessor.of(processing_class):  # so that the encoders are checked too
         media = MediaInputs(model, processor, model.device)
         probes = [media.probe(kind) for kind in processor.kinds]
-        tokens = tokens.new_tensor([[*(token for probe in probes for token in probe.tokens.tolist()), *words]])
+        tokens = tokens.new_tensor([[*(token for probe in probes for token in probe.tokens.tolist()), *probe_ids]])
         inputs = media.for_rows([tuple(probe.media[0] for probe in probes)], tokens)
-    return model(input_ids=tokens, **inputs).logits[:, -len(words) :].float().cpu()
+    return model(input_ids=tokens, **inputs).logits[:, -len(probe_ids) :].float().cpu()
 
 
 def _model_card(source: Path, name: str, error: float) -> str:
-    """It names no local path, as it may be published."""
+    """The export's README. It may be published, so it names no local path."""
     is_checkpoint = source.name.startswith("checkpoint-")
     run = read_run(source.parent if is_checkpoint else source)
     method, base = run.get("trainer", "").removesuffix("Trainer"), run.get("model", "")
-    base = base if base.count("/") == 1 and not (base.startswith((".", "/", "~")) or Path(base).exists()) else None
-    data = ModelCardData(
-        base_model=base, library_name="transformers", tags=["trl-ext", *filter(None, [method.lower()])]
-    )
+    is_on_hub = base.count("/") == 1 and not base.startswith((".", "/", "~")) and not Path(base).exists()
+    base = base if is_on_hub else None
+    tags = ["trl-ext", method.lower()] if method else ["trl-ext"]
+    data = ModelCardData(base_model=base, library_name="transformers", tags=tags)
     facts = {
         "Base model": base,
         "Method": method,

@@ -1,3 +1,5 @@
+"""Read and write the JSON files in which runs keep their records."""
+
 import json
 import math
 import os
@@ -36,7 +38,10 @@ def write_versioned(path: Path, version: int, values: dict[str, Any]) -> None:
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The values that `write_versioned` stored, or `{}` if there is no such file.
+
+    A format after `newest` is refused.
+    """
     try:
         values = json.loads(path.read_bytes())
         is_known = values["format_version"] <= newest

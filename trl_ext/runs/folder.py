@@ -1,4 +1,4 @@
-"""Take an `output_dir` for a run, without harm to what it holds."""
+"""Claim an `output_dir` for a run, without harm to what it already holds."""
 
 import shutil
 import tempfile
@@ -33,7 +33,7 @@ def has_weights(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path, refusal: str = IN_USE) -> Iterator[None]:
-    """The system frees the lock when its process ends, however that happens."""
+    """Keep other runs out of `folder`. The system frees the lock when this process ends, however that happens."""
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         with suppress(NotImplementedError):  # some network file systems have no locks
@@ -47,7 +47,7 @@ def locked(folder: Path, refusal: str = IN_USE) -> Iterator[None]:
 
 
 def clear_for_new_run(folder: Path) -> None:
-    """Refuses a folder that holds weights. The records of a run that saved none are set aside."""
+    """Refuse a folder that holds weights. If an earlier run there saved none, move its records aside."""
     found, is_ours = checkpoints.in_order(folder), (folder / "run.json").exists()
     if kept := [path for path in found if (path / checkpoints.SEAL).exists() or not is_ours]:
         raise InputError(
@@ -58,21 +58,26 @@ def clear_for_new_run(folder: Path) -> None:
         raise InputError(f"{folder} holds a model, which this run would overwrite. Choose another `output_dir`.")
     if not is_ours and (theirs := [name for name in RECORDS if (folder / name).exists()]):
         raise InputError(f"{folder} holds a {theirs[0]} that this run would overwrite. Choose another `output_dir`.")
-    if is_ours:  # run.json goes last, as it vouches for the rest
+    if is_ours:  # run.json moves last, since it shows that the other files are ours
         aside = set_aside(folder, [*found, *(folder / name for name in RECORDS)])
         logger.info(f"An earlier run here saved no weights. Its records are now in {aside}.")
 
 
 def set_aside_later(folder: Path, checkpoint: Path) -> None:
-    """Left in place, checkpoints that a resumed run has gone back on would pass for its newest."""
+    """Move away the checkpoints after the one being resumed. Left in place, they would pass for the run's newest."""
     found = [path.resolve() for path in checkpoints.in_order(folder)]
-    later = found[found.index(checkpoint.resolve()) + 1 :] if checkpoint.resolve() in found else []
-    if later := [path for path in later if (path / checkpoints.SEAL).exists()]:
+    if checkpoint.resolve() not in found:
+        return
+    after = found[found.index(checkpoint.resolve()) + 1 :]
+    later = [path for path in after if (path / checkpoints.SEAL).exists()]
+    if later:
         logger.info(f"The checkpoints after {checkpoint.name} are now in {set_aside(folder, later)}.")
 
 
 def set_aside(folder: Path, paths: list[Path]) -> Path:
-    aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+    """Move `paths` into a new folder `earlier/N`, and return that folder."""
+    candidates = (folder / "earlier" / str(number) for number in count(1))
+    aside = next(path for path in candidates if not path.exists())
     aside.mkdir(parents=True)
     for path in filter(Path.exists, paths):
         path.rename(aside / path.name)
@@ -81,7 +86,7 @@ def set_aside(folder: Path, paths: list[Path]) -> Path:
 
 @contextmanager
 def explaining_write_errors(folder: Path) -> Iterator[None]:
-    """torch and safetensors report a full disk in errors of their own."""
+    """Turn a failed write into a plain `OSError`. torch and safetensors report a full disk in errors of their own."""
     try:
         yield
     except (OSError, SafetensorError, RuntimeError) as error:

@@ -21,12 +21,15 @@ def has_shards(folder: Path) -> bool:
 
 
 def load_trained(folder: Path, options: dict[str, Any]) -> Any:
-    """In float32, and over the quantised base where it was trained on one. It gives the outputs that were saved."""
+    """Load a saved model in float32, and check that it gives the outputs recorded when it was saved.
+
+    An adapter that was trained on a quantised base is loaded over that quantised base.
+    """
     outputs.check_files(folder)
     model = _load(folder, options)
-    # An adapter's float32 weights and a base in half precision run together under autocast alone.
-    halves = {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}
-    outputs.check(folder, model, autocast=next(iter(halves), None))
+    # An adapter's float32 weights can run with a half-precision base only under autocast.
+    half_dtypes = {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}
+    outputs.check(folder, model, autocast=next(iter(half_dtypes), None))
     return model
 
 
@@ -38,7 +41,8 @@ def _load(folder: Path, options: dict[str, Any]) -> Any:
         quantization = base.get("quantization") and AutoQuantizationConfig.from_dict(base["quantization"])
         options = options | {"quantization_config": quantization}
         model = loading.load_model(str(folder), options, _loader(adapter.task_type == "SEQ_CLS"))
-        trainable.keep_quantised_layers_differentiable(model)  # the repacked form cannot be unpacked either
+        # Weights repacked for inference cannot be dequantised for the merge.
+        trainable.keep_quantised_layers_differentiable(model)
         return model.eval()
     with loading.explaining("a model", str(folder)):
         config = AutoConfig.from_pretrained(folder, **options)
@@ -56,7 +60,10 @@ def _load(folder: Path, options: dict[str, Any]) -> Any:
 
 
 def merged(model: Any) -> Any:
-    """This uses `model` up. An adapter is merged into the rounded weights that it was trained on, unpacked."""
+    """Merge any adapter into its base. `model` is changed in place, and must not be used afterwards.
+
+    A quantised base is dequantised first, so that the adapter meets the rounded weights that it was trained on.
+    """
     if not loading.has_adapter(model):
         return model
     base = model.get_base_model()
@@ -76,7 +83,7 @@ def merged(model: Any) -> Any:
 
 
 def _untie_if_adapted(model: Any) -> None:
-    """Merged into a weight that the head and the embeddings share, an update of one would change both."""
+    """Give an adapted head or embedding its own weight. While they are tied, merging into one would change both."""
     for module in (model.get_input_embeddings(), model.get_output_embeddings()):
         if hasattr(module, "get_base_layer"):
             layer = module.get_base_layer()
@@ -94,5 +101,6 @@ def _gather(folder: Path) -> Weights:
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
     with tempfile.TemporaryDirectory() as temporary:
-        dcp_to_torch_save(folder / FSDP_SHARDS, file := Path(temporary) / "whole.pt")
+        file = Path(temporary) / "whole.pt"
+        dcp_to_torch_save(folder / FSDP_SHARDS, file)
         return torch.load(file, weights_only=True)["model"]

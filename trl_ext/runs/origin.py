@@ -15,23 +15,24 @@ from trl_ext.runs.record import read_run
 
 @dataclass(frozen=True)
 class Origin:
-    """Each is `None` if it was in no files."""
+    """The models that a run depends on. A field is `None` if that model existed only in memory."""
 
-    named: StoredModel | None = None  # what the model's name led to
+    named: StoredModel | None = None  # the stored model that the given name resolved to
     start: StoredModel | None = None  # the model as it was before the first step
-    base: StoredModel | None = None  # what its adapter needs
+    base: StoredModel | None = None  # the base model that the run's adapter needs
 
     def describe(self, home: Path) -> dict[str, Any]:
         return {name: model and model.describe(home) for name, model in vars(self).items()}
 
     @classmethod
     def recorded(cls, description: dict[str, Any], home: Path, *others: str) -> Self:
-        """With each model where it is now, or else where it was."""
+        """Read what `describe` wrote. Each model is placed where it is found now, or else where it was."""
 
         def place(model: dict[str, Any]) -> StoredModel:
             return StoredModel.find(model, home, *others) or StoredModel.places(model, home)[-1]
 
-        return cls(*(description[item.name] and place(description[item.name]) for item in fields(cls)))
+        models = [description[item.name] for item in fields(cls)]
+        return cls(*(place(model) if model else None for model in models))
 
 
 def base_of(model: str) -> str | None:
@@ -42,8 +43,8 @@ def base_of(model: str) -> str | None:
     if not run:
         home = folder
     origin = run.get("origin") or stored.read_base(home).get("origin")
-    if origin is None:  # of format 1, or from elsewhere
-        return run["model"] or None if run else _named_base(folder)
+    if origin is None:  # written in format 1, or not by trl-ext
+        return (run["model"] or None) if run else _named_base(folder)
     if origin["start"] is None:
         logger.info(f"{model} began with weights that are in no folder, so it has no base unless you name one.")
         return None
@@ -73,7 +74,7 @@ def _named_base(folder: Path) -> str | None:
 
 
 def _loadable_name(model: StoredModel) -> str:
-    """A name on the Hub leads to its newest commit."""
+    """A name or path that loads this very model. A Hub name means the newest commit, so an older one is downloaded."""
     if not model.revision:
         return str(Path(model.name, model.subfolder))
     newest = stored.folder_of(model.name, {})

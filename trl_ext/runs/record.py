@@ -20,10 +20,13 @@ PACKAGES = ("torch", "transformers", "accelerate", "datasets", "trl", "peft", "d
 
 class RunRecord:
     def __init__(self, folder: Path, description: dict[str, Any], history: list[dict[str, Any]], step: int) -> None:
-        """`history` holds the metrics up to the checkpoint that the run starts from. Later lines will come again."""
+        """Start the records at `step`.
+
+        `history` holds the metrics up to there; later lines are dropped, to be redone.
+        """
         self.folder = folder
         self._run = {"format_version": FORMAT_VERSION, **description, "versions": versions(), "started": now()}
-        self.update(status="running", step=step)  # first, as it shows whose the other files are
+        self.update(status="running", step=step)  # first, since run.json shows that the other files are ours
         write_whole(folder / "metrics.jsonl", "".join(to_json(line) + "\n" for line in history))
         self._keep_samples_up_to(step)
 
@@ -43,7 +46,7 @@ class RunRecord:
             file.writelines(to_json(sample) + "\n" for sample in samples)
 
     def _keep_samples_up_to(self, step: int) -> None:
-        """The last line may have been cut short."""
+        """Drop the samples of later steps, and a last line that a kill cut short. Damaged lines are set aside."""
         path = self.folder / SAMPLES
         if not path.exists():
             return

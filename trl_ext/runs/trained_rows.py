@@ -20,7 +20,7 @@ KEY = np.dtype("<u8")
 
 
 class TrainedRows:
-    """A set of prompts, at 8 bytes each. It `has_gaps` if some training left no record."""
+    """A set of prompts, as hashes of 8 bytes. `has_gaps` is true if some of the training left no record of its rows."""
 
     def __init__(self, rows: Iterable[Row] = (), has_gaps: bool = False) -> None:
         self.has_gaps = has_gaps
@@ -30,7 +30,7 @@ class TrainedRows:
 
     @classmethod
     def read(cls, folder: Path) -> "TrainedRows":
-        """Of a saved model. One that trl-ext did not train has none."""
+        """The rows of the model saved in `folder`. The set is empty for a model that trl-ext did not train."""
         if not (stored := read_versioned(folder / TRAINED_ROWS, FORMAT_VERSION)):
             return cls(has_gaps=(folder / "run.json").exists() or (folder / SEAL).exists())
         if stored.get("checksum") != _checksum(stored.get("prompts", "")):
@@ -52,7 +52,7 @@ class TrainedRows:
         self.has_gaps |= other.has_gaps
 
     def count(self, keys: Sequence[int]) -> int:
-        """How many of these `prompt_key`s it holds."""
+        """How many of `keys`, which come from `prompt_key`, are in the set."""
         known, asked = self._keys(), np.array(keys, dtype=KEY)
         return int(np.count_nonzero(known.searchsorted(asked, "right") - known.searchsorted(asked)))
 
@@ -63,6 +63,7 @@ class TrainedRows:
         return len(self._keys())
 
     def _keys(self) -> np.ndarray:
+        """The distinct keys, sorted. New keys wait in `_added` until they are needed, so that adding stays cheap."""
         if self._added:
             keys = np.sort(np.concatenate([self._sorted, np.array(self._added, dtype=KEY)]))
             self._sorted, self._added = keys[np.append(True, keys[1:] != keys[:-1])], array("Q")
