@@ -74,7 +74,7 @@ def test_the_doctor_finds_a_broken_package(tmp_path, capsys, monkeypatch):
     (tmp_path / "bitsandbytes.py").write_text("raise ImportError('no libcudart')", encoding="utf-8")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(doctor, "EXTRAS", {name: doctor.EXTRAS[name] for name in ("quantization", "vllm", "endpoints")})
-    findings = {it["subject"]: it for it in json.loads(fails(capsys, "doctor", "--json", status=1))}
+    findings = {finding["subject"]: finding for finding in json.loads(fails(capsys, "doctor", "--json", status=1))}
     assert [findings[name]["status"] for name in ("versions", "devices", "sandbox", "openai")] == ["ok"] * 4
     assert "no libcudart" in findings["bitsandbytes"]["detail"] and "pip install" in findings["bitsandbytes"]["fix"]
     assert not (tmp_path / "cache").exists()

@@ -1,4 +1,4 @@
-"""A run's facts as Markdown, to read and pass on. It holds no row of the data, unless an error quotes one."""
+"""A run's facts as Markdown, to read and pass on. No row of the data is in it, unless an error quotes one."""
 
 import platform
 import re
@@ -27,6 +27,7 @@ def bug_report(folder: Path) -> str:
     text = "# Bug report\n\n## What I did, and what I expected\n\n(Please fill in.)\n"
     for heading, body in sections.items():
         text += f"\n## {heading}\n\n" + "".join(f"    {line}\n" for line in body.splitlines())
-    if len((home := Path.home()).parts) > 1:
+    home = Path.home()
+    if len(home.parts) > 1:  # a home of "/" would match every path
         text = re.sub(rf"{re.escape(str(home))}(?![\w.-])", "~", text)
     return redact(HOMES.sub("~", text), secrets_in_environment())

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 from trl_ext.errors import InputError
 
-LEAST_DISK_GB = 5
+MIN_DISK_GB = 5
 # For each extra: its package, and a program that fails unless that works here.
 EXTRAS = {
     "peft": ("peft", "import peft"),
@@ -72,7 +72,9 @@ def _versions() -> Iterator[Finding]:
     faults = []
     for wanted in map(Requirement, metadata.requires("trl-ext") or ()):
         found = _version(wanted.name)
-        if wanted.marker is None if found is None else not wanted.specifier.contains(found, prereleases=True):
+        is_missing = found is None and wanted.marker is None  # an extra's requirements have a marker
+        is_wrong_version = found is not None and not wanted.specifier.contains(found, prereleases=True)
+        if is_missing or is_wrong_version:
             detail = f"{found or 'nothing'} is installed, and {wanted.specifier} is needed"
             faults.append(Finding(wanted.name, "fault", detail, f"pip install '{wanted.name}{wanted.specifier}'"))
     shown = ", ".join(f"{name} {_version(name)}" for name in ("trl-ext", "torch", "transformers", "accelerate", "trl"))
@@ -80,7 +82,7 @@ def _versions() -> Iterator[Finding]:
 
 
 def _run(program: str) -> tuple[bool, str]:
-    """In another process, since a broken extension can crash. Returns its last line."""
+    """Run Python code in another process, since a broken extension can crash. Returns success, and the last line."""
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"TRITON_CACHE_DIR": scratch, "PYTHONDONTWRITEBYTECODE": "1"}
         try:
@@ -105,9 +107,10 @@ def _devices() -> Iterator[Finding]:
         )
     else:
         yield Finding("devices", "ok", ", ".join(found["gpus"]) or f"{found['type']}, {os.cpu_count()} cores")
-    advice = "pass --bf16 to use it" if found["type"] == "cpu" else "it is the default"
-    instead = "training is in fp16" if found["fp16"] else "training is in float32"
-    yield Finding("bf16", *(("ok", advice) if found["bf16"] else ("absent", instead)))
+    if found["bf16"]:
+        yield Finding("bf16", "ok", "pass --bf16 to use it" if found["type"] == "cpu" else "it is the default")
+    else:
+        yield Finding("bf16", "absent", "training is in fp16" if found["fp16"] else "training is in float32")
 
 
 def _extra(name: str, package: str, program: str) -> Finding:
@@ -141,12 +144,17 @@ def _disks() -> Iterator[Finding]:
 
     from trl_ext.cache import cache_home
 
-    places = {"disk here": (Path.cwd(), "cd "), "disk for models": (Path(HF_HUB_CACHE), "export HF_HOME=")}
-    for subject, (path, move) in (places | {"disk for the cache": (cache_home(), "export TRL_EXT_CACHE=")}).items():
-        folder = next(it for it in (path.absolute(), *path.absolute().parents) if it.exists())
-        free, fix = shutil.disk_usage(folder).free / 1e9, f"{move}FOLDER"
+    places = [
+        ("disk here", Path.cwd(), "cd FOLDER"),
+        ("disk for models", Path(HF_HUB_CACHE), "export HF_HOME=FOLDER"),
+        ("disk for the cache", cache_home(), "export TRL_EXT_CACHE=FOLDER"),
+    ]
+    for subject, path, fix in places:
+        folder = next(parent for parent in (path.absolute(), *path.absolute().parents) if parent.exists())
+        free = shutil.disk_usage(folder).free / 1e9
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             yield Finding(subject, "fault", f"cannot write to {path}", fix)
+        elif free < MIN_DISK_GB:
+            yield Finding(subject, "fault", f"{free:.0f} GB free in {path}", fix)
         else:
-            is_low = free < LEAST_DISK_GB
-            yield Finding(subject, "fault" if is_low else "ok", f"{free:.0f} GB free in {path}", fix * is_low)
+            yield Finding(subject, "ok", f"{free:.0f} GB free in {path}")

@@ -23,7 +23,8 @@ def shapes(rng: random.Random, stem: Path) -> Row:
     for cell, colour in zip(rng.sample(range(16), len(colours)), colours, strict=True):
         centre = [(place + 0.5) * CELL for place in divmod(cell, 4)]
         library("PIL.ImageDraw").Draw(picture).circle(centre, rng.randint(14, 24), colour)
-    picture.save(path := stem.with_suffix(".png"))
+    path = stem.with_suffix(".png")
+    picture.save(path)
     return {"prompt": f"How many {asked} circles are there? Give the number.", "answer": str(count), "image": path.name}
 
 
@@ -31,14 +32,16 @@ def beeps(rng: random.Random, stem: Path) -> Row:
     count, time = rng.randint(1, 6), np.arange(RATE // 5) / RATE
     beep = 0.5 * np.sin(2 * np.pi * rng.uniform(220, 880) * time) * np.hanning(len(time))
     parts = [part for _ in range(count) for part in (np.zeros(rng.randint(RATE // 10, RATE // 2)), beep)]
-    library("soundfile").write(path := stem.with_suffix(".wav"), np.concatenate(parts), RATE)
+    path = stem.with_suffix(".wav")
+    library("soundfile").write(path, np.concatenate(parts), RATE)
     return {"prompt": "How many beeps are there? Give the number.", "answer": str(count), "audio": path.name}
 
 
 def write_drill(make_row: Callable[[random.Random, Path], Row], folder: Path, count: int = ROWS) -> Path:
-    """The same each time. Returns the data file, which has its media beside it."""
+    """Write `count` rows, the same ones each time. Returns the data file, which has its media beside it."""
     folder.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
-    with new_file(path := folder / "train.jsonl") as file:
+    path = folder / "train.jsonl"
+    with new_file(path) as file:
         write_rows(file, (make_row(rng, folder / str(number)) for number in range(count)))
     return path

@@ -42,11 +42,12 @@ class OnboardConfig:
 
 
 def onboard(models: list[str], config: OnboardConfig) -> dict[str, Any]:
-    """Each model's entry in the table. One that is in it is tried again only if it or a library has changed."""
+    """Try each model, and return its entry in the table. A model is tried again only if it or a library has changed."""
     models = list(dict.fromkeys([*models, *_listed(config.manifest), *_from_the_hub(config)]))
     if not models:
         raise InputError("Name some models, or give `--manifest` or `--hub_top`.")
-    check_writable(folder := Path(config.output_dir).expanduser())
+    folder = Path(config.output_dir).expanduser()
+    check_writable(folder)
     with locked(folder):
         table = read_versioned(folder / TABLE, FORMAT_VERSION).get("models", {})
         for model in models:
@@ -70,12 +71,12 @@ def _onboard_one(model: str, folder: Path, config: OnboardConfig) -> dict[str, A
         found = remedy(failure, attempt, result.get("settings", {}))
         if not found or len(remedies) + 1 == config.max_attempts:
             return entry | {"status": "failed", "failure": failure}
-        attempt = found[0]
-        remedies.append(found[1])
+        attempt, description = found
+        remedies.append(description)
 
 
 def _write_settings(folder: Path, stem: str, settings: dict[str, Any]) -> str:
-    """Returns the file's name. An earlier file that differs may hold the user's edits, and stays."""
+    """Save the settings that worked, and return the file's name. A file that differs may hold edits, so it is kept."""
     text, path, number = yaml.safe_dump(settings, sort_keys=False), folder / f"{stem}.yaml", 1
     while path.exists() and path.read_bytes() != text.encode():
         number += 1
@@ -102,12 +103,14 @@ def _listed(manifest: str | None) -> list[str]:
     if manifest is None:
         return []
     try:
-        with open_text(path := Path(manifest).expanduser(), Hints(frozenset())) as file:
+        path = Path(manifest).expanduser()
+        with open_text(path, Hints(frozenset())) as file:
             text = file.read()
         if path.suffix.lower() in (".yaml", ".yml", ".json"):
             models = parse_yaml(text, path)
         else:
-            models = [name for line in text.splitlines() if (name := line.partition("#")[0].strip())]
+            names = (line.partition("#")[0].strip() for line in text.splitlines())
+            models = [name for name in names if name]
     except OSError as error:
         raise InputError(f"Cannot read {manifest}: {error}") from None
     if not (models and isinstance(models, list) and all(isinstance(model, str) for model in models)):

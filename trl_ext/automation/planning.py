@@ -17,7 +17,7 @@ from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, optio
 from trl_ext.trainers.precision import HALF
 from trl_ext.trainers.settings import trainer_class
 
-USABLE = 0.9  # of the memory
+USABLE = 0.9  # the share of a device's memory that a plan may fill
 ROWS_PER_STEP, COMPLETIONS_PER_STEP = 16, 64
 GPU_BUDGETS, CPU_BUDGET = (16384, 8192, 4096, 2048), 1024
 TUNINGS = ("full", "lora", "qlora")
@@ -67,11 +67,12 @@ def plan(model: str, config: PlanConfig) -> Plan:
     device, devices, memory = _hardware(config)
     precision = config.precision or _precision(device)
     is_online = method.module.startswith("online")
-    generated = is_online * config.max_length * max(1, COMPLETIONS_PER_STEP // devices)
+    generated = config.max_length * max(1, COMPLETIONS_PER_STEP // devices) if is_online else 0
     work = Work(device, devices, precision in HALF, is_online and method.reference, generated)
     sizes = {setup: expected_memory(shape, setup, work) for setup in _setups(shape, config, work, precision)}
     fitting = [setup for setup, parts in sizes.items() if sum(parts.values()) <= USABLE * memory]
-    place = f"{devices} GPU{'s' * (devices > 1)}" if device == "cuda" else "the CPU"
+    gpus = f"{devices} GPUs" if devices > 1 else "1 GPU"
+    place = gpus if device == "cuda" else "the CPU"
     if not fitting:
         least = min(sum(parts.values()) for parts in sizes.values())
         raise InputError(
@@ -79,27 +80,32 @@ def plan(model: str, config: PlanConfig) -> Plan:
             f"and {USABLE * memory / GB:.1f} GB can be used on {place}. Lower `max_length`, or take a smaller model."
         )
     setup = fitting[0]
-    sharding = f" under ZeRO-{setup.zero_stage}" * bool(setup.zero_stage)
+    sharding = f" under ZeRO-{setup.zero_stage}" if setup.zero_stage else ""
     how = {"full": "Full training", "lora": "LoRA", "qlora": "QLoRA"}[setup.tuning]
     summary = f"{how} of {shape.weights / 1e9:.2f}B parameters{sharding}, on {place} with {memory / GB:.0f} GB."
-    summary += "" if setup.float32_weights else " The weights stay in bf16."
-    summary += " The activations of its encoders are not counted." * is_multimodal(shape.config)
+    if not setup.float32_weights:
+        summary += " The weights stay in bf16."
+    if is_multimodal(shape.config):
+        summary += " The activations of its encoders are not counted."
     settings = {"model_name_or_path": model} | _settings(config, shape, setup, work, precision)
     gigabytes = {part: size / GB for part, size in sizes[setup].items()}
     return Plan(config.method, settings, gigabytes, summary, devices, shape.config.is_encoder_decoder)
 
 
 def _hardware(config: PlanConfig) -> tuple[str, int, float]:
-    here = torch.cuda.device_count()
-    gpus = config.gpus if config.gpus is not None else here or int(bool(config.gpu_memory))
-    if config.gpu_memory if not gpus else config.cpu_memory:
+    """The kind of device, the number of devices, and the memory of each in bytes."""
+    installed = torch.cuda.device_count()
+    gpus = config.gpus
+    if gpus is None:
+        gpus = installed or (1 if config.gpu_memory else 0)
+    if (gpus and config.cpu_memory) or (not gpus and config.gpu_memory):
         raise InputError("`gpu_memory` is for a plan with GPUs, and `cpu_memory` for one without.")
     if not gpus:
         memory = config.cpu_memory * GB if config.cpu_memory else psutil.virtual_memory().available
         return "cpu", 1, memory
     if config.gpu_memory:
         return "cuda", gpus, config.gpu_memory * GB
-    if not here:
+    if not installed:
         raise InputError("There is no GPU here to measure, so give `gpu_memory` too.")
     return "cuda", gpus, torch.cuda.get_device_properties(0).total_memory
 
@@ -113,19 +119,30 @@ def _precision(device: str) -> str:
 
 
 def _setups(shape: Shape, config: PlanConfig, work: Work, precision: str) -> Iterator[Setup]:
-    """Best first. Recomputing costs less than sharding does, and both less than a smaller update."""
+    """The setups to try, best first.
+
+    Recomputing activations costs less than sharding, and both are better than a cheaper kind of tuning.
+    """
     usual = GPU_BUDGETS if work.device == "cuda" else (CPU_BUDGET,)
-    # Two rows, so that a pair is not split and computed twice.
+    # A pack must hold both sides of a preference pair, or their prompt is computed twice.
     least = config.max_length * (2 if METHODS[config.method].data == "preference" else 1)
-    budgets = [*dict.fromkeys(max(least, it) for it in usual)]
-    is_quantised = getattr(shape.config, "quantization_config", None)
-    for tuning in [config.tuning] if config.tuning else ["lora"] if is_quantised else TUNINGS:
-        for stage in (0, 2, 3) if work.devices > 1 and tuning != "qlora" else (0,):
+    budgets = [*dict.fromkeys(max(least, budget) for budget in usual)]
+    if config.tuning:
+        tunings = [config.tuning]
+    elif getattr(shape.config, "quantization_config", None):
+        tunings = ["lora"]
+    else:
+        tunings = list(TUNINGS)
+    for tuning in tunings:
+        zero_stages = (0, 2, 3) if work.devices > 1 and tuning != "qlora" else (0,)
+        for stage in zero_stages:
             yield from (Setup(tuning, stage, False, tokens) for tokens in budgets[:3])
             yield from (Setup(tuning, stage, True, tokens) for tokens in [*budgets, config.max_length])
         if tuning == "full" and work.device == "cuda" and precision == "bf16":
             yield from (Setup(tuning, 0, False, tokens, float32_weights=False) for tokens in budgets[:3])
-            yield from (Setup(tuning, 0, True, tokens, False) for tokens in [*budgets, config.max_length])
+            yield from (
+                Setup(tuning, 0, True, tokens, float32_weights=False) for tokens in [*budgets, config.max_length]
+            )
 
 
 def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work, precision: str) -> dict[str, Any]:
@@ -146,7 +163,8 @@ def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work, precis
         settings["float32_weights"] = setup.float32_weights
     if setup.tuning != "full":
         settings |= {"use_peft": True, "lora_r": LORA_RANK, "lora_target_modules": [shape.targets]}
-        settings |= {"dtype": HALF[precision]} if precision in HALF else {}
+        if precision in HALF:
+            settings["dtype"] = HALF[precision]
     if setup.tuning == "qlora":
         settings["load_in_4bit"] = True
     if setup.zero_stage:
@@ -154,4 +172,6 @@ def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work, precis
         half = "fp16" if precision == "fp16" else "bf16"
         settings["deepspeed"] = {"zero_optimization": {"stage": setup.zero_stage}, half: {"enabled": "auto"}}
         settings["deepspeed"] |= dict.fromkeys(automatic, "auto") | {"zero_allow_untested_optimizer": True}
-    return settings | ({"trust_remote_code": True} if config.trust_remote_code else {})
+    if config.trust_remote_code:
+        settings["trust_remote_code"] = True
+    return settings

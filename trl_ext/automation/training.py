@@ -40,7 +40,7 @@ from trl_ext.trainers.settings import build_trainer, finish
 
 @dataclass(frozen=True)
 class Task:
-    recipe: str | Callable[..., Any]  # a name, or what makes a drill's row
+    recipe: str | Callable[..., Any]  # a recipe's name, or a function that makes one row of a drill
     method: str = "grpo"
     reward: str | None = None
     answer_tokens: int = 512
@@ -95,7 +95,8 @@ def choose(
     has_template = load_tokenizer(model, {"trust_remote_code": trust}).chat_template
     if dataset is None and preset:
         dataset = _data_of(str(task), preset)
-    source = load_dataset(dataset, **{READING[name]: options[name] for name in READING.keys() & options.keys()})
+    reading = {READING[name]: options[name] for name in READING.keys() & options.keys()}
+    source = load_dataset(dataset, **reading)
     layout = "prompt" if preset and preset.reward else guess_task(source)
     method = method_named(method) if method else METHOD_FOR_LAYOUT[layout]
     is_online = METHODS[method].module.startswith("online")
@@ -106,7 +107,6 @@ def choose(
     if first and "prompt" in first[0] and not is_conversational(first[0]) and has_template:
         chosen["as_chat"] = True
     if layout == METHODS[method].data == "preference" and not fields_of(source) & {"chosen", "completions"}:
-        reading = {READING[name]: options[name] for name in READING.keys() & options.keys()}
         options = {name: value for name, value in options.items() if name not in READING}
         chosen["dataset_name"] = [_as_pairs(source, options)]
         if name := options.get("eval_dataset_name"):
@@ -119,16 +119,17 @@ def choose(
         if method not in ("spin", "online_kd") and not options.keys() & {"reward_funcs", "reward_model_name_or_path"}:
             chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
     length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
-    wishes: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
-    planned = plan(model, PlanConfig(method, length, **wishes, trust_remote_code=trust))
+    requested: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
+    planned = plan(model, PlanConfig(method, length, **requested, trust_remote_code=trust))
     settings = planned.settings | chosen | options
-    logger.info(f"Chose {method}, for {f'the task {task}' if task else f'{layout} rows'}. {planned.summary}")
+    purpose = f"the task {task}" if task else f"{layout} rows"
+    logger.info(f"Chose {method}, for {purpose}. {planned.summary}")
     logger.info("Settings:\n" + _as_yaml(settings).rstrip())
     return method, settings
 
 
 def note_choice(method: str, settings: dict[str, Any]) -> None:
-    """Write `settings.yaml`. That of an earlier run stays if the run has weights, as it is resumed or refused."""
+    """Write `settings.yaml`. An earlier run's file stays if that run saved weights, since it is resumed or refused."""
     if not is_main_process():
         return
     folder = Path(settings["output_dir"])
@@ -148,21 +149,26 @@ def _as_yaml(settings: dict[str, Any]) -> str:
 
 
 def _as_pairs(source: Source, options: dict[str, Any]) -> str:
-    """In the cache, under its content, so that no run's data is ever replaced."""
-    with tempfile.TemporaryDirectory(dir=(folder := cache_folder("pairs"))) as scratch:
-        convert(source, "preference", draft := Path(scratch, "pairs.jsonl"), options.get("skip_bad_rows", False))
+    """Convert the rows to preference pairs, in a cache file named by its content so that no run's data is replaced."""
+    folder = cache_folder("pairs")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch, "pairs.jsonl")
+        convert(source, "preference", draft, options.get("skip_bad_rows", False))
         return str(draft.replace(folder / f"{xxhash.xxh3_64_hexdigest(draft.read_bytes())}.jsonl"))
 
 
 def _media_tokens(model: str, rows: list[dict[str, Any]], options: dict[str, Any]) -> int:
-    """The most that one of these rows needs. The trainer names the media that the model refuses."""
-    if not any(media := list(map(row_media, rows))):
+    """The most media tokens that any of these rows needs. Media that the model refuses are left for the trainer."""
+    media_by_row = [row_media(row) for row in rows]
+    if not any(media_by_row):
         return 0
     processor = MediaProcessor.of(load_processing_class(model, options, None, options.get("processor_init_kwargs")))
     counts = [0]
-    for own in media:
+    for media in media_by_row:
         with suppress(MediaError):
-            counts.append(sum(len(processor.tokens_of(it)) for it in own if processor and it.kind in processor.kinds))
+            counts.append(
+                sum(len(processor.tokens_of(item)) for item in media if processor and item.kind in processor.kinds)
+            )
     return max(counts)
 
 
@@ -171,7 +177,7 @@ def _gpus(options: dict[str, Any]) -> int:
 
 
 def _precision(options: dict[str, Any]) -> str | None:
-    """As a trainer reads these options."""
+    """The precision that a trainer would take from these options, or `None` if they leave it open."""
     if options.get("bf16"):
         return "bf16"
     if options.get("fp16"):
@@ -190,13 +196,15 @@ def _data_of(name: str, task: Task) -> Path:
     with FileLock(folder.with_suffix(".lock")):
         if not isinstance(task.recipe, str):
             logger.info("This task's own rows are a made-up drill. Give `dataset` to train on yours.")
-            return path if (path := folder / "train.jsonl").exists() else drills.write_drill(task.recipe, folder)
+            path = folder / "train.jsonl"
+            return path if path.exists() else drills.write_drill(task.recipe, folder)
         if not (folder / "train.jsonl").exists():
             prepare_recipe(task.recipe, folder, levels=task.levels, skip_bad_rows=True)
     return folder
 
 
 def _reward_for(rows: list[dict[str, Any]]) -> str:
+    """The built-in reward that suits the `answer` column of these rows."""
     answers = [str(row["answer"]) for row in rows if row.get("answer") is not None]
     finals = [(", ".join(marked_answers(answer)) or answer).strip() for answer in answers]
     if answers and all("assert " in answer for answer in answers):

@@ -42,7 +42,8 @@ class Trial:
         settings = self.result["settings"] = planned.settings | self.request["overrides"]
         self.begin("template")
         tokenizer = load_tokenizer(model, {})
-        self.result["notes"] += ["It has no chat template, and gets a plain one."] * (not tokenizer.chat_template)
+        if not tokenizer.chat_template:
+            self.result["notes"].append("It has no chat template, and gets a plain one.")
         if not (tokenizer.pad_token or "pad_token" in settings):
             if not tokenizer.eos_token:
                 raise ValueError("The tokenizer has neither a pad token nor an end token.")
@@ -52,19 +53,23 @@ class Trial:
         self.begin("self-check")
         self.result["shares_prefixes"] = trainer.runner.engine.uses_trees
         self.begin("steps")
-        if not math.isfinite(loss := trainer.train().training_loss) or trainer.skipped_in_a_row:
+        loss = trainer.train().training_loss
+        if not math.isfinite(loss) or trainer.skipped_in_a_row:
             raise FloatingPointError("The loss is not finite.")
         self.result["loss"] = loss
         self.begin("save")
         trainer.save_model()
         probe = [list(trainer.train_dataset[0].sequences)]
         wanted = trainer.runner.engine.score_groups(probe)[0].logps.cpu()
-        precision = "float32" if not settings["bf16"] else "bfloat16" if "dtype" in settings else "mixed"
+        precision = "float32"
+        if settings["bf16"]:
+            precision = "bfloat16" if "dtype" in settings else "mixed"
         tolerance = 0.1 if settings["bf16"] or settings.get("fp16") else 1e-3
         del trainer
         self.begin("reload")
         got = LocalModel(self.folder / "run", precision=precision).engine.score_groups(probe)[0].logps.cpu()
-        if not (error := (got - wanted).abs().mean().item()) < tolerance:
+        error = (got - wanted).abs().mean().item()
+        if not error < tolerance:  # also true for NaN
             raise ValueError(f"Once loaded again, its log-probabilities are off by {error:.2g} a token.")
         self.begin("done")
 
