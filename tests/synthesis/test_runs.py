@@ -36,7 +36,7 @@ def test_the_command_makes_the_calls_it_foretold_and_keeps_no_key(endpoint, tmp_
     result = run(capsys, "synth", path)
     assert foretold["calls"] == result["calls"] == len(endpoint.requests) == 1 + 6 * 3
     assert (result["kept"], result["input_tokens"], result["output_tokens"]) == (6, 7 * 19, 3 * 19)
-    assert all(it.body["response_format"]["type"] == "json_schema" for it in endpoint.requests)
+    assert all(request.body["response_format"]["type"] == "json_schema" for request in endpoint.requests)
     assert not any(KEY.encode() in file.read_bytes() for file in (tmp_path / "out").rglob("*.*"))
     card = (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
     assert "model-written, by big" in card and "| vote | 6 |" in card
@@ -116,7 +116,7 @@ def test_a_fifth_of_calls_failing_changes_no_row(endpoint, tmp_path, monkeypatch
 
 
 def test_replies_that_never_parse_are_counted(endpoint, tmp_path, capsys):
-    endpoint.reply = lambda it: "I would rather not." if "topic 0" in it.text else teacher(it)
+    endpoint.reply = lambda request: "I would rather not." if "topic 0" in request.text else teacher(request)
     record, rows = make(endpoint, tmp_path, rows=10)
     assert len(rows) == 5 and dropped(record) == {"the teacher's reply cannot be read": 5}
     assert "Every row was dropped" in fails(capsys, "synth", config_file(endpoint, tmp_path, rows=5))
@@ -132,7 +132,7 @@ def test_an_outage_ends_the_run_and_loses_nothing(endpoint, tmp_path):
 
 @pytest.mark.parametrize("status", [400, 500])
 def test_a_request_that_always_fails_costs_one_row_until_it_is_mended(endpoint, tmp_path, status):
-    endpoint.reply = lambda it: status if "topic 1" in it.text else teacher(it)
+    endpoint.reply = lambda request: status if "topic 1" in request.text else teacher(request)
     record, rows = make(endpoint, tmp_path, retries=0)
     assert len(rows) == 5 and f"status {status}" in record["notes"][0]
     endpoint.reply = teacher

@@ -57,7 +57,7 @@ def test_files_that_cannot_be_read_are_named_and_the_rest_go_on(endpoint, tmp_pa
     causes = {"scan.pdf": "OCR", "locked.pdf": "encrypted", "half.pdf": "scans: 2", "cut.pdf": "damaged"}
     causes |= {"broken.docx": "damaged", "empty.txt": "no text", "slides.pptx": "only .pdf"}
     assert [
-        name for name, cause in causes.items() if not any(name in it and cause in it for it in record["notes"])
+        name for name, cause in causes.items() if not any(name in note and cause in note for note in record["notes"])
     ] == []
     assert {row["passage"] for row in rows} == {PAGES[0]}
     (folder / "half.pdf").unlink()
@@ -131,7 +131,7 @@ def test_data_sets_are_found_rated_and_rewritten_with_their_licence(endpoint, tm
     monkeypatch.setattr(HfApi, "list_datasets", lambda *_, **__: [SimpleNamespace(id=name) for name in names])
     endpoint.reply = librarian
     record, rows = make(endpoint, tmp_path, hub_search=["sums"], licences=["MIT"])
-    assert [(it["dataset"], it["licence"], it["extra"]["original"]["question"]) for it in rows] == [
+    assert [(row["dataset"], row["licence"], row["extra"]["original"]["question"]) for row in rows] == [
         (names[0], "mit", f"Sum {number}?") for number in (0, 2, 3)
     ]
     assert "fit is 2" in record["notes"][0] and "licence is other" in record["notes"][1]
@@ -185,7 +185,9 @@ def test_the_teacher_sees_pictures_and_figures(endpoint, tmp_path, api):
     write_pdf(folder / "c.pdf", PAGES[:1], figure=True)
     record, rows = make(endpoint, tmp_path, images=[folder], rows=2, stages=[], teacher_api=api)
     parts = [request.body["messages"][0]["content"][0] for request in endpoint.requests]
-    sent = [it["source"]["data"] if api == "anthropic" else it["image_url"]["url"].partition(",")[2] for it in parts]
+    sent = [
+        part["source"]["data"] if api == "anthropic" else part["image_url"]["url"].partition(",")[2] for part in parts
+    ]
     assert {Image.open(io.BytesIO(base64.b64decode(data))).size for data in sent} == {(80, 96), (96, 80)}
     assert [(row.get("page"), row.get("passage")) for row in rows] == [(None, None), (1, PAGES[0])]
     assert Image.open(tmp_path / "out" / rows[1]["image"]).getpixel((5, 5)) == (255, 0, 0)
@@ -195,7 +197,7 @@ def test_the_teacher_sees_pictures_and_figures(endpoint, tmp_path, api):
 def test_a_file_of_passages_loses_its_control_codes_and_names_its_faults(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "\\u001b[32mOil\\u0000 it."}\n{"text": \n', encoding="utf-8")
     notes = Notes()
-    assert [it.passage for it in readers(None)[".jsonl"](path, notes)] == ["Oil it."]
+    assert [page.passage for page in readers(None)[".jsonl"](path, notes)] == ["Oil it."]
     assert "row 2" in notes[0] and "JSON" in notes[0]
 
 

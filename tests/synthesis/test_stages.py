@@ -26,7 +26,7 @@ def through(endpoint, folder, stages, *pairs, **options):
 
 def test_exact_and_near_repeats_go(endpoint, tmp_path):
     questions = ["What is 1 plus 2?", "what is 1 plus 2", "What is 1 plus 3?", LONG, LONG.replace("now", "today")]
-    record, rows = through(endpoint, tmp_path, ["deduplicate"], *((it, "x") for it in questions))
+    record, rows = through(endpoint, tmp_path, ["deduplicate"], *((question, "x") for question in questions))
     assert dropped(record) == {"it repeats an earlier question": 1, "it nearly repeats an earlier question": 1}
     assert len(rows) == 3 and len(read_jsonl(tmp_path / "out" / "dropped.jsonl")) == 2
 
@@ -38,14 +38,14 @@ def test_the_index_finds_what_comparing_all_pairs_finds():
         index.add(" ".join(words))
     for words in texts:
         other = [*words[:10], "new", *words[11:]]
-        first, second = ({*it, *pairwise(it)} for it in (words, other))
-        assert index.likeness(" ".join(other)) == len(first & second) / len(first | second)
+        first, second = ({*terms, *pairwise(terms)} for terms in (words, other))
+        assert index.similarity(" ".join(other)) == len(first & second) / len(first | second)
 
 
 def test_rows_that_overlap_the_evaluation_data_go(endpoint, tmp_path):
     (held_out := tmp_path / "data").mkdir()
     for split, questions in (("train", ["What is 1 plus 2?"]), ("test", [LONG, "Why is it so?\n\nEnd with a number."])):
-        write_jsonl(held_out / f"{split}.jsonl", [{"question": it, "answer": "1"} for it in questions])
+        write_jsonl(held_out / f"{split}.jsonl", [{"question": question, "answer": "1"} for question in questions])
     quoting = f"{LONG[:80]}, and then {' '.join(map(str, range(40)))}"
     pairs = [("Why is it so", "x"), (quoting, "x"), ("What is 1 plus 2?", "x")]
     _, rows = through(endpoint, tmp_path, ["decontaminate"], *pairs, eval_file=str(held_out))
@@ -53,7 +53,7 @@ def test_rows_that_overlap_the_evaluation_data_go(endpoint, tmp_path):
 
 
 def test_an_answer_must_rest_on_its_passage(endpoint, tmp_path):
-    endpoint.reply = lambda it: '{"supported": false}' if "Never" in it.text else teacher(it)
+    endpoint.reply = lambda request: '{"supported": false}' if "Never" in request.text else teacher(request)
     answers = [
         "Every 300 hours.",
         "Every 500 hours.",
@@ -63,7 +63,7 @@ def test_an_answer_must_rest_on_its_passage(endpoint, tmp_path):
     ]
     options = {"documents": [write_pdf(tmp_path / "a.pdf", PAGES[:1])], "answer_tag": None}
     record, rows = through(
-        endpoint, tmp_path, ["ground"], *(("When does it need oil?", it) for it in answers), **options
+        endpoint, tmp_path, ["ground"], *(("When does it need oil?", answer) for answer in answers), **options
     )
     assert [row["answer"] for row in rows] == answers[:1] and list(dropped(record).values()) == [1] * 4
 
@@ -91,7 +91,7 @@ def test_the_majority_mends_a_draft_and_a_split_vote_drops_it(endpoint, tmp_path
 )
 def test_a_number_is_not_whatever_holds_it(number, same, others):
     job = SimpleNamespace(config=SynthConfig(task="Add.", output_dir="out", match="exact"))
-    assert [it for it in same + others if are_same(job, "", number, it)] == same
+    assert [answer for answer in same + others if are_same(job, "", number, answer)] == same
 
 
 def worded_vote(endpoint, folder, match, drafted, voted):
@@ -123,7 +123,7 @@ def test_rows_are_sorted_by_difficulty_rewritten_and_voted_on_again(endpoint, tm
     endpoint.reply, student = classroom, {"student": "small", "student_url": endpoint.url, "test_share": 0}
     pairs = [(f"What is {first} plus 1?", f"#### {first + 1}") for first in (2, 40, 500)]
     _, rows = through(endpoint, tmp_path, ["difficulty"], *pairs, **student)
-    assert {it["answer"]: it["difficulty"] for it in rows} == {
+    assert {row["answer"]: row["difficulty"] for row in rows} == {
         "#### 3": "solved",
         "#### 41": "learnable",
         "#### 501": "unsolved",
@@ -157,7 +157,7 @@ def polite(sample, job):
 
 
 def test_a_users_stage_may_ask_the_teacher(endpoint, tmp_path):
-    endpoint.reply = lambda it: '{"polite": "no"}' if "fool" in it.text else teacher(it)
+    endpoint.reply = lambda request: '{"polite": "no"}' if "fool" in request.text else teacher(request)
     record, rows = through(endpoint, tmp_path, [f"{__file__}:polite"], ("Why, fool?", "x"), ("Why, please?", "x"))
     assert [row["extra"] for row in rows] == [{"polite": True}]
     assert record["stages"][-1] == {"name": "polite", "kept": 1, "dropped": {"it is rude": 1}}

@@ -18,7 +18,7 @@ AROUND_A_NUMBER = re.compile(
     r"^(?:the answer is|[a-z]\s*=)\s*|(?:\s+(?!hundred|thousand|\w+illion|dozen|pi\b|squared)[^\W\d_]{2,})+\.?$",
     re.IGNORECASE,
 )
-_EMBEDDING = threading.Lock()
+_EMBEDDING_LOCK = threading.Lock()
 
 
 def answer_fields(config: SynthConfig) -> Fields:
@@ -26,7 +26,7 @@ def answer_fields(config: SynthConfig) -> Fields:
 
 
 def answer_from(reply: dict[str, str], config: SynthConfig) -> str:
-    """We put the tag on, so that every row has it."""
+    """The answer in the teacher's reply. The tag is added here and not left to the model, so that every row has it."""
     if not config.answer_tag:
         return reply["answer"]
     final = final_answer(reply["final_answer"], config) or reply["final_answer"]
@@ -40,19 +40,21 @@ def tagged(final: str, tag: str) -> str:
 
 
 def final_answer(text: str, config: SynthConfig) -> str | None:
-    """What is in or after the last tag. Without an `answer_tag`, all of it."""
+    """The text in or after the last `answer_tag`, or the whole text if there is no tag to look for."""
     text, tag = after_thought(text).strip(), config.answer_tag
     if not tag:
         return text or None
     if tag.startswith("\\boxed"):
         return ", ".join(marked_answers(text)) or None
     _, found, rest = text.rpartition(tag)
+    if not found:
+        return None
     closing = f"</{tag[1:]}" if re.fullmatch(r"<\w+>", tag) else "\n"
-    return (rest.strip().partition(closing)[0].strip() or None) if found else None
+    return rest.strip().partition(closing)[0].strip() or None
 
 
 def prompt_of(sample: Sample, config: SynthConfig) -> str:
-    """As the student is asked, and as it is trained."""
+    """The prompt that the student is asked, which is also the one in the training data."""
     usual = config.answer_tag and f"End with the final answer, written as: {tagged('ANSWER', config.answer_tag)}"
     parts = [config.with_passage and sample.passage, sample.question, config.answer_instruction or usual]
     return "\n\n".join(part for part in parts if isinstance(part, str))
@@ -73,11 +75,11 @@ def are_same(job: Job, question: str, answer: str, other: str) -> bool:
         first, second = sorted((first, second))
         prompt = f"Question: {question}\n\nAnswer 1: {first}\n\nAnswer 2: {second}\n\nDo the two answers agree?"
         return job.write(prompt, {"agree": bool})["agree"]
-    # To an embedding, "30 days" and "60 days" are nearly one.
+    # Embeddings find "30 days" and "60 days" nearly equal, so the numbers must agree first.
     fewer, more = sorted((numbers_in(text) - numbers_in(question) for text in (first, second)), key=len)
     if config.matching == "exact" or not fewer <= more or (more and not fewer):
         return False
-    with _EMBEDDING:
+    with _EMBEDDING_LOCK:
         cosine = float(_embedding(config.embedding_model, first) @ _embedding(config.embedding_model, second))
     return cosine >= config.min_similarity
 

@@ -26,30 +26,29 @@ def data_card(folder: Path, config: SynthConfig, record: dict[str, Any]) -> str:
     configs = [{"config_name": name, "data_files": files} for name, files in parts.items()]
     sources = {(row["dataset"], row["licence"]) for row in read_lines(folder / ROWS) if "dataset" in row}
     teacher = Path(config.teacher).name if Path(config.teacher).expanduser().exists() else config.teacher
+    levels = ", ".join(f"{count:,} {level}" for level, count in record["levels"].items())
     sections = [
         f"---\n{yaml.safe_dump({'tags': ['synthetic', 'trl-ext'], 'configs': configs})}---",
         "# Synthetic training data",
-        f"These rows are model-written, by {_text(teacher)}. No person has checked them.",
-        f"The task: {_text(config.task)}",
+        f"These rows are model-written, by {_escaped(teacher)}. No person has checked them.",
+        f"The task: {_escaped(config.task)}",
         *record["warnings"],
         _table([["File", "Rows"], *([name, f"{count:,}"] for name, count in record["files"].items())]),
         "## Stages",
         _table(stage_table(record)),
         f"{record['unreadable_replies']:,} of {record['calls']:,} replies could not be read.",
-        "For the student: " + ", ".join(f"{n:,} {level}" for level, n in record["levels"].items()) + "."
-        if record["levels"]
-        else "",
+        f"For the student: {levels}." if levels else "",
         _table([["Source", "Licence"], *map(list, sorted(sources))]) if sources else "",
-        "\n".join(f"- {_text(note)}" for note in record["notes"]),
+        "\n".join(f"- {_escaped(note)}" for note in record["notes"]),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
 def _table(rows: list[list[str]]) -> str:
-    header, *body = (f"| {' | '.join(map(_text, row))} |" for row in rows)
+    header, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
-def _text(text: str) -> str:
-    """As one line that Markdown shows as it is."""
+def _escaped(text: str) -> str:
+    """Escape `text` into one line that Markdown shows literally."""
     return re.sub(r"[\\`*\[\]<>|!&]", r"\\\g<0>", " ".join(text.split()))

@@ -15,16 +15,15 @@ from trl_ext.synthesis.job import Job
 from trl_ext.synthesis.sample import Sample
 
 BLANK = Sample("", "")
-MOST_EXAMPLES, EXAMPLES_SHOWN = 1000, 3
+MAX_EXAMPLES, EXAMPLES_SHOWN = 1000, 3
 
 
 def read_examples(config: SynthConfig) -> list[Sample]:
     if not config.examples:
         return []
     bad_rows, examples = BadRows(), []
-    for row in islice(
-        checked_rows("sft", load_dataset(config.examples, encoding=config.encoding), bad_rows), MOST_EXAMPLES
-    ):
+    source = load_dataset(config.examples, encoding=config.encoding)
+    for row in islice(checked_rows("sft", source, bad_rows), MAX_EXAMPLES):
         if messages := row.values.get("messages"):
             examples.append(Sample(transcript(messages[:-1]), transcript(messages[-1:])))
         elif "prompt" in row.values:
@@ -55,7 +54,7 @@ def passage_of(sample: Sample) -> str | None:
 def draft(
     job: Job, request: str, origin: Sample, examples: list[Sample], draw: int = 0, temperature: float | None = None
 ) -> Sample:
-    """`origin` with a new question and answer. The teacher sees its passage and its image."""
+    """A copy of `origin` with a new question and answer, which the teacher writes from its passage and its image."""
     config = job.config
     prompt = paragraphs(
         f"You write training data for this task: {config.task}",
@@ -63,6 +62,7 @@ def draft(
         passage_of(origin),
         " ".join(filter(None, [request, config.question_style, config.answer_style])),
     )
-    heat = config.temperature if temperature is None else temperature
-    reply = job.write(prompt, {"question": str} | answer_fields(config), heat, draw, image=origin.image)
+    if temperature is None:
+        temperature = config.temperature
+    reply = job.write(prompt, {"question": str} | answer_fields(config), temperature, draw, image=origin.image)
     return replace(origin, question=reply["question"], answer=answer_from(reply, config))

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ LAYOUTS = {"sft": _sft, "prompts": _prompt, "preference": _pair}
 
 
 def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str, int]]:
-    """From `rows.jsonl`. Returns the rows in each file that it wrote, and the rows at each level of difficulty."""
+    """Write each layout's files from `rows.jsonl`. Returns the number of rows by file, and by level of difficulty."""
     present: set[str] = set()
     levels: Counter[str] = Counter()
     for row in read_lines(folder / ROWS):
@@ -53,22 +54,23 @@ def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str,
 
     def rows(layout: str, split: str) -> Iterator[Row]:
         for sample in (Sample(**row) for row in read_lines(folder / ROWS)):
-            is_test = xxhash.xxh32_intdigest(ascii(_root_of(sample, config)).encode()) < config.test_share * 2**32
+            is_test = xxhash.xxh32_intdigest(ascii(_split_key(sample, config)).encode()) < config.test_share * 2**32
             if is_test == (split == "test") and (answers := LAYOUTS[layout](sample, config)):
                 carried = {name: getattr(sample, name) for name in CARRIED if name in present}
-                carried |= {"image": f"../{sample.image}"} if sample.image else {}
+                if sample.image:
+                    carried["image"] = f"../{sample.image}"
                 yield {"prompt": [say("user", prompt_of(sample, config))]} | answers | carried
 
     files = {}
-    for layout, split in ((layout, split) for layout in LAYOUTS for split in SPLITS):
+    for layout, split in product(LAYOUTS, SPLITS):
         if first := next(rows(layout, split), None):
             name = f"{layout}/{split}.{config.format}"
             files[name] = WRITERS[config.format](folder / name, first, rows(layout, split))
     return files, dict(levels)
 
 
-def _root_of(sample: Sample, config: SynthConfig) -> str:
-    """Rows that share what the student sees, or that grew from one question, stay on one side of the split."""
+def _split_key(sample: Sample, config: SynthConfig) -> str:
+    """What decides a row's split. Rows that share an image or a passage, or grew from one question, stay together."""
     first = sample.extra.get("first_question") or sample.extra.get("untranslated") or sample.question
     return sample.image or (config.with_passage and sample.passage) or first
 
@@ -81,8 +83,9 @@ def _write_jsonl(path: Path, _: Row, rows: Iterable[Row]) -> int:
 def _write_csv(path: Path, first: Row, rows: Iterable[Row]) -> int:
     count = 0
     with new_file(path) as file:
-        file.write("\ufeff")  # or Excel takes it for its own code page
-        (writer := csv.writer(file)).writerow(first)
+        file.write("\ufeff")  # without a byte order mark, Excel does not read it as UTF-8
+        writer = csv.writer(file)
+        writer.writerow(first)
         for row in rows:
             writer.writerow(_cell(name, value) for name, value in row.items())
             count += 1
@@ -90,7 +93,11 @@ def _write_csv(path: Path, first: Row, rows: Iterable[Row]) -> int:
 
 
 def _cell(name: str, value: Any) -> Any:
-    """Never a formula. A reward reads an answer out of its tags, and would not take an apostrophe off."""
+    """A CSV cell that no spreadsheet takes for a formula.
+
+    The usual guard is a leading apostrophe. An answer is put in tags instead, since a reward strips those and would
+    keep the apostrophe.
+    """
     if isinstance(value, list):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and FORMULA.match(value):

@@ -1,4 +1,4 @@
-"""What sources and stages work with: the models, and a way to have many rows in hand at once."""
+"""What sources and stages work with: the models, and a way to process many rows at once."""
 
 import base64
 import threading
@@ -22,8 +22,9 @@ from trl_ext.synthesis.sample import Drop, Sample
 
 T = TypeVar("T")
 
-WINDOW = 8  # rows in hand for each worker, so that one slow row does not leave the others idle
-DRAWS, TRIES = 3, 10  # for a readable reply: with different seeds, and in all
+WINDOW = 8  # rows in flight for each worker, so that one slow row does not leave the others idle
+MAX_SEEDS, MAX_TRIES = 3, 10  # to get a readable reply: the seeds to try, and the calls in all
+RETRY_TEMPERATURE = 0.7  # for a greedy request, whose unreadable reply would otherwise come again
 UNREADABLE = "the teacher's reply cannot be read"
 
 
@@ -36,14 +37,14 @@ class _Request:
 
 
 class Job:
-    """A stage may use `config`, `write` and `write_many`."""
+    """What a stage is given beside its sample. A user's stage may use `config`, `write` and `write_many`."""
 
     def __init__(
         self, config: SynthConfig, callers: dict[str, Caller], progress: Progress, dropped: IO[str], notes: Notes
     ) -> None:
         self.config, self.progress, self.is_out_of_tokens = config, progress, False
         self._callers, self._dropped, self._notes = callers, dropped, notes
-        self._home, self._here = threading.get_ident(), threading.local()
+        self._main_thread, self._thread_state = threading.get_ident(), threading.local()
 
     def write(self, prompt: str, fields: Fields, temperature: float = 0.0, draw: int = 0, **options: Any) -> Any:
         """Have the teacher fill in `fields`, as `{"verdict": bool}`. Raises `Drop` if no reply can be read.
@@ -51,7 +52,7 @@ class Job:
         Args:
             fields: Each is `str`, `bool`, `int`, `list` (of texts), or a tuple of the texts allowed.
             draw: Another number gives another reply to the same prompt.
-            options: `image`, a sample's.
+            options: `image`, the path of a sample's image, to show with the prompt.
         """
         (found,) = self.write_many(prompt, fields, temperature, [draw], **options)
         if found is None:
@@ -67,13 +68,13 @@ class Job:
         image: str | None = None,
         role: str = "teacher",
     ) -> list[Any]:
-        """As `write`, for several draws at once. One that cannot be read is None."""
+        """Like `write`, for several draws at once. A draw whose reply cannot be read gives `None`."""
         asked = self._ask(f"{prompt}\n\n{request_for(fields)}", image, temperature, schema_of(fields))
-        return self._complete(role, asked, draws, lambda reply: read_object(reply.text, fields), DRAWS)
+        return self._complete(role, asked, draws, lambda reply: read_object(reply.text, fields), MAX_SEEDS)
 
     def student_answers(self, prompt: str, image: str | None, temperature: float, count: int) -> list[Reply]:
         def read(reply: Reply) -> Reply | None:
-            is_broken_off = reply.is_cut and not self._is_the_models_own("student", reply)
+            is_broken_off = reply.is_cut and not self._is_the_models_fault("student", reply)
             return None if is_broken_off or reply.refusal else Reply(whole_characters(reply.text), reply.is_cut)
 
         replies = self._complete("student", self._ask(prompt, image, temperature, None), range(count), read, 1)
@@ -87,7 +88,7 @@ class Job:
         """The samples that `work` does not drop, in the order of `items` however they finish."""
 
         def in_thread(item: T) -> Sample:
-            self._here.stage = stage
+            self._thread_state.stage = stage
             return work(item)
 
         if not at_once:
@@ -124,8 +125,8 @@ class Job:
         self.progress.tick()
 
     def _result(self, future: Future[T]) -> T:
-        """The run's own thread works the local models while it waits."""
-        while threading.get_ident() == self._home and not future.done():
+        """Wait for `future`. The run's own thread serves the local models' batches meanwhile."""
+        while threading.get_ident() == self._main_thread and not future.done():
             if not any(caller.serve_batch() for caller in self._callers.values()):
                 wait([future], 0.05)
             self.progress.tick()
@@ -139,33 +140,46 @@ class Job:
             content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
 
         def ask(request: _Request) -> Ask:
-            # From the content and not the row's number, so that a row keeps its calls when others come or go.
+            # The seed comes from the prompt and not the row's number, so saved calls survive a change of rows.
             seed = xxhash.xxh32_intdigest(ascii((self.config.seed, text, request.draw, request.seeds_used)).encode())
-            heat = temperature or 0.7 * bool(request.seeds_used)  # a greedy reply would only come again
-            return Ask([say("user", content)], heat, self.config.max_tokens, seed // 2, schema)
+            sampling_temperature = temperature or (RETRY_TEMPERATURE if request.seeds_used else 0.0)
+            return Ask([say("user", content)], sampling_temperature, self.config.max_tokens, seed // 2, schema)
 
         return ask
 
     def _complete(
         self, role: str, ask: Callable[[_Request], Ask], draws: Iterable[int], read: Callable[[Reply], Any], seeds: int
     ) -> list[Any]:
-        """A reply that may have been spoilt on its way is asked for again as it was, so that faults change no row."""
-        caller, urgency = self._callers[role], getattr(self._here, "stage", 0)  # later stages first, so rows finish
+        """For each draw, what `read` makes of its reply, or `None` if no reply can be read with up to `seeds` seeds.
+
+        A reply that may have been damaged in transit is requested again with the same seed, so that network faults
+        change no row.
+        """
+        caller = self._callers[role]
+        priority = getattr(self._thread_state, "stage", 0)  # later stages go first, so that rows finish
         unread = requests = list(map(_Request, draws))
         while unread:
-            futures = [caller.submit(ask(request), len(request.bad), urgency) for request in unread]
+            futures = [caller.submit(ask(request), len(request.bad), priority) for request in unread]
             for request, reply in zip(unread, map(self._result, futures), strict=True):
                 if (result := read(reply)) is not None:
                     request.result = result
                     continue
                 self.progress.count(unreadable_replies=1)
-                if reply.refusal and not any(it.startswith(f"The {role} left") for it in self._notes):
+                if reply.refusal and not any(note.startswith(f"The {role} left") for note in self._notes):
                     self._notes.add(f"The {role} left one request or more unanswered. The first: {reply.refusal}")
                 request.bad.append(reply)
-                keeps_coming = [it.text for it in request.bad[-4:]] == [reply.text] * 4
-                request.seeds_used += seeds if reply.refusal else keeps_coming or self._is_the_models_own(role, reply)
-            unread = [it for it in unread if it.result is None and it.seeds_used < seeds and len(it.bad) < TRIES]
+                keeps_coming = [earlier.text for earlier in request.bad[-4:]] == [reply.text] * 4
+                if reply.refusal:
+                    request.seeds_used += seeds  # give up: another seed would be refused too
+                elif keeps_coming or self._is_the_models_fault(role, reply):
+                    request.seeds_used += 1
+            unread = [
+                request
+                for request in unread
+                if request.result is None and request.seeds_used < seeds and len(request.bad) < MAX_TRIES
+            ]
         return [request.result for request in requests]
 
-    def _is_the_models_own(self, role: str, reply: Reply) -> bool:
+    def _is_the_models_fault(self, role: str, reply: Reply) -> bool:
+        """Whether a bad reply is what the model wrote, as opposed to one damaged on its way from an endpoint."""
         return self._callers[role].is_local or reply.output_tokens >= self.config.max_tokens

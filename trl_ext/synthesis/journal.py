@@ -28,7 +28,10 @@ class Journal:
         self.tokens: int = self._execute("SELECT coalesce(sum(tokens), 0) FROM calls")[0]
 
     def identity_of(self, identity: Any, digest: str | None) -> Any:
-        """What a local model's calls are saved under. Its files' digest is added unless they are the first seen."""
+        """The identity that a local model's calls are saved under.
+
+        The first version of its files keeps the plain identity. Any later version has its digest added.
+        """
         if digest is None:
             return identity
         self._execute("INSERT OR IGNORE INTO models VALUES (?, ?)", json.dumps(identity), digest)

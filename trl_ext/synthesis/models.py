@@ -28,7 +28,7 @@ def models_of(config: SynthConfig) -> dict[str, ChatModel]:
 
 
 def identity_of(model: Any, journal: Journal) -> Any:
-    """What its saved calls are found by. A local model whose weights, tokenizer or template changed has none."""
+    """The identity that a model's calls are saved under. For a local model, it changes with the model's files."""
     if isinstance(model, Endpoint):
         return model.identity()
     from trl_ext.generation.model_files import model_digest

@@ -17,27 +17,29 @@ class NearIndex:
         self._database.execute("CREATE TABLE texts (shingles BLOB)")
         self._database.execute("CREATE TABLE bands (key INTEGER PRIMARY KEY, text INTEGER)")
 
-    def likeness(self, text: str, scope: str = "") -> float:
+    def similarity(self, text: str, scope: str = "") -> float:
         """The highest Jaccard similarity, in words and pairs of words, to a text that was added in this scope."""
         shingles, keys = _sketch(text, scope)
-        query = (
-            f"SELECT shingles FROM texts WHERE rowid IN (SELECT text FROM bands WHERE key IN ({'?,' * (BANDS - 1)}?))"
-        )
+        placeholders = ",".join(["?"] * BANDS)
+        query = f"SELECT shingles FROM texts WHERE rowid IN (SELECT text FROM bands WHERE key IN ({placeholders}))"
         own = set(shingles.tolist())
         others = (set(np.frombuffer(blob, np.uint64).tolist()) for (blob,) in self._database.execute(query, keys))
         return max((len(own & other) / len(own | other) for other in others), default=0.0)
 
     def add(self, text: str, scope: str = "") -> None:
-        """A band keeps its first text alone, or texts from one template would all be compared with each other."""
+        """Index `text`. Each band keeps only its first text, or all texts from one template would be compared."""
         shingles, keys = _sketch(text, scope)
         number = self._database.execute("INSERT INTO texts VALUES (?)", [shingles.tobytes()]).lastrowid
         self._database.executemany("INSERT OR IGNORE INTO bands VALUES (?, ?)", [(key, number) for key in keys])
 
 
 def _sketch(text: str, scope: str) -> tuple[np.ndarray, list[int]]:
-    """The last key is of the whole text, so that an exact repeat is always found."""
+    """The hashes of a text's shingles, and its band keys.
+
+    The last key hashes all shingles, to find any exact repeat.
+    """
     terms = terms_of(text) or [text]
     parts = sorted({*terms, *runs_of(terms, 2)})
-    shingles = np.array([xxhash.xxh3_64_intdigest(ascii((scope, it)).encode()) for it in parts], dtype=np.uint64)
+    shingles = np.array([xxhash.xxh3_64_intdigest(ascii((scope, part)).encode()) for part in parts], dtype=np.uint64)
     *bands, _ = (_FACTORS * shingles).min(axis=1).reshape(BANDS, BAND_SIZE)
     return shingles, [xxhash.xxh3_64_intdigest(band.tobytes()) // 2 for band in [*bands, shingles]]

@@ -20,7 +20,10 @@ FILES = (ROWS, DROPPED, CARD, *(f"{name}/{split}.{kind}" for name in LAYOUTS for
 
 
 class Outputs:
-    """`written` has, for each file that a run wrote, the checksums by which it counts as untouched."""
+    """The data files in `output_dir`.
+
+    `written` maps each file that a run wrote to the checksums it may have unedited.
+    """
 
     def __init__(self, folder: Path, earlier: dict[str, Any], config: SynthConfig) -> None:
         self._folder, self._drafts = folder, folder / DRAFTS
@@ -40,14 +43,14 @@ class Outputs:
             shutil.rmtree(self._drafts, ignore_errors=True)
 
     def publish(self, progress: Progress) -> dict[str, list[str]]:
-        """Returns the new `written`."""
-        self._refuse_users_files()  # a run takes hours, in which they may have been edited
+        """Move the drafts into place, and return the new value of `written`."""
+        self._refuse_users_files()  # again, since they may have been edited during the run
         if self.written is None:
             self._set_aside_unknown_files()
         old = self.written or {}
         new = {name: [checksum] for name, checksum in _checksums_in(self._drafts).items()}
         either = {name: old.get(name, []) + new.get(name, []) for name in old | new}
-        progress.save("running", written=either)  # a kill from here on leaves some of each
+        progress.save("running", written=either)  # a kill from here on leaves a mix of old and new files
         for name in FILES:
             if name in new:
                 (self._folder / name).parent.mkdir(exist_ok=True)
@@ -67,7 +70,7 @@ class Outputs:
                 )
 
     def _set_aside_unknown_files(self) -> None:
-        """A record without checksums cannot tell which files were edited."""
+        """Keep the files of a run that recorded no checksums, since any of them may have been edited."""
         if found := [name for name in FILES if (self._folder / name).exists()]:
             aside = set_aside(self._folder, [])
             for name in found:
@@ -81,7 +84,8 @@ def _checksums_in(folder: Path) -> dict[str, str]:
 
 
 def _refuse_own_input(folder: Path, config: SynthConfig) -> None:
-    own = [(folder / name).resolve() for name in (*AT_THE_TOP, *(["images"] if config.images else []))]
+    written = [*AT_THE_TOP, "images"] if config.images else AT_THE_TOP
+    own = [(folder / name).resolve() for name in written]
     for name in (config.examples, config.eval_file, *config.documents, *config.images, *config.hub_datasets):
         if name and any(map(Path(name).expanduser().resolve().is_relative_to, own)):
             raise InputError(f"This run reads {name}, and would also write there. Choose another `output_dir`.")

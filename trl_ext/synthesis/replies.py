@@ -13,7 +13,8 @@ Fields = dict[str, Any]  # each is `str`, `bool`, `int`, `list` (of texts), or a
 TYPES = {str: "string", bool: "boolean", int: "integer", list: "array"}
 IN_WORDS = {str: "", bool: " (true or false)", int: " (a whole number)", list: " (a list of texts)"}
 TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
-# As in "\frac", which JSON reads as a form feed. A line break or a tab may be meant, so those go by the word.
+# JSON reads the start of "\frac" as a form feed, so such control characters are turned back. "\n", "\r" and "\t" may be
+# meant, so they count as LaTeX only where they begin one of the commands in `LATEX`.
 LATEX_AS_CONTROL = str.maketrans({"\b": r"\b", "\f": r"\f"})
 LATEX = "times|text(?:bf|it|rm)?|theta|triangle|tfrac|tilde|right(?:arrow)?|rho|rangle|rfloor|rceil|neq|nabla|notin"
 STRAY_BACKSLASH = re.compile(rf"""\\(?:(?!(?:{LATEX})(?![a-z]))(["\\/bfnrt]|u[0-9a-fA-F]{{4}})|)""")
@@ -30,9 +31,10 @@ def schema_of(fields: Fields) -> dict[str, Any]:
 
 
 def request_for(fields: Fields) -> str:
-    hints = (f" (one of {', '.join(it)})" if isinstance(it, tuple) else IN_WORDS[it] for it in fields.values())
+    hints = (f" (one of {', '.join(kind)})" if isinstance(kind, tuple) else IN_WORDS[kind] for kind in fields.values())
     keys = ", ".join(f'"{name}"{hint}' for name, hint in zip(fields, hints, strict=True))
-    return f"Reply with one JSON object, with the key{'s' * (len(fields) > 1)} {keys}."
+    noun = "keys" if len(fields) > 1 else "key"
+    return f"Reply with one JSON object, with the {noun} {keys}."
 
 
 def read_object(text: str, fields: Fields) -> dict[str, Any] | None:
@@ -41,21 +43,23 @@ def read_object(text: str, fields: Fields) -> dict[str, Any] | None:
     for start in islice(re.finditer(r'\{\s*"', text), 20):
         with suppress(ValueError, KeyError, RecursionError):
             found = json.JSONDecoder(strict=False).raw_decode(text, start.start())[0]
-            return {name: _as(kind, found[name]) for name, kind in fields.items()}
+            return {name: _converted(kind, found[name]) for name, kind in fields.items()}
     return None
 
 
 def whole_characters(text: str) -> str:
-    """Half of a surrogate pair can be written in JSON, and in no other format."""
+    """Replace lone surrogates, which JSON can carry and UTF-8 cannot."""
     return text.encode(errors="replace").decode()
 
 
-def _as(kind: Any, value: Any) -> Any:
+def _converted(kind: Any, value: Any) -> Any:
     if kind is list and isinstance(value, list) and value:
-        return [_as(str, item) for item in value]
+        return [_converted(str, item) for item in value]
     if kind is list or not isinstance(value, str | int | float) or not str(value).strip(" .\n"):
         raise ValueError
     text = whole_characters(str(value).translate(LATEX_AS_CONTROL).strip())
     if isinstance(kind, tuple) and text not in kind:
         raise ValueError
-    return TRUTHS[text.lower()] if kind is bool else int(text) if kind is int else text
+    if kind is bool:
+        return TRUTHS[text.lower()]
+    return int(text) if kind is int else text

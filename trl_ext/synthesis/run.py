@@ -24,7 +24,7 @@ from trl_ext.synthesis.models import models_of
 from trl_ext.synthesis.outputs import CARD, Outputs
 from trl_ext.synthesis.progress import Notes, Progress, read_status, warnings_of
 from trl_ext.synthesis.sample import Sample
-from trl_ext.synthesis.sources import Source, source_of
+from trl_ext.synthesis.sources import DraftSource, source_of
 from trl_ext.synthesis.stages import stages_of
 from trl_ext.synthesis.stages.base import Stage
 
@@ -40,7 +40,7 @@ def synthesize(config: SynthConfig) -> dict[str, Any]:
         outputs = Outputs(folder, earlier, config)
         stages, models, source = _prepared_stages(config), models_of(config), source_of(config, notes)
         if config.matching == "embedding" and any(stage.compares for stage in stages):
-            embedder(config.embedding_model)  # so that it cannot fail after calls were paid for
+            embedder(config.embedding_model)  # load it now, so that it cannot fail after calls were paid for
         record = {"config": redact_values(vars(config)), "notes": notes, "warnings": []}
         record |= {"files": earlier.get("files", {}), "written": outputs.written}
         progress = Progress(folder, record, config.rows, ["draft", *(stage.name for stage in stages)])
@@ -61,7 +61,9 @@ def synthesize(config: SynthConfig) -> dict[str, Any]:
                         "The `token_budget` is spent, so the earlier rows stay. Raise it to make new ones."
                     )
                 files, levels = export(drafts, config)
-                status = "stopped" if job.is_out_of_tokens else "completed" if count else "empty"
+                status = "completed" if count else "empty"
+                if job.is_out_of_tokens:
+                    status = "stopped"
                 summary = progress.save("running", levels=levels, warnings=warnings_of(status, count, config.rows))
                 write_whole(drafts / CARD, data_card(drafts, config, summary | {"files": files}))
                 written = outputs.publish(progress)
@@ -77,7 +79,10 @@ def estimate(config: SynthConfig) -> dict[str, Any]:
     models_of(config)
     with tempfile.TemporaryDirectory() as scratch:
         source = source_of(replace(config, output_dir=scratch), notes)
-    calls = [("draft", config.rows + source.other_calls), *((it.name, config.rows * it.calls(config)) for it in stages)]
+    calls = [
+        ("draft", config.rows + source.other_calls),
+        *((stage.name, config.rows * stage.calls(config)) for stage in stages),
+    ]
     total = sum(count for _, count in calls)
     by_stage = [{"name": name, "calls": count} for name, count in calls]
     return {"stages": by_stage, "calls": total, "output_tokens": total * config.max_tokens, "notes": notes}
@@ -90,7 +95,7 @@ def _prepared_stages(config: SynthConfig) -> list[Stage]:
     return stages
 
 
-def _samples(job: Job, source: Source, stages: list[Stage]) -> Iterator[Sample]:
+def _samples(job: Job, source: DraftSource, stages: list[Stage]) -> Iterator[Sample]:
     """Rows flow through all stages at once, so memory does not grow with their number."""
     try:
         samples = source.samples(job)

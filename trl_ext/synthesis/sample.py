@@ -22,10 +22,11 @@ class Sample:
     agreement: float | None = None
     solve_rate: float | None = None
     difficulty: str | None = None  # solved, learnable or unsolved
-    right: str | None = None  # of the student's answers
+    right: str | None = None  # one right answer of the student's, and one wrong
     wrong: str | None = None
     rewritten: str | None = None  # harder or easier
     extra: dict[str, Any] = field(default_factory=dict)
 
     def known(self) -> dict[str, Any]:
+        """The fields that are set."""
         return {name: value for name, value in vars(self).items() if value not in (None, {})}

@@ -12,7 +12,7 @@ TERM = re.compile(rf"([{UNSPACED}]+)|(?:[^\W{UNSPACED}]|[{MARKS}])+")
 
 
 def terms_of(text: str) -> list[str]:
-    """A run of characters without spaces gives each of its pairs."""
+    """The words of a text. In a script without spaces, each pair of adjacent characters counts as a word."""
     terms: list[str] = []
     for match in TERM.finditer(unicodedata.normalize("NFKC", text).casefold()):
         run = match[0]
@@ -21,10 +21,11 @@ def terms_of(text: str) -> list[str]:
 
 
 def runs_of(terms: list[str], length: int) -> set[str]:
+    """The n-grams of `terms`, for n = `length`."""
     return {" ".join(terms[start : start + length]) for start in range(len(terms) - length + 1)}
 
 
 def numbers_in(text: str) -> set[float | None]:
-    """Less those that count off a list."""
+    """The numbers in a text, apart from those that number the items of a list."""
     text = re.sub(r"(?m)^\s*\d+[.)]\s", "", unicodedata.normalize("NFKC", text))
     return {as_number(match[0]) for match in NUMBER.finditer(text)}

@@ -13,13 +13,13 @@ from trl_ext.synthesis.sources.hub import Hub
 from trl_ext.synthesis.sources.images import Images
 
 
-class Source(Protocol):
-    other_calls: int  # besides one for each draft
+class DraftSource(Protocol):
+    other_calls: int  # calls to the teacher besides the one for each draft
 
     def samples(self, job: Job) -> Iterator[Sample]: ...
 
 
-def source_of(config: SynthConfig, notes: Notes) -> Source:
+def source_of(config: SynthConfig, notes: Notes) -> DraftSource:
     if config.documents:
         return Documents(config, notes)
     if config.images:

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from math import ceil
 
 from trl_ext.synthesis.config import SynthConfig
 from trl_ext.synthesis.drafting import BLANK, draft, read_examples, shown, some_of
 from trl_ext.synthesis.job import Job
 from trl_ext.synthesis.sample import Drop, Sample
 
-TOPICS_IN_A_CALL, MOST_TOPIC_CALLS, ROWS_FOR_A_TOPIC = 20, 10, 5
+TOPICS_IN_A_CALL, MAX_TOPIC_CALLS, ROWS_FOR_A_TOPIC = 20, 10, 5
 FIRST_WAVE, LARGEST_WAVE = 8, 1024
 DEEPER = (
     "adding one constraint",
@@ -24,8 +25,13 @@ class Distillation:
     def __init__(self, config: SynthConfig) -> None:
         self._examples, self._topics = read_examples(config), list[str]()
         self._is_plain = config.distillation == "plain"
-        plain_rows = config.rows if self._is_plain else 0 if self._examples else FIRST_WAVE
-        self.other_calls = min(MOST_TOPIC_CALLS, -(-plain_rows // (TOPICS_IN_A_CALL * ROWS_FOR_A_TOPIC)))
+        if self._is_plain:
+            rows_on_topics = config.rows
+        elif self._examples:
+            rows_on_topics = 0
+        else:  # the first wave has nothing else to grow from
+            rows_on_topics = FIRST_WAVE
+        self.other_calls = min(MAX_TOPIC_CALLS, ceil(rows_on_topics / (TOPICS_IN_A_CALL * ROWS_FOR_A_TOPIC)))
 
     def samples(self, job: Job) -> Iterator[Sample]:
         for draw in range(self.other_calls):
@@ -36,7 +42,8 @@ class Distillation:
 
     def _add_topics(self, job: Job, draw: int) -> None:
         prompt = f"List {TOPICS_IN_A_CALL} different topics, of a few words each, for this task: {job.config.task}"
-        prompt += f"\n\nThese are taken: {'; '.join(self._topics)}" * bool(self._topics)
+        if self._topics:
+            prompt += f"\n\nThese are taken: {'; '.join(self._topics)}"
         (found,) = job.write_many(prompt, {"topics": list}, job.config.temperature, [draw])
         self._topics = list(dict.fromkeys([*self._topics, *(found["topics"] if found else [])]))
 
@@ -47,8 +54,8 @@ class Distillation:
         return draft(job, request, BLANK, some_of(self._examples, number), number)
 
     def _in_waves(self, job: Job) -> Iterator[Sample]:
-        """Each wave draws on those before it alone, so the rows do not depend on which call returns first."""
-        grow = self._like if job.config.distillation == "self_instruct" else self._evolved
+        """Draft rows in waves. Each draws only on earlier waves, so no row depends on which call returns first."""
+        grow = self._self_instruct if job.config.distillation == "self_instruct" else self._evol_instruct
         made, start = deque[Sample](maxlen=LARGEST_WAVE), 0
         while start < job.config.rows and not job.is_out_of_tokens:
             end = min(job.config.rows, start + min(LARGEST_WAVE, max(FIRST_WAVE, start)))
@@ -58,19 +65,20 @@ class Distillation:
                 yield sample
             start = end
 
-    def _like(self, job: Job, made: list[Sample], number: int) -> Sample:
+    def _self_instruct(self, job: Job, made: list[Sample], number: int) -> Sample:
         given = some_of(self._examples, number)
         request = "Write one new question and its answer, in the style of the examples, on another subject."
         return draft(job, request, BLANK, given + some_of(made, number, 5 - len(given)), number)
 
-    def _evolved(self, job: Job, made: list[Sample], number: int) -> Sample:
+    def _evol_instruct(self, job: Job, made: list[Sample], number: int) -> Sample:
         parents = made[::-1] or self._examples
         parent = parents[number // 2 % len(parents)]
         if number % 2:
             change = "Write a new question in the same field, as hard as that one but on a rarer topic"
+            origin = BLANK
         else:
             change = f"Rewrite that question to be harder, by {DEEPER[number // 2 % len(DEEPER)]}"
-        origin = BLANK if number % 2 else replace(BLANK, extra={"first_question": parent.question} | parent.extra)
+            origin = replace(BLANK, extra={"first_question": parent.question} | parent.extra)
         sample = draft(job, f"{shown(parent)}\n\n{change}, and answer it.", origin, [], number)
         if sample.question == parent.question:
             raise Drop("the question did not evolve")

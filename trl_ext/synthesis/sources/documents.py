@@ -14,10 +14,10 @@ from trl_ext.synthesis.sources.formats import readers
 from trl_ext.synthesis.sources.passages import best_first, chunks
 from trl_ext.synthesis.terms import terms_of
 
-LEAST_TERMS = 5
+MIN_TERMS = 5
 REQUEST = "Write one question that the passage answers, and its answer. Use only facts from the passage."
 ALONE = "The question will be asked without the passage, so it must name what it is about."
-# For a passage's further questions. Some APIs have no seed, and would ask the same again.
+# Each further question on a passage takes the next angle. Some APIs have no seed, and would repeat the first.
 ANGLES = (
     "",
     "Ask about its last part.",
@@ -35,8 +35,8 @@ class Documents:
         for page in read_all(config.documents, readers(config.encoding), notes, config):
             for text in chunks(page.passage or "", config.chunk_size, config.chunk_overlap):
                 self._passages.setdefault(text, replace(page, passage=text))
-        if short := [text for text in self._passages if len(terms_of(text)) < LEAST_TERMS]:
-            notes.add(f"Left out {len(short):,} passages of under {LEAST_TERMS} words, such as {short[0][:60]!r}.")
+        if short := [text for text in self._passages if len(terms_of(text)) < MIN_TERMS]:
+            notes.add(f"Left out {len(short):,} passages of under {MIN_TERMS} words, such as {short[0][:60]!r}.")
         for text in short:
             del self._passages[text]
         if not self._passages:
@@ -48,9 +48,11 @@ class Documents:
         chosen = [self._passages[texts[number]] for number in order[: config.max_passages]]
 
         def ask_about(number: int) -> Sample:
-            turn, place = divmod(number, len(chosen))
-            request = " ".join(filter(None, [REQUEST, ALONE * (not config.with_passage), ANGLES[turn % len(ANGLES)]]))
-            return draft(job, request, chosen[place], some_of(self._examples, (chosen[place].passage, turn)), turn)
+            draw, index = divmod(number, len(chosen))
+            origin = chosen[index]
+            parts = [REQUEST, "" if config.with_passage else ALONE, ANGLES[draw % len(ANGLES)]]
+            request = " ".join(filter(None, parts))
+            return draft(job, request, origin, some_of(self._examples, (origin.passage, draw)), draw)
 
         return job.map(0, ask_about, range(config.rows))
 

@@ -19,15 +19,15 @@ class Unreadable(Exception):
 def read_all(
     names: list[str], readers: Mapping[str, Callable[[Path, Notes], Iterator[T]]], notes: Notes, config: SynthConfig
 ) -> list[T]:
-    """`readers` are by file extension."""
+    """Read the named files and folders. `readers` maps a file extension to its reader."""
     found: list[T] = []
-    no_sources = [Path(it).expanduser().resolve() for it in (config.output_dir, config.eval_file) if it]
-    for path in dict.fromkeys(file for name in names for file in _files(Path(name).expanduser(), no_sources)):
+    excluded = [Path(name).expanduser().resolve() for name in (config.output_dir, config.eval_file) if name]
+    for path in dict.fromkeys(file for name in names for file in _files(Path(name).expanduser(), excluded)):
         try:
             if path.suffix.lower() not in readers:
                 raise Unreadable(f"only {', '.join(readers)} files are read")
             found += list(readers[path.suffix.lower()](path, notes))
-        except Exception as error:  # each parser has its own, and damage shows as any of them
+        except Exception as error:  # each parser has its own errors, and a damaged file may raise any
             if isinstance(error.__cause__, ImportError):
                 raise
             cause = str(error) if isinstance(error, Unreadable | InputError) else f"it is damaged ({error})"
@@ -35,16 +35,16 @@ def read_all(
     return found
 
 
-def _files(path: Path, no_sources: list[Path]) -> list[Path]:
+def _files(path: Path, excluded: list[Path]) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
         hint = did_you_mean(path.name, (near.name for near in path.parent.glob("*")))
         raise InputError(f"There is no file or folder {path}.{hint}")
-    visible = (it for it in path.rglob("*") if not any(part[0] in ".~" for part in it.relative_to(path).parts))
-    if path.resolve() in no_sources:
+    visible = (entry for entry in path.rglob("*") if not any(part[0] in ".~" for part in entry.relative_to(path).parts))
+    if path.resolve() in excluded:
         raise InputError(f"{path} is a source, so it cannot also be `output_dir` or `eval_file`.")
-    inside = [it for it in no_sources if it.is_relative_to(path.resolve())]
+    inside = [other for other in excluded if other.is_relative_to(path.resolve())]
     return in_natural_order(
-        [it for it in visible if it.is_file() and not any(map(it.resolve().is_relative_to, inside))]
+        [entry for entry in visible if entry.is_file() and not any(map(entry.resolve().is_relative_to, inside))]
     )

@@ -20,7 +20,7 @@ from trl_ext.synthesis.replies import whole_characters
 from trl_ext.synthesis.sample import Sample
 from trl_ext.synthesis.sources.files import Unreadable
 
-UNPRINTED = r"\x1b\[[\d;]*m|[\x00\x02\ufffe\ufeff\xad]"  # with PDFium's marks for a hyphen that only breaks a line
+UNPRINTED = r"\x1b\[[\d;]*m|[\x00\x02\ufffe\ufeff\xad]"  # includes PDFium's marks for a line-break hyphen
 UNSEEN_TAGS = ["script", "style", "template", "noscript", "nav", "head", "svg"]
 BLOCK_TAGS = re.compile("^(p|div|section|article|pre|blockquote|table|ul|ol|h[1-6])$")
 

@@ -53,7 +53,7 @@ class Hub:
                 self._notes.add(f"Left out {name}: {str(error).rstrip('.')}.")
         if not candidates:
             raise InputError("\n".join(["No data set suits the task.", *self._notes[:10]]))
-        candidates.sort(key=lambda it: -(it.origin.fit or 0))
+        candidates.sort(key=lambda candidate: -(candidate.origin.fit or 0))
 
         def rewrite(original: Sample) -> Sample:
             if not (original.question and original.answer):
@@ -70,16 +70,20 @@ class Hub:
             raise Drop(f"its licence is {licence}")
         source = _open(path, part or None)
         first = [row for *_, row in islice(source.rows(), PROBED_ROWS) if isinstance(row, Mapping)]
-        if not first or len(names := tuple(map(str, first[0]))) < 2:
+        names = tuple(map(str, first[0])) if first else ()
+        if len(names) < 2:
             raise Drop("it has no rows with two columns")
-        rows = "\n".join(json.dumps({it: _text(row.get(it))[:PROBED_LENGTH] for it in names}) for row in first)
+        rows = "\n".join(
+            json.dumps({column: _text(row.get(column))[:PROBED_LENGTH] for column in names}) for row in first
+        )
         about = f"The task: {self._config.task}\n\nRows of a data set:\n{rows}\n\n"
         fields = {"question_column": names, "answer_column": names}
         columns = job.write(f"{about}Which column holds the question, and which its answer?", fields)
         ratings = job.write(f"{about}Rate the data set for the task, from 0 to 10.", dict.fromkeys(CRITERIA, int))
         if len(set(columns.values())) < 2 or not all(0 <= rating <= 10 for rating in ratings.values()):
             raise Drop("the teacher could not map or rate it")
-        if (fit := min(ratings["relevance"], fmean(ratings.values()))) < self._config.min_fit:
+        fit = min(ratings["relevance"], fmean(ratings.values()))
+        if fit < self._config.min_fit:
             raise Drop(f"its fit is {fit:g}, which is under `min_fit`")
         return _Candidate(replace(BLANK, dataset=name, licence=licence, fit=fit), source, columns)
 
@@ -94,7 +98,7 @@ def _search(config: SynthConfig) -> Iterator[str]:
 
 
 def _licence(name: str) -> str:
-    """It is unknown only where a data set names none. A Hub that does not answer ends the run, to be asked again."""
+    """A data set's licence, or "unknown" if it names none. If the Hub does not answer, the run ends instead."""
     local = Path(name).expanduser()
     if local.exists() and not (local / "README.md").is_file():
         return "unknown"
@@ -128,7 +132,7 @@ def _open(name: str, part: str | None) -> Source:
 def _originals(candidate: _Candidate) -> Iterator[Sample]:
     for _, number, row in candidate.source.rows():
         question, answer = (
-            _text(row.get(it) if isinstance(row, Mapping) else None) for it in candidate.columns.values()
+            _text(row.get(column) if isinstance(row, Mapping) else None) for column in candidate.columns.values()
         )
         original = {"row": number, "question": question, "answer": answer}
         yield replace(candidate.origin, question=question, answer=answer, extra={"original": original})
@@ -137,4 +141,4 @@ def _originals(candidate: _Candidate) -> Iterator[Sample]:
 def _text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return (value or "").strip()
-    return json.dumps(value, ensure_ascii=False, default=lambda it: type(it).__name__)
+    return json.dumps(value, ensure_ascii=False, default=lambda item: type(item).__name__)

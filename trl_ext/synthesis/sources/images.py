@@ -18,7 +18,7 @@ from trl_ext.synthesis.sources.files import Unreadable, read_all
 from trl_ext.synthesis.sources.formats import open_pdf, tidy
 
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
-LEAST_FIGURE, LONGEST_SIDE = 64, 1568  # pixels
+MIN_FIGURE_SIDE, MAX_SIDE = 64, 1568  # pixels
 NEARBY = 120  # points above and below a figure, whose text is its context
 REQUEST = "Write one question that only the image can answer, and its answer."
 
@@ -38,8 +38,8 @@ class Images:
 
     def samples(self, job: Job) -> Iterator[Sample]:
         def ask_about(number: int) -> Sample:
-            turn, place = divmod(number, len(self._pictures))
-            return draft(job, REQUEST, self._pictures[place], some_of(self._examples, turn), turn)
+            draw, index = divmod(number, len(self._pictures))
+            return draft(job, REQUEST, self._pictures[index], some_of(self._examples, draw), draw)
 
         return job.map(0, ask_about, range(job.config.rows))
 
@@ -53,7 +53,7 @@ class Images:
         with open_pdf(path) as document:
             for number, page in enumerate(document, 1):
                 for figure in page.get_objects(filter=[kind]):
-                    if min(figure.get_px_size()) >= LEAST_FIGURE:
+                    if min(figure.get_px_size()) >= MIN_FIGURE_SIDE:
                         bottom, top = figure.get_bounds()[1::2]
                         text = tidy(page.get_textpage().get_text_bounded(bottom=bottom - NEARBY, top=top + NEARBY))
                         image = self._keep(figure.get_bitmap().to_pil(), is_photo=False)
@@ -63,12 +63,14 @@ class Images:
         return iter(figures)
 
     def _keep(self, picture: Any, is_photo: bool) -> str:
-        """Saves it under the hash of its content, on white, and no larger than APIs take."""
+        """Save a picture under the hash of its content, on white, and no larger than APIs take. Returns its name."""
         picture = picture.convert("RGBA")
-        picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+        picture.thumbnail((MAX_SIDE, MAX_SIDE))
         flat = import_extra("PIL.Image", "synthesis").new("RGB", picture.size, "white")
         flat.paste(picture, mask=picture)
-        flat.save(data := io.BytesIO(), kind := "jpeg" if is_photo else "png", quality=92)
+        data = io.BytesIO()
+        kind = "jpeg" if is_photo else "png"
+        flat.save(data, kind, quality=92)
         name = f"images/{xxhash.xxh3_64_hexdigest(data.getvalue())}.{kind}"
         (self._folder / "images").mkdir(exist_ok=True)
         (self._folder / name).write_bytes(data.getvalue())

@@ -22,12 +22,12 @@ CHECKS = ["deduplicate", "decontaminate", "vote", "ground", "difficulty"]
 
 
 def usual_stages(config: SynthConfig) -> list[str]:
-    """A rewritten row goes through the checks again. For the others, that costs no call."""
-    names = [
-        *CHECKS,
-        *["rewrite", *CHECKS] * bool(config.student),
-        *["translate", "decontaminate"] * bool(config.language),
-    ]
+    """The default stages. The checks run again after `rewrite`, which costs no call for a row that did not change."""
+    names = list(CHECKS)
+    if config.student:
+        names += ["rewrite", *CHECKS]
+    if config.language:
+        names += ["translate", "decontaminate"]
     return [name for name in names if not STAGES[name].needs or getattr(config, STAGES[name].needs or "")]
 
 
@@ -52,8 +52,11 @@ def _stage(given: Any) -> Stage:
         return UsersStage(given)
     if isinstance(given, str) and names_function(given):
         return UsersStage(load_function(given))
-    name, options = next(iter(given.items())) if isinstance(given, dict) and len(given) == 1 else (given, None)
-    if not isinstance(name, str) or not isinstance(options := options or {}, dict):
+    name, options = given, None
+    if isinstance(given, dict) and len(given) == 1:
+        ((name, options),) = given.items()
+    options = options or {}
+    if not isinstance(name, str) or not isinstance(options, dict):
         raise InputError(f"Write a stage as `vote`, or as `vote: {{votes: 8}}`, and not as {given!r}.")
     if name not in STAGES:
         raise InputError(f"There is no stage `{name}`.{did_you_mean(name, STAGES)} There are: {', '.join(STAGES)}.")
@@ -63,5 +66,6 @@ def _stage(given: Any) -> Stage:
             raise InputError(f"The stage `{name}` has no option `{key}`. It has: {', '.join(known) or 'none'}.")
         if type(value) is not known[key] and (type(value), known[key]) != (int, float):
             raise InputError(f"`{key}` of the stage `{name}` must be of type {known[key].__name__}, not {value!r}.")
-    check_options(stage := STAGES[name](**options))
+    stage = STAGES[name](**options)
+    check_options(stage)
     return stage

@@ -10,21 +10,21 @@ from trl_ext.synthesis.sample import Sample
 
 @dataclass
 class Stage:
-    """Gives back a sample, changed or not, or raises `Drop`. Its fields are its options."""
+    """A step of the pipeline: it returns a sample, changed or not, or raises `Drop`. Its fields are its options."""
 
-    needs: ClassVar[str | None] = None  # the option of the config that it cannot do without
-    at_once: ClassVar[bool] = True  # or else it gets one sample after the other, in order
-    compares: ClassVar[bool] = False  # answers, by the config's `match`
+    needs: ClassVar[str | None] = None  # a config option that the stage cannot do without
+    at_once: ClassVar[bool] = True  # if false, the stage gets one sample at a time, in order
+    compares: ClassVar[bool] = False  # whether it compares answers, by the config's `match`
 
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
 
     def prepare(self, config: SynthConfig) -> None:
-        """Before any call is paid for."""
+        """Set up, and raise any error, before a call is paid for."""
 
     def calls(self, config: SynthConfig) -> int:
-        """The most for one sample, if every reply can be read."""
+        """The most calls that one sample takes, if every reply can be read."""
         return 0
 
     def __call__(self, sample: Sample, job: Job) -> Sample:

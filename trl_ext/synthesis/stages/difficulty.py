@@ -26,18 +26,27 @@ class Difficulty(Stage):
     samples: int = option(8, "The student's answers to each question.", POSITIVE)
     temperature: float = option(1.0, "For those answers.", NOT_NEGATIVE)
     keep: list[str] = option(
-        list(LEVELS), "The levels to keep.", (lambda given: all(it in LEVELS for it in given), f"among {LEVELS}")
+        list(LEVELS), "The levels to keep.", (lambda given: all(level in LEVELS for level in given), f"among {LEVELS}")
     )
 
     def calls(self, config: SynthConfig) -> int:
-        return self.samples * (1 + (config.matching == "judge"))
+        return 2 * self.samples if config.matching == "judge" else self.samples
 
     def __call__(self, sample: Sample, job: Job) -> Sample:
         replies = job.student_answers(prompt_of(sample, job.config), sample.image, self.temperature, self.samples)
-        right = [it for it in replies if not it.is_cut and are_same(job, sample.question, sample.answer, it.text)]
+        right = [
+            reply for reply in replies if not reply.is_cut and are_same(job, sample.question, sample.answer, reply.text)
+        ]
         # A whole wrong answer teaches more than one that only ran out of tokens.
-        wrong = sorted((it for it in replies if it not in right and it.text.strip()), key=lambda it: it.is_cut)
-        level = "solved" if len(right) == self.samples else "learnable" if right else "unsolved"
+        wrong = sorted(
+            (reply for reply in replies if reply not in right and reply.text.strip()), key=lambda reply: reply.is_cut
+        )
+        if len(right) == self.samples:
+            level = "solved"
+        elif right:
+            level = "learnable"
+        else:
+            level = "unsolved"
         if level not in self.keep:
             raise Drop(f"it is {level}")
         first_right, first_wrong = (found[0].text if found else None for found in (right, wrong))
@@ -64,5 +73,5 @@ class Rewrite(Stage):
         temperature = self.harder_temperature if way == "harder" else self.easier_temperature
         try:
             return draft(job, f"{shown(sample)}\n\n{request}", origin, [], temperature=temperature)
-        except Drop:  # the row is still sound, and the replies were counted
+        except Drop:  # the original row is still good, and the unreadable replies were counted
             return sample

@@ -9,14 +9,17 @@ from trl_ext.synthesis.sample import Drop, Sample
 from trl_ext.synthesis.stages.base import Stage
 from trl_ext.synthesis.terms import numbers_in, terms_of
 
-POINTS_AT_IT = re.compile(r"\b(?:the|this) (?:given |above |provided )?(?:passage|excerpt)\b", re.IGNORECASE)
+MENTIONS_PASSAGE = re.compile(r"\b(?:the|this) (?:given |above |provided )?(?:passage|excerpt)\b", re.IGNORECASE)
 STEM = 5  # letters, so that forms of one word count as that word
 QUESTION = "Is everything that the answer says stated in the passage, or does it follow from it?"
 
 
 @dataclass
 class Ground(Stage):
-    """A small teacher agrees to nearly anything, so the words and numbers are checked before it is asked."""
+    """Drop answers that their passage does not support.
+
+    A small teacher agrees to nearly anything, so the words and numbers are checked before it is asked.
+    """
 
     needs = "documents"
     min_overlap: float = option(0.5, "The share of the answer's new words that the passage must have.", SHARE)
@@ -26,7 +29,7 @@ class Ground(Stage):
         return int(self.judge)
 
     def __call__(self, sample: Sample, job: Job) -> Sample:
-        if not job.config.with_passage and POINTS_AT_IT.search(f"{sample.question} {sample.answer}"):
+        if not job.config.with_passage and MENTIONS_PASSAGE.search(f"{sample.question} {sample.answer}"):
             raise Drop("it speaks of the passage, which the student will not see")
         if self.min_overlap and not job.config.answer_tag:  # a worked solution has words and numbers of its own
             if numbers_in(sample.answer) - numbers_in(f"{sample.passage}\n{sample.question}"):
@@ -41,5 +44,5 @@ class Ground(Stage):
 
 
 def _stems(text: str) -> set[str]:
-    """Short words in Latin letters, such as "yes" and "the", say nothing on where an answer is from."""
+    """The stems of a text's words, without short Latin ones such as "yes" and "the", which any passage has."""
     return {term[:STEM] for term in terms_of(text) if len(term) > 3 or not (term.isascii() and term.isalpha())}

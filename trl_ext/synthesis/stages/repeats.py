@@ -28,8 +28,9 @@ class Deduplicate(Stage):
 
     def __call__(self, sample: Sample, job: Job) -> Sample:
         scope = sample.image or (job.config.with_passage and sample.passage) or ""
-        if (likeness := self._seen.likeness(sample.question, scope)) >= self.threshold:
-            raise Drop("it repeats an earlier question" if likeness == 1 else "it nearly repeats an earlier question")
+        similarity = self._seen.similarity(sample.question, scope)
+        if similarity >= self.threshold:
+            raise Drop("it repeats an earlier question" if similarity == 1 else "it nearly repeats an earlier question")
         self._seen.add(sample.question, scope)
         return sample
 
@@ -46,7 +47,12 @@ class Decontaminate(Stage):
         source, bad_rows, count = load_dataset(config.eval_file, split=split, encoding=config.encoding), BadRows(), 0
         for row in checked_rows(guess_task(source), source, bad_rows):
             asked = row.values.get("prompt") or row.values.get("messages") or row.values.get("text", "")
-            for text in [asked] if isinstance(asked, str) else [content_of(it) for it in asked if it["role"] == "user"]:
+            texts = (
+                [asked]
+                if isinstance(asked, str)
+                else [content_of(message) for message in asked if message["role"] == "user"]
+            )
+            for text in texts:
                 for part in {text, *text.split("\n\n")}:  # an instruction may stand beside the question
                     self._questions.add(part)
                 self._runs |= self._runs_of(text)
@@ -54,7 +60,7 @@ class Decontaminate(Stage):
         bad_rows.stop_if_any(source.name, count, "Mend or remove them.")
 
     def __call__(self, sample: Sample, job: Job) -> Sample:
-        if self._runs & self._runs_of(sample.question) or self._questions.likeness(sample.question) >= self.threshold:
+        if self._runs & self._runs_of(sample.question) or self._questions.similarity(sample.question) >= self.threshold:
             raise Drop("it overlaps the evaluation data")
         return sample
 

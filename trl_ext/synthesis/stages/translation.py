@@ -16,13 +16,16 @@ class Translate(Stage):
     needs = "language"
 
     def calls(self, config: SynthConfig) -> int:
-        return 2 + 2 * bool(config.student) + config.with_passage
+        calls = 3 if config.with_passage else 2  # the question, the answer and perhaps the passage
+        return calls + 2 if config.student else calls  # the student's right and wrong answers
 
     def __call__(self, sample: Sample, job: Job) -> Sample:
         config = job.config
-        names = ["question", "answer", *["passage"] * config.with_passage]
+        names = ["question", "answer", "passage"] if config.with_passage else ["question", "answer"]
         texts: dict[str, Any] = {name: self._translated(getattr(sample, name), job) for name in names}
-        if config.answer_tag and not _is_kept(*(final_answer(it, config) for it in (sample.answer, texts["answer"]))):
+        if config.answer_tag and not _is_kept(
+            *(final_answer(text, config) for text in (sample.answer, texts["answer"]))
+        ):
             raise Drop("its translation changed the final answer")
         texts |= {"right": None, "wrong": None}
         if sample.right and sample.wrong:
@@ -32,14 +35,16 @@ class Translate(Stage):
 
     def _translated(self, text: str, job: Job) -> str:
         config = job.config
-        kept = "numbers, code and formulas" + f", and the mark {config.answer_tag}," * bool(config.answer_tag)
+        kept = "numbers, code and formulas"
+        if config.answer_tag:
+            kept += f", and the mark {config.answer_tag},"
         prompt = f'Translate this text into {config.language}. Leave {kept} as they are.\n\n"""\n{text}\n"""'
         role = "translator" if config.translator else "teacher"
         return job.write(prompt, {"translation": str}, role=role)["translation"]
 
 
 def _is_kept(before: str | None, after: str | None) -> bool:
-    """Words may change. A number, an option's letter or a formula may not."""
+    """Whether a translation kept the final answer. Words may change, but no number, option letter or formula."""
     if before is None or after is None:
         return False
     if as_number(before) is not None:

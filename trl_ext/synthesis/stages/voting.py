@@ -11,7 +11,7 @@ from trl_ext.synthesis.stages.base import Stage
 
 @dataclass
 class Vote(Stage):
-    """The teacher answers afresh, and the draft votes too. A vote that cannot be read counts against all."""
+    """Keep the majority answer among the draft and fresh ones. An unreadable vote counts against every answer."""
 
     compares = True
     votes: int = option(4, "Fresh answers to each question.", POSITIVE)
@@ -19,17 +19,19 @@ class Vote(Stage):
     temperature: float = option(0.7, "For the fresh answers.", NOT_NEGATIVE)
 
     def calls(self, config: SynthConfig) -> int:
-        return self.votes + (config.matching == "judge") * self.votes * (self.votes + 1) // 2
+        comparisons = self.votes * (self.votes + 1) // 2 if config.matching == "judge" else 0
+        return self.votes + comparisons
 
     def __call__(self, sample: Sample, job: Job) -> Sample:
-        if sample.agreement is not None or (sample.dataset and not sample.rewritten):  # that has its own answer
+        has_given_answer = sample.dataset and not sample.rewritten  # from its data set, not from the teacher
+        if sample.agreement is not None or has_given_answer:
             return sample
         config = job.config
         prompt = paragraphs(passage_of(sample), f"Answer this question: {sample.question}", config.answer_style)
         replies = job.write_many(prompt, answer_fields(config), self.temperature, range(self.votes), sample.image)
         groups = [[sample.answer]]
         for answer in (answer_from(reply, config) for reply in replies if reply):
-            if same := next((it for it in groups if are_same(job, sample.question, it[0], answer)), None):
+            if same := next((group for group in groups if are_same(job, sample.question, group[0], answer)), None):
                 same.append(answer)
             else:
                 groups.append([answer])
