@@ -34,23 +34,28 @@ def test_real_models_are_tried_mended_or_named(tmp_path, capsys, monkeypatch):
     assert onboard(capsys, tmp_path / "out", broken, remote) == table
 
 
+def test_a_killed_trial_counts_as_out_of_memory(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(onboarding, "run_module", lambda *_: -9)
+    assert onboard(capsys, tmp_path, "./no-model")["./no-model"]["failure"] == "memory"
+
+
 def test_a_time_out_gets_one_more_try(tiny, tmp_path, capsys):
     entry = onboard(capsys, tmp_path, tiny, "--timeout", 0.05)[tiny]
     assert (entry["failure"], entry["error"]) == ("time-out", "Timed out after 0.1 s.")
 
 
 @pytest.mark.parametrize(
-    ("error", "remedies"),
+    ("outcome", "remedies"),
     [
-        ("OutOfMemoryError: CUDA out of memory.", ["lora with checkpointing", "qlora with checkpointing"]),
-        ("FloatingPointError: The loss is not finite.", ["float32, and a tenth of the learning rate"]),
-        ("KeyError: 'odd'", []),
+        ({"error": "OutOfMemoryError: CUDA out of memory."}, ["lora with checkpointing", "qlora with checkpointing"]),
+        ({"error": "In any words.", "failure": "not finite"}, ["float32, and a tenth of the learning rate"]),
+        ({"error": "KeyError: 'odd'"}, []),
     ],
 )
-def test_remedies_run_out(error, remedies, tmp_path, capsys, monkeypatch):
+def test_remedies_run_out(outcome, remedies, tmp_path, capsys, monkeypatch):
     def failing(model, attempt, *_):
         settings = {"learning_rate": 1, "use_peft": bool(attempt.tuning), "load_in_4bit": attempt.tuning == "qlora"}
-        return {"stage": "steps", "error": error, "settings": settings}
+        return {"stage": "steps", "settings": settings} | outcome
 
     monkeypatch.setattr(onboarding, "_try", failing)
     assert onboard(capsys, tmp_path, "./no-model")["./no-model"]["remedies"] == remedies

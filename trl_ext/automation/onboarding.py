@@ -24,6 +24,7 @@ from trl_ext.runs.record import versions
 from trl_ext.yaml_files import parse_yaml
 
 TABLE, FORMAT_VERSION = "onboarding.json", 1
+KILLED = -9  # the exit status after SIGKILL, which is how the system ends a process when memory runs out
 
 
 @dataclass
@@ -67,7 +68,7 @@ def _onboard_one(model: str, folder: Path, config: OnboardConfig) -> dict[str, A
         entry = {"remedies": remedies, "log": log.name} | result
         if result["stage"] == "done":
             return entry | {"status": "works", "config": _write_settings(folder, stem, result["settings"])}
-        failure = classify(result["error"])
+        failure = result.get("failure") or classify(result["error"])
         found = remedy(failure, attempt, result.get("settings", {}))
         if not found or len(remedies) + 1 == config.max_attempts:
             return entry | {"status": "failed", "failure": failure}
@@ -93,7 +94,12 @@ def _try(model: str, attempt: Attempt, log: Path, timeout: float) -> dict[str, A
         status = run_module(["trl_ext.automation.trial", name], log, timeout)
         result = json.loads((folder / "result.json").read_bytes())
     if result["stage"] != "done" and "error" not in result:
-        result["error"] = f"Timed out after {timeout:g} s." if status is None else why_it_failed(status, log)
+        if status is None:
+            result |= {"failure": "time-out", "error": f"Timed out after {timeout:g} s."}
+        else:
+            result["error"] = why_it_failed(status, log)
+            if status == KILLED:
+                result["failure"] = "memory"
     if "error" in result:
         result["error"] = redact(result["error"], secrets_in_environment())
     return result

@@ -24,6 +24,10 @@ TUNINGS = ("full", "lora", "qlora")
 LORA_RATE_FACTOR = 10
 
 
+class DoesNotFit(InputError):
+    """No way of training the model fits the memory."""
+
+
 @dataclass
 class PlanConfig:
     method: str = option("sft", "The training method.")
@@ -45,7 +49,7 @@ class PlanConfig:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     method: str
     settings: dict[str, Any]  # the method's options
     memory: dict[str, float]  # GB on each device
@@ -62,7 +66,7 @@ class Plan:
         ) + yaml.safe_dump(self.settings, sort_keys=False)
 
 
-def plan(model: str, config: PlanConfig) -> Plan:
+def plan(model: str, config: PlanConfig) -> TrainingPlan:
     shape, method = Shape.of(model, config.trust_remote_code), METHODS[config.method]
     device, devices, memory = _hardware(config)
     precision = config.precision or _precision(device)
@@ -75,7 +79,7 @@ def plan(model: str, config: PlanConfig) -> Plan:
     place = gpus if device == "cuda" else "the CPU"
     if not fitting:
         least = min(sum(parts.values()) for parts in sizes.values())
-        raise InputError(
+        raise DoesNotFit(
             f"`{model}` needs at least {least / GB:.1f} GB on each device, "
             f"and {USABLE * memory / GB:.1f} GB can be used on {place}. Lower `max_length`, or take a smaller model."
         )
@@ -89,7 +93,7 @@ def plan(model: str, config: PlanConfig) -> Plan:
         summary += " The activations of its encoders are not counted."
     settings = {"model_name_or_path": model} | _settings(config, shape, setup, work, precision)
     gigabytes = {part: size / GB for part, size in sizes[setup].items()}
-    return Plan(config.method, settings, gigabytes, summary, devices, shape.config.is_encoder_decoder)
+    return TrainingPlan(config.method, settings, gigabytes, summary, devices, shape.config.is_encoder_decoder)
 
 
 def _hardware(config: PlanConfig) -> tuple[str, int, float]:

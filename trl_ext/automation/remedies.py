@@ -7,13 +7,11 @@ from typing import Any
 
 import trl_ext.data
 
-# The first that matches the error counts.
-FAILURES = {
+# For errors that come with no kind: those of other libraries, and those that reach the trial only as text, such as
+# a report on bad rows. The first pattern that matches counts.
+PATTERNS = {
     "remote code": r"trust_remote_code|custom code",
-    "memory": r"[Oo]ut ?[Oo]f ?[Mm]emory|MemoryError|allocate memory|want of memory|needs at least [\d.]+ GB",
-    "time-out": r"^Timed out",
-    "not finite": r"not finite|FloatingPointError",
-    "pad token": r"neither a pad token",
+    "memory": r"[Oo]ut ?[Oo]f ?[Mm]emory|MemoryError|allocate memory|needs at least [\d.]+ GB",
     "template": r"chat template|cannot be rendered",
     "unavailable": r"gated|not a valid model identifier|[Nn]ot [Ff]ound|couldn't connect|Repo id must|no file named",
     "unsupported": r"Unrecognized|does not recognize",
@@ -30,11 +28,12 @@ class Attempt:
 
 
 def classify(error: str) -> str:
-    return next((kind for kind, pattern in FAILURES.items() if re.search(pattern, error)), "other")
+    """The kind of failure that an error's text points to, for a trial that did not name the kind itself."""
+    return next((kind for kind, pattern in PATTERNS.items() if re.search(pattern, error)), "other")
 
 
 def remedy(failure: str, attempt: Attempt, settings: dict[str, Any]) -> tuple[Attempt, str] | None:
-    """The next attempt, and its description. `settings` are those that failed, if it came as far as a plan."""
+    """The next attempt and its description, or `None`. `settings` are those that failed, if a plan was made."""
 
     def changed(**overrides: Any) -> Attempt:
         return replace(attempt, overrides=attempt.overrides | overrides)

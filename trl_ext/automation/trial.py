@@ -1,7 +1,8 @@
 """Try one model, in a process of its own: `python -m trl_ext.automation.trial FOLDER`.
 
-The folder's `request.json` names the model and any remedies. `result.json` is rewritten as each stage begins, so
-that it says how far the trial came even if the process is killed.
+The folder's `request.json` names the model and any remedies. `result.json` is rewritten as each stage begins, so that
+it says how far the trial came even if the process is killed. After an error it has the text as `error`, and as
+`failure` the kind that `remedies.remedy` takes, if the trial can tell.
 """
 
 import json
@@ -13,6 +14,7 @@ from typing import Any
 
 from trl_ext.data.convert import new_file, write_rows
 from trl_ext.data.messages import say
+from trl_ext.errors import InputError
 from trl_ext.runs.files import to_json, write_whole
 
 FACTS = {"sky": "blue", "grass": "green", "snow": "white", "coal": "black", "blood": "red", "sun": "yellow"}
@@ -32,13 +34,17 @@ class Trial:
         self.begin("load")
         import torch
 
-        from trl_ext.automation.planning import PlanConfig, plan
+        from trl_ext.automation.planning import DoesNotFit, PlanConfig, plan
         from trl_ext.generation.local_model import LocalModel
         from trl_ext.models.tokenizing import load_tokenizer
         from trl_ext.trainers.settings import build_trainer
 
         model, gpus = self.request["model"], min(1, torch.cuda.device_count())
-        planned = plan(model, PlanConfig("dpo", tuning=self.request["tuning"], gpus=gpus))
+        try:
+            planned = plan(model, PlanConfig("dpo", tuning=self.request["tuning"], gpus=gpus))
+        except DoesNotFit as refusal:
+            self.result["failure"] = "memory"
+            raise InputError(str(refusal)) from refusal  # the table shows the error's type, and users know this one
         settings = self.result["settings"] = planned.settings | self.request["overrides"]
         self.begin("template")
         tokenizer = load_tokenizer(model, {})
@@ -46,6 +52,7 @@ class Trial:
             self.result["notes"].append("It has no chat template, and gets a plain one.")
         if not (tokenizer.pad_token or "pad_token" in settings):
             if not tokenizer.eos_token:
+                self.result["failure"] = "pad token"
                 raise ValueError("The tokenizer has neither a pad token nor an end token.")
             self.result["notes"].append("It has no pad token, and gets its end token for one.")
         self.begin("build")
@@ -101,5 +108,7 @@ if __name__ == "__main__":
     except Exception as error:  # a model's code may raise anything, and the point is to say what
         traceback.print_exc()
         trial.result["error"] = f"{type(error).__name__}: {error}"
+        if isinstance(error, FloatingPointError):
+            trial.result["failure"] = "not finite"
         trial.begin(trial.result["stage"])
         sys.exit(1)
