@@ -11,7 +11,10 @@ from trl_ext import InputError
 from trl_ext.data import prepared
 from trl_ext.data.encoding import Encoder, EncodingOptions
 from trl_ext.data.examples import Reader
-from trl_ext.data.packing import PackedData
+from trl_ext.data.held import HeldData
+from trl_ext.data.interface import FixedData, Stream
+from trl_ext.data.mixing import MixedData, MixedStream, mix
+from trl_ext.data.packing import PackedData, PackedStream
 from trl_ext.data.sources import as_source
 from trl_ext.data.streams import StreamedData
 
@@ -72,6 +75,15 @@ def test_one_malformed_row_among_many_stops_the_run():
 def test_nothing_left_is_an_error_even_when_skipping(rows, words):
     with pytest.raises(InputError, match=words):
         prepare(rows, skip=True, max_length=64)
+
+
+def test_each_kind_of_data_is_either_fixed_or_a_stream():
+    rows = make_rows("text", 4)
+    fixed, stream, mixture = prepare(rows), prepare(rows, how=StreamedData), mix([rows], [1])
+    for data in (fixed, prepare(rows, how=HeldData), PackedData(fixed, 64), MixedData({"a": fixed}, mixture, 0, True)):
+        assert isinstance(data, FixedData) and not isinstance(data, Stream)
+    for data in (stream, PackedStream(stream, 64), MixedStream({"a": stream}, mixture, 0, True)):
+        assert isinstance(data, Stream) and not isinstance(data, FixedData)
 
 
 def test_streams_follow_the_same_rule():

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from trl_ext.data.interface import FixedData
 from trl_ext.data.sources import Source, as_source
 from trl_ext.data.summary import DataSummary
 from trl_ext.errors import InputError
@@ -141,8 +142,9 @@ class MixedStream(_Mixed):
 
     def _examples(self, source: int, name: str) -> Iterator[Example]:
         part = self.parts[name]
-        if hasattr(part, "__len__"):
+        if isinstance(part, FixedData):
             yield from (replace(part[index], source=name) for index in self._indices(source, len(part)))
-        for epoch in count():
-            part.set_epoch(epoch)
-            yield from (replace(example, source=name) for example in part)
+        else:
+            for epoch in count():
+                part.set_epoch(epoch)
+                yield from (replace(example, source=name) for example in part)

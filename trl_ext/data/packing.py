@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from trl_ext.data.prepared import PreparedData
 from trl_ext.data.streams import StreamedData
+from trl_ext.data.summary import DataSummary
 from trl_ext.errors import InputError
 from trl_ext.sequences import Example, TokenSequence, batched
 
@@ -40,11 +41,18 @@ class PackedData:
 
 
 class PackedStream:
+    """Like `PackedData`, for a stream."""
+
     def __init__(self, data: StreamedData, capacity: int) -> None:
         self._data, self.capacity = data, capacity
+        self.conversational, self.fingerprint, self.first_row = data.conversational, data.fingerprint, data.first_row
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._data, name)
+    @property
+    def summary(self) -> DataSummary:
+        return self._data.summary
+
+    def set_epoch(self, epoch: int) -> None:
+        self._data.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Example]:
         for examples in batched(self._data, ROWS_AT_ONCE):

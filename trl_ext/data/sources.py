@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -118,7 +118,7 @@ def as_source(dataset: Any, name: str) -> Source:
     def rows() -> Iterator[RawRow]:
         return ((name, number, row) for number, row in enumerate(_iterate(dataset), 1))
 
-    return Source(name, rows, not hasattr(dataset, "__len__"), set_epoch)
+    return Source(name, rows, not isinstance(dataset, Sized), set_epoch)
 
 
 def _undecoded(dataset: Any) -> Any:
