@@ -12,7 +12,7 @@ from trl_ext.media.item import MediaItem
 
 T = TypeVar("T")
 
-END = -1  # stands after a text, so that the output at its last token can be asked for
+END = -1  # a dummy token after a text. Scoring it gives the model's output at the text's last token.
 
 
 class Attachment(NamedTuple):
@@ -22,14 +22,20 @@ class Attachment(NamedTuple):
     end: int
     item: MediaItem
 
+    def shifted(self, offset: int) -> "Attachment":
+        return Attachment(self.start + offset, self.end + offset, self.item)
+
 
 Attachments = tuple[Attachment, ...]
 
 
 def attachments_from(text: str | None) -> Attachments:
-    """From their `json.dumps`."""
+    """Read attachments that were written with `json.dumps`."""
     found = json.loads(text) if text else ()
-    return tuple(Attachment(start, end, MediaItem(*it[:3], tuple(it[3]))) for start, end, it in found)  # type: ignore[call-arg]
+    return tuple(
+        Attachment(start, end, MediaItem(kind, digest, path, tuple(shape)))
+        for start, end, (kind, digest, path, shape) in found
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +54,7 @@ class TokenSequence:
 
     @classmethod
     def whole(cls, tokens: Iterable[int], pad: int | None, media: Attachments = ()) -> "TokenSequence":
-        """Asks a classifier for a text's score, which transformers reads at the last token that is not `pad`."""
+        """A sequence that asks a classifier for one score, which is read at the last token that is not `pad`."""
         ended = np.array([*tokens, END], dtype=np.int32)
         last = max(np.flatnonzero(ended[:-1] != pad), default=0)
         return cls(ended, np.arange(len(ended)) == last + 1, media)
@@ -58,18 +64,18 @@ class TokenSequence:
 
     def __getitem__(self, part: slice) -> "TokenSequence":
         first, last, _ = part.indices(len(self))
-        media = tuple(Attachment(it.start - first, it.end - first, it.item) for it in self.media_in(first, last))
+        media = tuple(attachment.shifted(-first) for attachment in self.media_in(first, last))
         return TokenSequence.of(self.tokens[part], self.scored[part], media)
 
     def media_in(self, first: int, last: int) -> Attachments:
-        """Those that lie wholly between these positions."""
-        return tuple(it for it in self.media if first <= it.start and it.end <= last)
+        """The attachments that lie wholly between these positions."""
+        return tuple(attachment for attachment in self.media if first <= attachment.start and attachment.end <= last)
 
     def identities(self, length: int | None = None) -> np.ndarray:
-        """The first tokens, as numbers that differ wherever the pixels or the sound behind them do."""
+        """The first `length` tokens as keys for prefix sharing: placeholders differ if their image or audio does."""
         identities = self.tokens[:length].astype(np.int64)
         for start, end, item in self.media:
-            identities[start:end] ^= ~int(item.digest[:15], 16)  # negative, and so no token
+            identities[start:end] ^= ~int(item.digest[:15], 16)  # negative, so it equals no token id
         return identities
 
     @property
@@ -98,8 +104,8 @@ def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
 
 def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
-    place = (first[:length] != second[:length]).tobytes().find(1)  # several times as fast as `argmax` and `any`
-    return length if place < 0 else place
+    mismatch = (first[:length] != second[:length]).tobytes().find(1)  # several times as fast as `argmax` and `any`
+    return length if mismatch < 0 else mismatch
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

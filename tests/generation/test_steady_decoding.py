@@ -16,12 +16,12 @@ from trl_ext.engine import self_check
 from trl_ext.generation import decoding, graphs, keys
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.local import LocalGenerator
-from trl_ext.generation.token_sampler import BLOCK, _at_share
+from trl_ext.generation.token_sampler import BLOCK, _inverse_cdf
 from trl_ext.runtime import Runtime
 
 
 @contextmanager
-def refusing_waits():
+def forbidding_syncs():
     with Calls() as calls:
         yield
     if WAITS & calls.counts.keys():
@@ -33,14 +33,14 @@ def recordings(monkeypatch):
     """A trace stands in for a CUDA graph. Both repeat operations on fixed tensors, and run no Python of the model."""
     made = []
     monkeypatch.setattr(graphs, "can_record", lambda device: True)
-    monkeypatch.setattr(graphs, "refusing_waits", refusing_waits)
+    monkeypatch.setattr(graphs, "forbidding_syncs", forbidding_syncs)
     monkeypatch.setattr(graphs, "capture", lambda step, device: made.append(step) or make_fx(lambda: step())())
     return made
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "llama4_text"])
 def test_replayed_steps_give_the_plain_logps_as_rows_end_and_the_keys_grow(name, recordings, monkeypatch):
-    monkeypatch.setattr(keys, "FIRST_STEADY_STEPS", 6)
+    monkeypatch.setattr(keys, "FIRST_STATIC_STEPS", 6)
     monkeypatch.setattr(decoding, "FREE_ROWS", 6)
     assert_logps_are_plain(tiny_model(name), prompts())
     assert 3 <= len(recordings) <= 4
@@ -77,7 +77,7 @@ def test_the_search_in_blocks_finds_what_a_running_sum_does_and_no_token_without
     weights = torch.randn(500, 3 * BLOCK + 7).mul(4).exp() * (torch.rand(500, 3 * BLOCK + 7) < 0.05)
     weights[:, BLOCK : 2 * BLOCK] = 0
     shares = torch.cat([torch.tensor([1.0, 2.0**-53]), torch.rand(498)]).double()
-    totals, found = weights.double().cumsum(1), _at_share(weights, shares)
+    totals, found = weights.double().cumsum(1), _inverse_cdf(weights, shares)
     assert torch.equal(found, torch.searchsorted(totals, shares[:, None] * totals[:, -1:])[:, 0])
     assert (weights.gather(1, found[:, None]) > 0).all()
 
@@ -85,8 +85,8 @@ def test_the_search_in_blocks_finds_what_a_running_sum_does_and_no_token_without
 @pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "llama4_text"])
 def test_the_fused_attention_gives_the_plain_logps(name, device, monkeypatch, caplog):
     monkeypatch.setattr(self_check, "find_fusions", lambda model: ())  # the interpreter is slow
-    monkeypatch.setattr("trl_ext.engine.kernels.decode.FEWEST_KEYS_IN_A_SPLIT", 60)
-    monkeypatch.setattr("trl_ext.engine.kernels.decode.MOST_SPLITS", 2)
+    monkeypatch.setattr("trl_ext.engine.kernels.decode.MIN_KEYS_PER_SPLIT", 60)
+    monkeypatch.setattr("trl_ext.engine.kernels.decode.MAX_SPLITS", 2)
     monkeypatch.setattr(keys, "TRIAL_LENGTHS", (70, 30))
     monkeypatch.setattr(keys, "TRIAL_STEPS", 9)
     launches = count_kernels(monkeypatch)
@@ -97,13 +97,13 @@ def test_the_fused_attention_gives_the_plain_logps(name, device, monkeypatch, ca
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_cuda_graphs_give_what_eager_steps_give(autocast, monkeypatch):
-    monkeypatch.setattr(keys, "FIRST_STEADY_STEPS", 6)
+    monkeypatch.setattr(keys, "FIRST_STATIC_STEPS", 6)
     model, results = tiny_model().cuda(), []
     for is_recorded in (True, False):
         generator = LocalGenerator(tiny_tokenizer(), Runtime(), autocast, 64)
         with generator.serving(model, 0):
-            generator._recorder.is_able = is_recorded
+            generator._recorder.is_enabled = is_recorded
             results.append([completion.tokens for completion in generator.generate(prompts(), Sampling(0))])
-        assert generator._recorder.is_able == is_recorded
+        assert generator._recorder.is_enabled == is_recorded
     # Another number of rows may round a near tie the other way.
     assert sum(first == second for first, second in zip(*results, strict=True)) >= (7 if autocast else 12)

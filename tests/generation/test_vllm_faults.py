@@ -16,7 +16,7 @@ from tests.distributed.launching import free_port
 from tests.training import build
 from trl_ext import GRPOConfig, InputError
 from trl_ext.generation.interface import GenerationError
-from trl_ext.generation.vllm import client, crowd, nccl
+from trl_ext.generation.vllm import client, concurrency, nccl
 
 ANSWER = {"version": "1.0", "world_size": 1}
 
@@ -98,7 +98,9 @@ class Queue(ThreadingHTTPServer):
     def ask(self, count, timeout):
         requests = [lambda number=number: ("/x", number) for number in range(count)]
         try:
-            return crowd.call_all(client.Client(f"http://127.0.0.1:{self.server_port}", timeout, 0), requests, _any)
+            return concurrency.call_all(
+                client.Client(f"http://127.0.0.1:{self.server_port}", timeout, 0), requests, _any
+            )
         finally:
             self.shutdown()
             self.server_close()
@@ -119,7 +121,7 @@ def test_a_server_that_is_stuck_is_given_up():
 
 
 def test_connections_are_kept(monkeypatch):
-    monkeypatch.setattr(crowd, "MOST_REQUESTS", 4)
+    monkeypatch.setattr(concurrency, "MAX_REQUESTS", 4)
     server = Queue(0)
     assert server.ask(40, timeout=20) == list(range(40)) and len(server.connections) <= 4
 

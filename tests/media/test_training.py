@@ -84,7 +84,7 @@ def test_the_reference_cache_tells_images_apart(tmp_path):
 
 
 def test_padded_rows_give_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr("trl_ext.engine.self_check._media_misfit", lambda *_: 2.0)
+    monkeypatch.setattr("trl_ext.engine.self_check._media_error_ratio", lambda *_: 2.0)
     rows, (model, processor) = media_rows("gemma", completion="it is blue"), tiny_multimodal("gemma")
     trainer = trainer_for("SFT", "gemma", tmp_path, rows)
     assert_steps_like(

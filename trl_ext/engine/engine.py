@@ -19,7 +19,7 @@ from trl_ext.engine.head import Head, Scoring, count_chunks
 from trl_ext.engine.head_hooks import Project, head_replaced, measure_transform, sparse_embedding_gradient
 from trl_ext.engine.media import MediaInputs
 from trl_ext.engine.packs import Plan
-from trl_ext.engine.path import Path
+from trl_ext.engine.path import ExecutionPath
 from trl_ext.engine.planning import Planner
 from trl_ext.engine.probes import plain_logps
 from trl_ext.engine.request import LOGPS_ALONE, Request
@@ -67,7 +67,7 @@ class Engine:
         self.media = MediaInputs(model, processor, self.device) if processor else None
         self._longest_shared_row = limits.longest_shared_row(self.config)
         self._may_add_in_place = not self.is_wrapped  # wrappers must see each gradient
-        self.path = Path()
+        self.path = ExecutionPath()
         with in_eval_mode(model):
             self.path = choose_path(self, trains, fusions)
 
@@ -76,12 +76,12 @@ class Engine:
         return self.path.uses_trees
 
     def runs(self, wrapped: nn.Module) -> bool:
-        """Whether it was built for this, as it is now."""
+        """Whether this engine can still run `wrapped`. It cannot once the model has been wrapped anew or sharded."""
         return self.wrapped is wrapped and (self.is_wrapped or not sharding.is_fully_sharded(wrapped))
 
     def plan(self, sequences: list[TokenSequence], groups: list[list[int]], **options: Any) -> Plan:
         """Pack `sequences`, with the options of `Planner.plan`."""
-        self._check_takes(sequences)
+        self._check_media_supported(sequences)
         planner = Planner(
             self.config,
             self.device,
@@ -95,9 +95,9 @@ class Engine:
 
     @contextmanager
     def active(self, on_trees: bool = True) -> Iterator[None]:
-        """The context for `score` and its backward pass. Outside it the model is as it was found.
+        """Enter this around `score` and its backward pass. On exit the model is restored.
 
-        With `on_trees` false the model keeps its own attention, to be run by other code.
+        With `on_trees` false the model keeps its own attention, so that other code can run it.
         """
         with ExitStack() as stack:
             stack.enter_context(without_cudnn())
@@ -113,53 +113,55 @@ class Engine:
         return torch.autocast(self.device.type, enabled=False) if self.autocast else nullcontext()
 
     def score(self, sequences: list[TokenSequence], request: Request = LOGPS_ALONE, most_scored: int = 0) -> Scores:
-        """Run one pack.
+        """Score the sequences of one pack, in one forward pass.
 
-        `most_scored` is the most scored tokens that any process has in this micro-step. It fixes the chunk count,
-        and so of collectives, for all.
+        `most_scored` is the largest number of scored tokens on any process in this micro-step. It fixes the number of
+        head chunks, so that all processes run the same number of collectives.
         """
-        self._check_takes(sequences)
+        self._check_media_supported(sequences)
         return self._score(self.lay_out(sequences), sequences, request, most_scored)
 
     @torch.no_grad()
     def score_groups(self, groups: list[list[TokenSequence]], request: Request = LOGPS_ALONE) -> list[Scores]:
-        """Each sequence's scores, for a model that this process holds whole. A group shares its prefixes."""
-        sequences, numbers = [sequence for group in groups for sequence in group], count()
+        """Score each sequence without gradients, on an unsharded model. A group's sequences share their prefixes."""
+        sequences = [sequence for group in groups for sequence in group]
         if not sequences:
             return []
         budget = None if self.device.type == "cpu" else max(SCORING_PACK_TOKENS, *map(len, sequences))
-        plan = self.plan(sequences, [[next(numbers) for _ in group] for group in groups], budget=budget)
+        indices = count()
+        plan = self.plan(sequences, [[next(indices) for _ in group] for group in groups], budget=budget)
         found: dict[int, Scores] = {}
         with self.active(), self.keeping_casts(), in_eval_mode(self.model):
             for (pack,) in plan.micro_steps:
-                scores = self.score([sequences[number] for number in pack], request)
-                found |= zip(pack, (Scores(it, [len(it)]) for it in scores.by_sequence(scores.table)), strict=True)
-        return [found[number] for number in range(len(sequences))]
+                scores = self.score([sequences[index] for index in pack], request)
+                for index, table in zip(pack, scores.by_sequence(scores.table), strict=True):
+                    found[index] = Scores(table, [len(table)])
+        return [found[index] for index in range(len(sequences))]
 
     @torch.no_grad()
     def head_inputs(self, sequences: list[TokenSequence]) -> Tensor:
-        """For each scored token, what `head` needs to give the logits that predict it."""
+        """The hidden state from which `head` predicts each scored token."""
         parts: dict[int, Tensor] = {}
         with self.active():
             for (pack,) in self.plan(sequences, [list(range(len(sequences)))], budget=sys.maxsize).micro_steps:
-                some = [sequences[number] for number in pack]
-                layout = self.lay_out(some)
+                packed = [sequences[index] for index in pack]
+                layout = self.lay_out(packed)
                 states = self.states_at(layout)
-                parts |= zip(pack, states.split([sequence.num_scored for sequence in some]), strict=True)
-        return torch.cat([parts[number] for number in range(len(sequences))])
+                parts |= zip(pack, states.split([sequence.num_scored for sequence in packed]), strict=True)
+        return torch.cat([parts[index] for index in range(len(sequences))])
 
     def states_at(self, layout: layouts.Layout) -> Tensor:
         """Run a layout, and return the head's inputs at its nodes."""
         return self.run_to_head(layout.inputs, to_device(layout.nodes, self.device))
 
     def run_to_head(self, inputs: dict[str, Any], nodes: Tensor) -> Tensor:
-        """`states_at`, for nodes that are on the device already."""
+        """Run the model on `inputs`, and return the head's inputs at `nodes`, which are on the device."""
         with head_replaced(self.model, self._head, nodes, lambda _, states: states):
             return self._forward(**inputs).logits
 
     @property
     def exposes_states(self) -> bool:
-        """If not, the model's own logits stand in for its head's inputs."""
+        """Whether the head's inputs can be read. If not, the model's own logits are used in their place."""
         return self.path.transform is not None
 
     @property
@@ -171,14 +173,14 @@ class Engine:
         return self.model.get_output_embeddings() if self.exposes_states else None
 
     def decodes_on_trees(self, length: int) -> bool:
-        """Whether a row of this length can be computed a token at a time, from its position and the earlier keys."""
-        limit = min(filter(None, (self._longest_shared_row, limits.largest_pack(self.config))), default=length)
-        return self.uses_trees and length <= limit
+        """Whether a row of this length can be decoded a token at a time with tree attention and a KV cache."""
+        bounds = (self._longest_shared_row, limits.largest_pack(self.config))
+        return self.uses_trees and all(length <= bound for bound in bounds if bound)
 
     def casting(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
 
-    def _check_takes(self, sequences: list[TokenSequence]) -> None:
+    def _check_media_supported(self, sequences: list[TokenSequence]) -> None:
         if self.media is None and any(sequence.media for sequence in sequences):
             raise InputError(
                 f"The rows have images or clips, which a {type(self.model).__name__} cannot be given here."
@@ -188,47 +190,53 @@ class Engine:
         self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int
     ) -> Scores:
         options = {"output_router_logits": request.router_loss} if hasattr(self.config, "output_router_logits") else {}
-        with self._scoring(layout, sequences, request, most_scored) as copies, self._keeping(layout, request):
+        with (
+            self._scoring(layout, sequences, request, most_scored) as table_rows,
+            self._selective_checkpointing(layout, request),
+        ):
             output = self._forward(**layout.inputs, **options)
-        table = output.logits.to(self.device).index_select(0, to_device(copies, self.device))
-        balance = getattr(output, "aux_loss", None)
+        table = output.logits.to(self.device).index_select(0, to_device(table_rows, self.device))
+        router_loss = getattr(output, "aux_loss", None)
         lengths = [sequence.num_scored for sequence in sequences]
-        return Scores(table, lengths, balance.to(self.device) if isinstance(balance, Tensor) else None)
+        return Scores(table, lengths, router_loss.to(self.device) if isinstance(router_loss, Tensor) else None)
 
     @contextmanager
     def _scoring(
         self, layout: layouts.Layout, sequences: list[TokenSequence], request: Request, most_scored: int
     ) -> Iterator[np.ndarray]:
-        """While open, the model's logits are a score table. Yields the row of it for each scored token."""
+        """Make the model return a score table in place of its logits. Yields each scored token's row in that table."""
         targets = np.concatenate([sequence.tokens[sequence.scored] for sequence in sequences]).astype(np.int64)
         # A token that several sequences score after the same prefix goes through the head once.
-        distinct, firsts, copies = np.unique(layout.nodes << 32 | targets, return_index=True, return_inverse=True)
+        distinct, first_indices, table_rows = np.unique(
+            layout.nodes << 32 | targets, return_index=True, return_inverse=True
+        )
         teacher = None
         if request.teacher:
             states = request.teacher.engine.head_inputs(sequences)
-            teacher = request.teacher.engine.head, states.index_select(0, to_device(firsts, states.device))
-        # Made here, since the head cannot be told for a plain linear one once its `forward` is replaced.
+            teacher = request.teacher.engine.head, states.index_select(0, to_device(first_indices, states.device))
+        # This must come before `head_replaced`, after which `Head.is_linear` is false for every head.
         scoring = Scoring.of(self.head, teacher, request.formula(self.head.transform))
         chunks = count_chunks(max(most_scored, len(distinct)), self.config.vocab_size, self.device)
 
         def compute(project: Project, states: Tensor) -> Tensor:
-            tokens = to_device(targets[firsts], states.device)
+            tokens = to_device(targets[first_indices], states.device)
             table = scoring.table(project, states, tokens, chunks, self._may_add_in_place)
             if request.critic is None:
                 return table
-            values = request.critic(states.index_select(0, to_device(copies, states.device)), sequences)
-            values = values.index_select(0, to_device(firsts, values.device))
+            values = request.critic(states.index_select(0, to_device(table_rows, states.device)), sequences)
+            values = values.index_select(0, to_device(first_indices, values.device))
             return torch.cat([table[:, :VALUES], values[:, None].to(table)], 1)
 
-        # On a CPU, fresh memory for vocabulary-sized gradients is a tenth of a step.
+        # On a CPU, allocating dense vocabulary-sized gradients takes a tenth of a step.
         is_sparse = self._may_add_in_place and self.device.type == "cpu"
         with (
-            head_replaced(self.model, self._head, to_device(layout.nodes[firsts], self.device), compute),
+            head_replaced(self.model, self._head, to_device(layout.nodes[first_indices], self.device), compute),
             sparse_embedding_gradient(self.model) if is_sparse else nullcontext(),
         ):
-            yield copies
+            yield table_rows
 
-    def _keeping(self, layout: layouts.Layout, request: Request) -> AbstractContextManager[None]:
+    def _selective_checkpointing(self, layout: layouts.Layout, request: Request) -> AbstractContextManager[None]:
+        """Switch gradient checkpointing off in as many layers as `request.spare_bytes` has room for."""
         if self.path.keeps_attention_weights or not (request.spare_bytes and torch.is_grad_enabled()):
             return nullcontext()
         decoder = self.model.get_decoder() if self.media else self.model
@@ -240,10 +248,11 @@ class Engine:
             return self.wrapped(**inputs, use_cache=False)
 
     def _runs_alone(self, row: np.ndarray | TokenSequence) -> bool:
+        """Whether the row is so long that it would change the rotary frequencies of others in its pack."""
         return self._longest_shared_row is not None and len(row) > self._longest_shared_row
 
     def _row(self, sequence: TokenSequence) -> np.ndarray:
-        """The tokens to compute: nothing needs the last scored one or what follows, unless length itself matters."""
+        """The tokens to feed the model: those before the last scored one, or all if the length affects RoPE."""
         return sequence.tokens if self._runs_alone(sequence) else sequence.tokens[: sequence.scored_positions[-1]]
 
     def lay_out(self, sequences: list[TokenSequence]) -> layouts.Layout:
@@ -257,10 +266,10 @@ class Engine:
             return layouts.as_tree(rows, sequences, self.device, self.media, self.path.images_look_ahead)
         return layouts.as_padded_rows(rows, sequences, self.device, media=self.media)
 
-    # What the self-check asks
+    # The interface of `self_check.CheckedEngine`
 
-    def trying(self, path: Path, unwrapped: bool = False) -> Self:
-        """A copy that takes this path. A backward pass through an `unwrapped` one is not seen by DDP or DeepSpeed."""
+    def trying(self, path: ExecutionPath, unwrapped: bool = False) -> Self:
+        """A copy of this engine that uses `path`. With `unwrapped`, DDP and DeepSpeed do not see its backward pass."""
         trial = copy.copy(self)
         trial.path, trial._may_add_in_place = path, False
         trial.wrapped = self.model if unwrapped else self.wrapped
@@ -271,13 +280,14 @@ class Engine:
         return measure_transform(self.model, lambda: self._forward(**plain), positions)
 
     def plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
-        """What the probe should give, and the spread of such values."""
+        """The values that `probe` should return, from an ordinary forward pass, and their standard deviation."""
         return plain_logps(self._forward(**plain).logits, sequences)
 
     def probe(self, layout: layouts.Layout, sequences: list[TokenSequence]) -> Tensor:
         return self._score(layout, sequences, LOGPS_ALONE, 0).logps
 
-    def evident_fault(self) -> str | None:
+    def known_obstacle(self) -> str | None:
+        """Why the model cannot run on trees, if that can be told without running it."""
         if self.model.config.is_encoder_decoder:
             return "it is an encoder-decoder"
         if others := limits.other_layer_types(self.config):

@@ -29,7 +29,7 @@ class Head:
         return type(self.module) is nn.Linear and "forward" not in vars(self.module)
 
     def logits(self, states: Tensor) -> Tensor:
-        """Those that the model would give, in float32."""
+        """The logits that the model would return for these hidden states, in float32."""
         return self.transform(self._project(states).float())
 
     @torch.no_grad()
@@ -65,13 +65,13 @@ class Scoring:
         if not self.in_tiles:
             return self._in_chunks(project, states, targets, chunks)
         weight, bias = self.head.module.weight, self.head.module.bias
-        # A half-precision gradient is left to autograd, whose hooks may sum it more exactly.
+        # A half-precision gradient goes through autograd, where a hook may accumulate it in higher precision.
         in_place = may_add_in_place and weight.dtype == torch.float32
         teacher = self._teacher_at(slice(None), states.device)
         return logprobs.score(Logits(states, weight, bias), teacher, targets, self.formula, in_place)
 
     def _in_chunks(self, project: Project, states: Tensor, targets: Tensor, chunks: int) -> Tensor:
-        """Each head is called equally often on all processes, however few their positions."""
+        """Call the head exactly `chunks` times, repeating a row if needed, so that all processes gather it as often."""
 
         def score(states: Tensor, rows: Tensor) -> Tensor:
             logits = Logits(project(states))
@@ -92,7 +92,7 @@ class Scoring:
 
 
 def _can_read(teacher: Head, student: Head) -> bool:
-    """Whether a teacher's weight is at hand outside its own call. ZeRO-3 holds it in pieces until then."""
+    """Whether the teacher's head weight can be read directly. ZeRO-3 gathers it only inside the head's own call."""
     if not teacher.is_linear or hasattr(teacher.module.weight, "ds_id"):
         return False
     return teacher.module.weight.device == student.module.weight.device

@@ -17,41 +17,43 @@ Project = Callable[[Tensor], Tensor]
 def head_replaced(
     model: Any, head: nn.Module | None, nodes: Tensor, compute: Callable[[Project, Tensor], Tensor]
 ) -> Iterator[None]:
-    """While open, `model(...).logits` is `compute` of the head's own function and its inputs at the flat `nodes`.
+    """Make `model(...).logits` return `compute(project, states)`.
 
-    The work happens inside the head's call, where ZeRO-3 and FSDP have gathered its weight. Without a `head`,
-    `compute` is given the identity and the model's own logits.
+    `project` is the head's original `forward`, and `states` are the head's inputs at the flat indices `nodes`.
+    `compute` runs inside the head's call, where ZeRO-3 and FSDP have gathered its weight. Without a `head`, `project`
+    is the identity and `states` are the model's own logits.
     """
     results: list[Tensor] = []
-    blanks: list[Tensor] = []
+    dummy_logits: list[Tensor] = []
 
     def select(states: Tensor) -> Tensor:
         return states.flatten(0, -2).index_select(0, nodes.to(states.device))
 
-    def set_aside(module: nn.Module, inputs: Any, result: Tensor) -> Tensor:
+    def stash_result(module: nn.Module, inputs: Any, result: Tensor) -> Tensor:
         results.append(result)
-        return blanks.pop()  # the model goes on to scale, cap or pool its logits, so it is given cheap stand-ins
+        # The model may scale, cap or pool what its head returns, so it gets a dummy. `return_result` discards that.
+        return dummy_logits.pop()
 
     def forward(hidden: Tensor) -> Tensor:
-        blanks.append(hidden.new_zeros(*hidden.shape[:-1], 1))
+        dummy_logits.append(hidden.new_zeros(*hidden.shape[:-1], 1))
         return compute(project, select(hidden))
 
-    def hand_back(module: nn.Module, inputs: Any, output: Any) -> None:
+    def return_result(module: nn.Module, inputs: Any, output: Any) -> None:
         output["logits"] = compute(nn.Identity(), select(output.logits)) if head is None else results.pop()
 
     with ExitStack() as stack:
         # First among the hooks, since DDP and DeepSpeed find the backward graph through the output.
-        stack.enter_context(model.register_forward_hook(hand_back, prepend=True))
+        stack.enter_context(model.register_forward_hook(return_result, prepend=True))
         if head is not None:
             project = head.forward
             stack.enter_context(patched(head, "forward", forward))
-            stack.enter_context(head.register_forward_hook(set_aside))
+            stack.enter_context(head.register_forward_hook(stash_result))
         yield
 
 
 @contextmanager
 def sparse_embedding_gradient(model: Any) -> Iterator[None]:
-    """Spare a vocabulary-sized gradient of zeros, where there is a dense one for the few rows to be added to."""
+    """Make the embedding's gradient sparse if a dense one exists to add it to, which saves a large allocation."""
     embedding = model.get_input_embeddings()
     if not isinstance(embedding, nn.Embedding) or embedding.sparse:
         yield

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 
-# Above this, glibc cannot reuse the holes that one layer's tensors leave for the next, and the process grows with each.
+# With more tokens in a pack than this, glibc's heap fragments, and the process grows with every layer.
 LARGE_PACK = 4096
 
 _trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None

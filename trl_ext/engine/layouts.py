@@ -31,8 +31,8 @@ def as_tree(
     for path, row in zip(tree.paths, rows, strict=True):
         tokens[path] = row
     input_ids, position_ids = to_device(tokens, device)[None], to_device(tree.positions, device)[None]
-    open_nodes = media.is_placeholder(tokens) if media and images_look_ahead else None
-    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, open_nodes))
+    bidirectional = media.is_placeholder(tokens) if media and images_look_ahead else None
+    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, bidirectional))
     inputs |= media.for_tree(tree, tokens, sequences) if media else {}
     nodes = [path[sequence.scored_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
     return Layout(inputs, np.concatenate(nodes))
@@ -52,14 +52,14 @@ def as_padded_rows(
     media: MediaInputs | None = None,
 ) -> Layout:
     input_ids, mask = _pad(rows, device, pad)
-    nodes = [number * mask.shape[1] + sequence.scored_positions - 1 for number, sequence in enumerate(sequences)]
+    nodes = [index * mask.shape[1] + sequence.scored_positions - 1 for index, sequence in enumerate(sequences)]
     attached = [sequence.media_in(0, len(row)) for row, sequence in zip(rows, sequences, strict=True)]
     features = media.for_rows(attached, input_ids) if media and any(attached) else {}
     return Layout({"input_ids": input_ids, "attention_mask": mask, **features}, np.concatenate(nodes))
 
 
 def as_encoder_and_decoder_rows(sequences: list[TokenSequence], device: torch.device, start_token: int) -> Layout:
-    """The encoder reads all that precedes the first scored token."""
+    """Split each sequence at its first scored token: the encoder gets what precedes it, and the decoder the rest."""
     sources, answers, positions = [], [], []
     for sequence in sequences:
         scored = sequence.scored_positions
@@ -68,13 +68,13 @@ def as_encoder_and_decoder_rows(sequences: list[TokenSequence], device: torch.de
         positions.append(scored - scored[0])
     input_ids, mask = _pad(sources, device)
     decoder_input_ids, _ = _pad(answers, device)
-    nodes = [number * decoder_input_ids.shape[1] + scored for number, scored in enumerate(positions)]
+    nodes = [index * decoder_input_ids.shape[1] + scored for index, scored in enumerate(positions)]
     inputs = {"input_ids": input_ids, "attention_mask": mask, "decoder_input_ids": decoder_input_ids}
     return Layout(inputs, np.concatenate(nodes))
 
 
 def _pad(rows: list[np.ndarray], device: torch.device, pad: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """On the right, where padding cannot reach a causal model's real tokens whatever it does with the mask."""
+    """Pad on the right, where padding cannot affect a causal model's real tokens even if it ignores the mask."""
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(lengths.max()) < lengths[:, None]
     tokens = np.full(mask.shape, pad, dtype=np.int64)

@@ -49,20 +49,22 @@ TeacherLogits = Callable[[], Logits]
 def score(
     student: Logits, teacher: TeacherLogits | None, targets: Tensor, formula: Formula, in_place: bool = False
 ) -> Tensor:
-    """The table of `Scores`. Call this under the model's autocast.
+    """Compute `Scores.table` for these targets. Call this under the model's autocast.
 
-    With `in_place`, the weight's gradient is added straight to any that it has, unseen by autograd's hooks.
+    With `in_place`, the weight's gradient is added directly to an existing `grad`, which bypasses autograd's hooks.
     """
     device = targets.device
     dtype = student.values.dtype if student.weight is None else compute_dtype(student.weight)
     is_fused = kernels.run_on(device) and kernels.passes("head", _trial, device, dtype, formula)
-    job = _Job(formula, targets, teacher, dtype, is_fused, in_place, KEPT_LOGITS if torch.is_grad_enabled() else 0)
-    return _Scores.apply(student.values, student.weight, student.bias, job)
+    settings = _Settings(
+        formula, targets, teacher, dtype, is_fused, in_place, KEPT_LOGITS if torch.is_grad_enabled() else 0
+    )
+    return _TiledScores.apply(student.values, student.weight, student.bias, settings)
 
 
 @dataclass(frozen=True)
-class _Job:
-    """All that `_Scores` takes which has no gradient."""
+class _Settings:
+    """The inputs of `_TiledScores` that need no gradient."""
 
     formula: Formula
     targets: Tensor
@@ -83,42 +85,44 @@ class _Job:
         """Tiles run over the vocabulary, not the positions, so each row of the weight's gradient is written once."""
         width = student.vocabulary if student.weight is None else _tile_width(self.targets)
         teacher = self.teacher() if self.teacher else None
-        for number, start in enumerate(range(0, student.vocabulary, width)):
+        for index, start in enumerate(range(0, student.vocabulary, width)):
             part = slice(start, min(start + width, student.vocabulary))
-            logits = kept[number] if number < len(kept) else student.columns(part)
+            logits = kept[index] if index < len(kept) else student.columns(part)
             yield Tile(start, logits, teacher.columns(part) if teacher else None)
 
 
 def _tile_width(targets: Tensor) -> int:
-    """Each tile adds to the gradient of all positions, so many positions need wider ones."""
+    """The vocabulary entries per tile. Each tile updates every position's gradient, so long packs need wide tiles."""
     logits = CPU_TILE if targets.device.type == "cpu" else DEVICE_TILE
     return max(128 if len(targets) <= 2048 else 512, logits // len(targets) // 128 * 128)
 
 
-class _Scores(torch.autograd.Function):
+class _TiledScores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> Tensor:
+    def forward(ctx: Any, values: Tensor, weight: Tensor | None, bias: Tensor | None, settings: _Settings) -> Tensor:
         with torch.autocast(values.device.type, enabled=False):
-            target_logits = job.formula.transform(_at_targets(Logits(values, weight, bias), job.targets))
-            student, arithmetic = Logits(values.to(job.dtype), weight, bias), job.arithmetic(target_logits)
+            target_logits = settings.formula.transform(_at_targets(Logits(values, weight, bias), settings.targets))
+            student, arithmetic = Logits(values.to(settings.dtype), weight, bias), settings.arithmetic(target_logits)
             summaries, kept = [], []
-            for tile in job.tiles(student, []):
+            for tile in settings.tiles(student, []):
                 summaries.append(arithmetic.summarise(tile))
-                if weight is not None and (tile.start + tile.student.shape[1]) * len(values) <= job.kept_logits:
+                if weight is not None and (tile.start + tile.student.shape[1]) * len(values) <= settings.kept_logits:
                     kept.append(tile.student)
             sums = torch.stack(summaries, dim=1)  # [8, tiles, N]
-            table = _table(sums[:5], target_logits, student.vocabulary, job.formula.stats)
+            table = _table(sums[:5], target_logits, student.vocabulary, settings.formula.stats)
             for_divergence = table.new_zeros(3, len(table))
-            if job.formula.divergence:
-                table[:, DIVERGENCES], for_divergence = _divergences(sums[5:], arithmetic, job.tiles(student, kept))
-        ctx.job, ctx.dtype = job, values.dtype
+            if settings.formula.divergence:
+                table[:, DIVERGENCES], for_divergence = _divergences(
+                    sums[5:], arithmetic, settings.tiles(student, kept)
+                )
+        ctx.settings, ctx.dtype = settings, values.dtype
         ctx.save_for_backward(student.values, weight, bias, target_logits, table.clone(), for_divergence, *kept)
         return table
 
     @staticmethod
     def backward(ctx: Any, grad_table: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, bias, target_logits, table, for_divergence, *kept = ctx.saved_tensors
-        job: _Job = ctx.job
+        settings: _Settings = ctx.settings
         logps, grad_logps = table[:, LOGPS], grad_table[:, LOGPS]
         upstream = Upstream(
             target_logits - logps,
@@ -129,10 +133,10 @@ class _Scores(torch.autograd.Function):
             *for_divergence,
             grad_table[:, DIVERGENCES],  # type: ignore[call-arg]
         )
-        arithmetic, tiles = job.arithmetic(target_logits), job.tiles(Logits(values, weight, bias), kept)
+        arithmetic, tiles = settings.arithmetic(target_logits), settings.tiles(Logits(values, weight, bias), kept)
         if weight is None:
             return arithmetic.gradient(next(tiles), upstream), None, None, None
-        adds_in_place = job.in_place and ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
+        adds_in_place = settings.in_place and ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
         grad_values = torch.zeros_like(values, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and not adds_in_place else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
@@ -151,7 +155,7 @@ class _Scores(torch.autograd.Function):
 
 
 def _at_targets(logits: Logits, targets: Tensor) -> Tensor:
-    """The target's logit matters most and is cheap, so it is spared the rounding of half precision."""
+    """The targets' logits in float32. They matter most and are cheap, so they are not rounded to half precision."""
     if logits.weight is None:
         return logits.values.gather(1, targets[:, None])[:, 0].float()
     exact = (logits.values.float() * logits.weight[targets]).sum(1)
@@ -159,6 +163,7 @@ def _at_targets(logits: Logits, targets: Tensor) -> Tensor:
 
 
 def _table(sums: Tensor, target_logits: Tensor, vocabulary: int, stats: bool) -> Tensor:
+    """Combine the tiles' sums from `TileArithmetic.summarise` into the table, as an online softmax does."""
     peaks, masses, weighted, squares, totals = sums  # each [tiles, N]
     peak = peaks.amax(0)
     offsets = peaks - peak
@@ -173,7 +178,7 @@ def _table(sums: Tensor, target_logits: Tensor, vocabulary: int, stats: bool) ->
 
 
 def _divergences(sums: Tensor, arithmetic: TileArithmetic, tiles: Iterator[Tile]) -> tuple[Tensor, Tensor]:
-    """Also returns the three fields of `Upstream` that their gradient needs. Only js goes over the tiles again."""
+    """Each position's divergence, and the three fields of `Upstream` for its gradient. Only JS rereads the tiles."""
     divergence = arithmetic.formula.divergence
     assert divergence
     student_norms, teacher_norms, gaps = sums  # each [tiles, N]
@@ -193,11 +198,13 @@ def _divergences(sums: Tensor, arithmetic: TileArithmetic, tiles: Iterator[Tile]
 def _trial(device: torch.device, dtype: torch.dtype, formula: Formula) -> tuple[list[Tensor], list[Tensor]]:
     student, teacher = (3 * logits for logits in kernels.noise(device, dtype, TRIAL_SHAPE, TRIAL_SHAPE))
     targets = student.argsort(1, descending=True).diagonal().contiguous()
-    given = (lambda: Logits(teacher)) if formula.divergence else None
+    teacher_logits = (lambda: Logits(teacher)) if formula.divergence else None
 
     def results(is_fused: bool) -> list[Tensor]:
-        job = _Job(formula, targets, given, dtype, is_fused)
-        table, gradient = kernels.with_gradients(lambda logits: _Scores.apply(logits, None, None, job), [student])
+        settings = _Settings(formula, targets, teacher_logits, dtype, is_fused)
+        table, gradient = kernels.with_gradients(
+            lambda logits: _TiledScores.apply(logits, None, None, settings), [student]
+        )
         return [*table.T, gradient]
 
     return results(is_fused=True), results(is_fused=False)

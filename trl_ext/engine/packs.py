@@ -10,7 +10,7 @@ import numpy as np
 
 from trl_ext.engine.tree import depth_first, shared_length
 
-Pack = list[int]  # row numbers
+Pack = list[int]  # indices of rows
 
 
 @dataclass(frozen=True)
@@ -40,98 +40,107 @@ class Packer:
         A group stays whole unless it is over `budget`, which only a pack of one row may exceed.
         """
         lengths = np.array([len(row) for row in self.rows])
-        ranks = lengths if self.padded else np.argsort(depth_first(self.rows))
-        rows = self._line_of_rows(groups, lengths, ranks)
-        pieces = self._line_of_pieces(rows, rows.cut(budget), ranks)
+        sort_keys = lengths if self.padded else np.argsort(depth_first(self.rows))
+        rows = self._single_rows(groups, lengths, sort_keys)
+        pieces = self._merged_pieces(rows, rows.cut(budget), sort_keys)
+
+        # Choose the number of packs, as a multiple of the number of processes.
         whole = pieces.cut(None)
         for_target = ceil(pieces.sizes(whole[:-1], whole[1:]).sum() / target) if target else 1
-        count = ceil(max(min_packs, for_target, len(pieces.cut(budget)) - 1) / processes) * processes
-        most = int(pieces.costs(whole[:-1], whole[1:]).sum())
-        cost = bisect_left(range(most), True, key=lambda cost: len(pieces.cut(budget, cost)) - 1 <= count)
-        bounds = pieces.cut(budget, cost)
+        for_budget = len(pieces.cut(budget)) - 1
+        count = ceil(max(min_packs, for_target, for_budget) / processes) * processes
+
+        # Find the lowest limit on a pack's cost that needs no more packs than that.
+        total_cost = int(pieces.costs(whole[:-1], whole[1:]).sum())
+        max_cost = bisect_left(range(total_cost), True, key=lambda cost: len(pieces.cut(budget, cost)) - 1 <= count)
+        bounds = pieces.cut(budget, max_cost)
         packs, sizes = pieces.packs(bounds), pieces.sizes(bounds[:-1], bounds[1:]).tolist()
-        dealt, loads = _deal(pieces.costs(bounds[:-1], bounds[1:]).tolist(), processes)
-        micro_steps = [[[] if index is None else packs[index] for index in packs_by_rank] for packs_by_rank in dealt]
-        unshared = np.add.reduceat(lengths[pieces.numbers], np.cumsum([0, *map(len, packs[:-1])])).tolist()
-        in_micro_steps = ([index for index in packs_by_rank if index is not None] for packs_by_rank in dealt)
-        peaks = [(max(sizes[index] for index in own), max(unshared[index] for index in own)) for own in in_micro_steps]
+
+        schedule, loads = _assign_to_ranks(pieces.costs(bounds[:-1], bounds[1:]).tolist(), processes)
+        micro_steps = [[[] if index is None else packs[index] for index in packs_by_rank] for packs_by_rank in schedule]
+        unshared = np.add.reduceat(lengths[pieces.indices], np.cumsum([0, *map(len, packs[:-1])])).tolist()
+        peaks = []
+        for packs_by_rank in schedule:
+            running = [index for index in packs_by_rank if index is not None]
+            peaks.append((max(sizes[index] for index in running), max(unshared[index] for index in running)))
         largest = max((size for pack, size in zip(packs, sizes, strict=True) if len(pack) > 1), default=0)
         imbalance = max(loads) * processes / (sum(loads) or 1)
         return Plan(micro_steps, len(pieces) == len(groups), sum(sizes), largest, imbalance, peaks)
 
-    def _line_of_rows(self, groups: list[Pack], lengths: np.ndarray, ranks: np.ndarray) -> "_Line":
-        """Group after group, each in the order of `ranks`, with a wall between any two."""
-        numbers = np.array([number for group in groups for number in group])
-        owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-        numbers = numbers[np.lexsort((ranks[numbers], owners))]
-        alone = np.array([self.runs_alone(row) for row in self.rows])[numbers]
-        walls = np.append(True, (owners[1:] != owners[:-1]) | alone[1:] | alone[:-1])
-        return _Line(
+    def _single_rows(self, groups: list[Pack], lengths: np.ndarray, sort_keys: np.ndarray) -> "_Pieces":
+        """One piece for each row: group by group, sorted by `sort_keys` within a group, with a break between groups."""
+        indices = np.array([index for group in groups for index in group])
+        group_ids = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+        indices = indices[np.lexsort((sort_keys[indices], group_ids))]
+        alone = np.array([self.runs_alone(row) for row in self.rows])[indices]
+        breaks = np.append(True, (group_ids[1:] != group_ids[:-1]) | alone[1:] | alone[:-1])
+        return _Pieces(
             self.padded,
-            numbers,
-            counts=np.ones_like(numbers),
-            tokens=lengths[numbers],
-            saved=self._saved(numbers, walls),
-            extras=np.asarray(self.extras)[numbers],
-            longest=lengths[numbers],
+            indices,
+            counts=np.ones_like(indices),
+            tokens=lengths[indices],
+            saved=self._shared_with_previous(indices, breaks),
+            extras=np.asarray(self.extras)[indices],
+            longest=lengths[indices],
             alone=alone,
-            walls=walls,
+            breaks=breaks,
         )
 
-    def _line_of_pieces(self, rows: "_Line", bounds: np.ndarray, ranks: np.ndarray) -> "_Line":
-        """The runs of `rows` between `bounds`, with those that pack well next to each other."""
-        leaders = rows.numbers[bounds[1:] - 1 if self.padded else bounds[:-1]]
-        order = np.argsort(ranks[leaders], kind="stable")
+    def _merged_pieces(self, rows: "_Pieces", bounds: np.ndarray, sort_keys: np.ndarray) -> "_Pieces":
+        """Merge the rows between each two `bounds` into one piece, and sort the pieces so that neighbours pack well."""
+        leaders = rows.indices[bounds[1:] - 1 if self.padded else bounds[:-1]]
+        order = np.argsort(sort_keys[leaders], kind="stable")
         starts, ends = bounds[:-1][order], bounds[1:][order]
         counts, alone = ends - starts, rows.alone[starts]
-        walls = np.append(True, alone[1:] | alone[:-1])
-        places = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
+        breaks = np.append(True, alone[1:] | alone[:-1])
+        positions = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
         sizes = rows.sizes(starts, ends)
-        return _Line(
+        return _Pieces(
             self.padded,
-            rows.numbers[places],
+            rows.indices[positions],
             counts,
             tokens=sizes,
-            saved=self._saved(leaders[order], walls),
+            saved=self._shared_with_previous(leaders[order], breaks),
             extras=rows.costs(starts, ends) - sizes,
             longest=rows.longest[ends - 1],
             alone=alone,
-            walls=walls,
+            breaks=breaks,
         )
 
-    def _saved(self, numbers: np.ndarray, walls: np.ndarray) -> np.ndarray:
-        """What each of these rows shares with the one before."""
-        saved = np.zeros(len(numbers), dtype=np.int64)
+    def _shared_with_previous(self, indices: np.ndarray, breaks: np.ndarray) -> np.ndarray:
+        """The length of the prefix that each row shares with the row before it, or 0 after a break."""
+        saved = np.zeros(len(indices), dtype=np.int64)
         if not self.padded:
-            (joins,) = (~walls).nonzero()
-            neighbours = zip(numbers[joins - 1].tolist(), numbers[joins].tolist(), strict=True)
+            (joins,) = (~breaks).nonzero()
+            neighbours = zip(indices[joins - 1].tolist(), indices[joins].tolist(), strict=True)
             saved[joins] = [shared_length(self.rows[before], self.rows[after]) for before, after in neighbours]
         return saved
 
 
 @dataclass
-class _Line:
-    """Pieces in a line. A piece is some rows that go into one pack together, and a pack is a run of pieces.
+class _Pieces:
+    """An ordered list of pieces. A piece is a set of rows that stay together, and a pack is a run of adjacent pieces.
 
-    All arrays but the first have a value for each piece. Runs are measured from running totals, many at once.
+    Every array except `indices` has one value for each piece. The methods measure many runs at once, from cumulative
+    sums.
     """
 
-    padded: bool  # the pieces between two walls are then sorted by `longest`
-    numbers: np.ndarray  # the rows of all pieces
-    counts: np.ndarray  # of rows
+    padded: bool  # the pieces between two breaks are then sorted by `longest`
+    indices: np.ndarray  # the rows of all pieces
+    counts: np.ndarray  # the number of rows
     tokens: np.ndarray
-    saved: np.ndarray  # the tokens that it shares with the piece before
-    extras: np.ndarray
-    longest: np.ndarray
-    alone: np.ndarray
-    walls: np.ndarray  # whether a pack must begin with it
+    saved: np.ndarray  # the tokens shared with the previous piece
+    extras: np.ndarray  # as in `Packer`
+    longest: np.ndarray  # the length of the longest row
+    alone: np.ndarray  # whether the piece needs a pack to itself
+    breaks: np.ndarray  # whether a new pack must begin at the piece
 
     def __post_init__(self) -> None:
         self._counts, self._tokens, self._extras = (
             np.append(0, values.cumsum()) for values in (self.counts, self.tokens - self.saved, self.extras)
         )
-        walls = np.append(self.walls.nonzero()[0], len(self))
-        self._next_wall = walls[self.walls.cumsum()]
+        breaks = np.append(self.breaks.nonzero()[0], len(self))
+        self._next_break = breaks[self.breaks.cumsum()]
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -145,36 +154,39 @@ class _Line:
         return self.sizes(starts, ends) + self._extras[ends] - self._extras[starts]
 
     def cut(self, budget: int | None, cost: int | None = None) -> np.ndarray:
-        """The bounds of the packs, when each takes all the pieces that it can, and at least one."""
-        starts, ends = np.arange(len(self)), self._next_wall
+        """Fill packs greedily, with at least one piece each. Returns each pack's start, and the last one's end."""
+        starts, ends = np.arange(len(self)), self._next_break
         if budget:
-            ends = np.minimum(ends, self._reach(budget, with_extras=False))
+            ends = np.minimum(ends, self._furthest_ends(budget, with_extras=False))
         if cost is not None:
-            ends = np.minimum(ends, self._reach(cost, with_extras=True))
+            ends = np.minimum(ends, self._furthest_ends(cost, with_extras=True))
         following, bounds = np.maximum(ends, starts + 1).tolist(), [0]
         while bounds[-1] < len(following):
             bounds.append(following[bounds[-1]])
         return np.array(bounds)
 
     def packs(self, bounds: np.ndarray) -> list[Pack]:
-        numbers = self.numbers.tolist()
-        return [numbers[start:end] for start, end in pairwise(self._counts[bounds].tolist())]
+        indices = self.indices.tolist()
+        return [indices[start:end] for start, end in pairwise(self._counts[bounds].tolist())]
 
-    def _reach(self, limit: int, with_extras: bool) -> np.ndarray:
-        """For each piece, the end of the longest run from it that stays within `limit`."""
+    def _furthest_ends(self, limit: int, with_extras: bool) -> np.ndarray:
+        """For each piece, the end of the longest run that starts there and stays within `limit`."""
         if not self.padded:
             totals = self._tokens + self._extras if with_extras else self._tokens
             return np.searchsorted(totals, totals[:-1] - self.saved + limit, side="right") - 1
         measure = self.costs if with_extras else self.sizes
         starts = ends = np.arange(len(self))
         for power in reversed(range(len(self).bit_length())):  # a binary search from all starts together
-            further = np.minimum(ends + 2**power, self._next_wall)
+            further = np.minimum(ends + 2**power, self._next_break)
             ends = np.where(measure(starts, further) <= limit, further, ends)
         return ends
 
 
-def _deal(costs: list[int], processes: int) -> tuple[list[list[int | None]], list[int]]:
-    """Packs of like cost run in the same micro-step, the dearest where the load is least. Returns the loads too."""
+def _assign_to_ranks(costs: list[int], processes: int) -> tuple[list[list[int | None]], list[int]]:
+    """Put packs of similar cost in the same micro-step, and give the costliest to the least loaded process.
+
+    Returns each micro-step's pack indices by rank, and each process's total cost.
+    """
     order = sorted(range(len(costs)), key=lambda index: -costs[index])
     loads = [0] * processes
     micro_steps = []

@@ -1,4 +1,4 @@
-"""What the self-check finds: how a model may be run."""
+"""The result of the self-check: which optimisations a model can be run with."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,13 @@ from trl_ext.engine.tiles import LogitTransform
 
 
 @dataclass(frozen=True)
-class Path:
-    """The defaults are the plain model on padded rows."""
+class ExecutionPath:
+    """How the engine runs one model. The defaults are the unmodified model on padded rows."""
 
-    # What the model does to its head's output. None if that is more than a scale and a cap, so its logits are read.
+    # The scale and soft cap that the model applies to its head's output. None if it does anything else, in which
+    # case the engine reads the model's own logits.
     transform: LogitTransform | None = None
     uses_trees: bool = False
-    keeps_attention_weights: bool = True  # which take memory by the square of the length
+    keeps_attention_weights: bool = True  # as eager attention does, in memory quadratic in the length
     images_look_ahead: bool = False  # an image's tokens see each other, as in Gemma 3
     fusions: tuple[Fusion, ...] = ()

@@ -1,4 +1,4 @@
-"""What a step's rows cost one model, from which their packs follow."""
+"""Estimate what each row of a step costs a model, and pack the rows by that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,14 +36,16 @@ class Planner:
         budget: int | None = None,
         processes: int = 1,
     ) -> Plan:
-        """Pack `sequences`. Each of `groups` lists some that should stay together."""
+        """Pack `sequences`. Each of `groups` holds the indices of sequences that should share a pack."""
         largest = limits.largest_pack(self.config) if self.uses_trees else None
         rows = [self.row_of(sequence) for sequence in sequences]
         if any(sequence.media for sequence in sequences):
             rows = [sequence.identities(len(row)) for row, sequence in zip(rows, sequences, strict=True)]
         if self.takes_media and self.uses_trees and budget is None:
             groups = sharing_media(groups, sequences, ceil(len(groups) / min_packs))
-        costs = self._costs(np.array([len(row) for row in rows]), np.array([one.num_scored for one in sequences]))
+        costs = self._costs(
+            np.array([len(row) for row in rows]), np.array([sequence.num_scored for sequence in sequences])
+        )
         packer = Packer(rows, costs, not self.uses_trees, self.runs_alone)
         return packer.plan(
             groups,
@@ -54,7 +56,10 @@ class Planner:
         )
 
     def _costs(self, lengths: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        """What each row's attention and head cost, in tokens through the layers' weights, of about 12 w² each."""
+        """The cost of each row's attention and head. The unit is one token's pass through the layers' weights.
+
+        A layer of width `w` has about `12 w²` weights.
+        """
         width, layers = getattr(self.config, "hidden_size", 1024), getattr(self.config, "num_hidden_layers", 24)
         head = scored * self.config.vocab_size / layers if self.has_language_head else 0
         return ((lengths**2 + head) / (12 * width)).round().astype(np.int64)

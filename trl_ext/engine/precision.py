@@ -1,4 +1,4 @@
-"""Which dtype a product runs in, and in which it is summed."""
+"""The dtypes in which matrix products are computed and accumulated."""
 
 import torch
 from torch import Tensor

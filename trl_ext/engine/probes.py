@@ -1,4 +1,4 @@
-"""A tiny tree, and how far what a model gives on it lies from what it gives on plain rows."""
+"""The self-check's inputs, and its measures of the error between a tree's results and those of plain rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,9 +22,10 @@ HALF_GRADIENT_TOLERANCE = 0.1
 
 
 def probe_sequences(vocabulary: int) -> list[TokenSequence]:
-    """Rows of one length, so that the plain pass has no padding.
+    """Six rows with two shared prefixes. They have one length, so that the plain pass needs no padding.
 
-    The branches are short, so that most scored tokens lie just after a stranger, where any leak is largest.
+    The branches are short, so that in the tree most scored tokens closely follow another branch. A leak between
+    branches is largest there.
     """
     low = vocabulary // 4  # special tokens sit at either end
     tokens = np.random.default_rng(0).integers(low, 2 * low + 1, size=(6, MIN_SHARED_PREFIX + 4))
@@ -34,11 +35,15 @@ def probe_sequences(vocabulary: int) -> list[TokenSequence]:
 
 
 def media_probe(sequence: TokenSequence, vocabulary: int) -> list[TokenSequence]:
-    """Three rows, of which the last shares an item with one and follows both in the tree. It is scored throughout."""
-    start, end = np.split(probe_sequences(vocabulary)[0].tokens | 1, [MIN_SHARED_PREFIX])
-    media = tuple(it._replace(start=it.start + len(start), end=it.end + len(start)) for it in sequence.media)
-    rows = [([*start, 0, 0, 0], ()), ([*start, 1, *sequence.tokens[1:], 0, 0], media)]
-    rows.append(([*rows[1][0][:-2], *end, *end], media))
+    """Three rows with one prefix, scored at every token. The last two also share the media item of `sequence`.
+
+    The check compares the last row, which follows the other two in the tree.
+    """
+    nonzero_tokens = probe_sequences(vocabulary)[0].tokens | 1  # so that they sort after the other rows' zeros
+    prefix, ending = np.split(nonzero_tokens, [MIN_SHARED_PREFIX])
+    media = tuple(attachment.shifted(len(prefix)) for attachment in sequence.media)
+    with_media = [*prefix, 1, *sequence.tokens[1:]]
+    rows = [([*prefix, 0, 0, 0], ()), ([*with_media, 0, 0], media), ([*with_media, *ending, *ending], media)]
     return [TokenSequence.of(tokens, [True] * len(tokens), attached) for tokens, attached in rows]
 
 
@@ -49,8 +54,8 @@ def plain_logps(logits: Tensor, sequences: list[TokenSequence]) -> tuple[Tensor,
     return logps.gather(2, targets.long()[..., None]).flatten(), logps.std(-1).mean().item()
 
 
-def misfit(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> float:
-    """The error, as a share of what rounding explains."""
+def error_ratio(outputs: Tensor, wanted: Tensor, spread: float, in_half: bool) -> float:
+    """The typical error divided by the error that rounding explains. A value over 1 fails the check."""
     errors = (outputs - wanted.to(outputs.device)).abs().nan_to_num(torch.inf)
     # Rounding can flip a router's choice of expert, which moves a few tokens a lot.
     error = (errors.median() if in_half else errors.mean()).item()
@@ -90,7 +95,7 @@ class PrefixGradient:
 
 
 def gradient_error(got: Tensor | None, wanted: Tensor | None) -> float:
-    """The typical token's, as a share of its gradient's norm. It is 0 where the plain model gives nothing to go by."""
+    """The median over tokens of the gradient's relative error. It is 0 if the plain model has no finite gradient."""
     if wanted is None or not wanted.isfinite().all():
         return 0.0
     if got is None:
@@ -100,9 +105,9 @@ def gradient_error(got: Tensor | None, wanted: Tensor | None) -> float:
 
 @contextmanager
 def first_root_poisoned(model: Any, layout: Layout) -> Iterator[Tensor]:
-    """Embed the first root and its branches as NaN, and yield which scores must not notice.
+    """Set the embeddings of the tree's first root and its branches to NaN. Yields a mask of the other scores.
 
-    This finds a leak between neighbours however far it lies below the rounding of half precision.
+    A NaN among those reveals a leak between neighbouring rows, even one far smaller than half precision's rounding.
     """
     second_root = int(np.flatnonzero(layout.inputs["tree_attention"].tree.positions == 0)[1])
 

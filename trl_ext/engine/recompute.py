@@ -11,11 +11,12 @@ from transformers import GradientCheckpointingLayer
 from trl_ext.engine.sharding import is_shard
 from trl_ext.engine.tree import Tree
 
-MOST_ON_A_CPU = 2**29  # first touches of more cost as much as recomputing, and a container's limit cannot be seen
+# Beyond this, page faults cost as much as recomputing. Also, psutil does not see a container's memory limit.
+MAX_CPU_SPARE_BYTES = 2**29
 
 
 class Room(NamedTuple):
-    """Spare bytes, and the pack to spend them on as if it were this process's. So all recompute the same layers."""
+    """Spare bytes, and the size of the pack to plan for. Processes with equal values recompute the same layers."""
 
     spare: int
     tokens: int
@@ -23,22 +24,27 @@ class Room(NamedTuple):
 
 
 def training_bytes(weight_bytes: int, is_adamw: bool = True) -> int:
-    """What a trained weight needs beside itself: its gradient, AdamW's moments, and in bf16 a byte of remainder."""
-    return weight_bytes * (3 if is_adamw else 1) + (weight_bytes == 2)
+    """The extra bytes for each trained weight: its gradient, AdamW's two moments, and in bf16 a rounding remainder."""
+    copies = 3 if is_adamw else 1
+    remainder = 1 if weight_bytes == 2 else 0
+    return weight_bytes * copies + remainder
 
 
 def spare_bytes(model: Any, device: torch.device, processes: int = 1, zero_stage: int = 0) -> int:
-    """A share of what will be free once the optimiser has its state."""
+    """The memory that activations may take: a fraction of what will be free once the optimiser has its state."""
     if device.type not in ("cpu", "cuda"):
         return 0
-    to_come = sum(_to_come(weight, processes, zero_stage) for weight in model.parameters() if weight.requires_grad)
+    future_bytes = sum(
+        _future_bytes(weight, processes, zero_stage) for weight in model.parameters() if weight.requires_grad
+    )
     if device.type == "cpu":
-        return max(0, min(MOST_ON_A_CPU, (psutil.virtual_memory().available // processes - to_come) // 4))
+        return max(0, min(MAX_CPU_SPARE_BYTES, (psutil.virtual_memory().available // processes - future_bytes) // 4))
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(0, (free - to_come) // 2)
+    return max(0, (free - future_bytes) // 2)
 
 
-def _to_come(weight: Any, processes: int, zero_stage: int) -> int:
+def _future_bytes(weight: Any, processes: int, zero_stage: int) -> int:
+    """What training will allocate on this process for one parameter."""
     size = getattr(weight, "ds_numel", weight.numel())
     if zero_stage:
         whole_gradient = weight.dtype.itemsize * size if zero_stage == 1 else 0
@@ -61,16 +67,23 @@ def bytes_per_layer(config: Any, tokens: int, keys: int, in_half: bool) -> int:
 def keeping_what_fits(
     model: Any, config: Any, tree: Tree, spare: int | Room, autocast: torch.dtype | None
 ) -> Iterator[None]:
-    """Keep the activations of the last layers, which are the first to be freed again, within `spare` bytes."""
+    """Switch checkpointing off in as many layers as fit in `spare` bytes.
+
+    The last layers are chosen, because the backward pass frees their activations first.
+    """
     room = spare if isinstance(spare, Room) else Room(spare, len(tree.tokens), sum(map(len, tree.paths)))
-    layers = [it for it in model.modules() if isinstance(it, GradientCheckpointingLayer) and it.gradient_checkpointing]
-    sample = list(layers[-1].parameters()) if layers else []
-    in_half = bool(autocast) or any(weight.dtype in (torch.bfloat16, torch.float16) for weight in sample)
-    each = bytes_per_layer(config, room.tokens, room.keys, in_half)
+    layers = [
+        module
+        for module in model.modules()
+        if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
+    ]
+    layer_weights = list(layers[-1].parameters()) if layers else []
+    in_half = bool(autocast) or any(weight.dtype in (torch.bfloat16, torch.float16) for weight in layer_weights)
+    layer_bytes = bytes_per_layer(config, room.tokens, room.keys, in_half)
     if autocast:  # a frozen float32 weight is cast anew in each pass, and the copy is kept for the backward one
-        frozen = (weight for weight in sample if not (weight.requires_grad or is_shard(weight)))
-        each += 2 * sum(weight.numel() for weight in frozen if weight.dtype == torch.float32)
-    kept = layers[::-1][: room.spare // each]
+        frozen = (weight for weight in layer_weights if not (weight.requires_grad or is_shard(weight)))
+        layer_bytes += 2 * sum(weight.numel() for weight in frozen if weight.dtype == torch.float32)
+    kept = layers[::-1][: room.spare // layer_bytes]
     for layer in kept:
         layer.gradient_checkpointing = False
     try:

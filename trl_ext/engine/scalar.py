@@ -20,9 +20,10 @@ from trl_ext.sequences import END, TokenSequence
 
 
 class ScalarEngine(Engine):
-    """Gives `Scores.values` for a sequence-classification model. `TokenSequence.whole` asks for a text's own score.
+    """Gives `Scores.values` for a sequence-classification model. Use `TokenSequence.whole` to score a whole text.
 
-    A model that pools its states, as BERT does, exposes none. It gives the whole text's score at any position.
+    A model that pools its hidden states, as BERT does, has no per-token values. It gives the whole text's score at any
+    position.
     """
 
     @contextmanager
@@ -61,8 +62,8 @@ class ScalarEngine(Engine):
             return None
         return LogitTransform() if self._head_outputs(plain).shape[:-1] == plain["input_ids"].shape else None
 
-    def evident_fault(self) -> str | None:
-        return super().evident_fault() if self.exposes_states else "it pools the states of a text"
+    def known_obstacle(self) -> str | None:
+        return super().known_obstacle() if self.exposes_states else "it pools the states of a text"
 
     def plain_outputs(self, plain: dict[str, Any], sequences: list[TokenSequence]) -> tuple[Tensor, float]:
         outputs = self._head_outputs(plain)

@@ -42,12 +42,12 @@ class Scores:
 
     @property
     def divergences(self) -> Tensor:
-        """From a teacher."""
+        """The divergence between this model's and a teacher's next-token distributions."""
         return self.table[:, DIVERGENCES]
 
     @property
     def values(self) -> Tensor:
-        """A scalar head's output for all that precedes each token."""
+        """A scalar head's output for the prefix before each scored token."""
         return self.table[:, VALUES]
 
     def by_sequence(self, values: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""FSDP2 shards a model in place, so no wrapper gives it away."""
+"""Recognise FSDP2, which shards a model in place and so has no wrapper class to test for."""
 
 from typing import Any
 
@@ -16,11 +16,11 @@ def is_shard(tensor: Tensor) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a pass without gradients, some modules hold gathered copies in place of their weights."""
+    """Restore FSDP2's shards. After a pass without gradients, some modules still hold their gathered weights."""
     for module in filter(is_fully_sharded, model.modules()):
         module.reshard()  # type: ignore[operator]
 
 
 def compute_device(model: Any) -> torch.device:
-    """Offloaded shards rest on the CPU, and are computed with elsewhere."""
+    """The device that the model computes on. With FSDP2's CPU offloading, that is not where its weights are."""
     return (is_fully_sharded(model) and torch.accelerator.current_accelerator(check_available=True)) or model.device

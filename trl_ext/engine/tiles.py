@@ -62,11 +62,11 @@ class Tile(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """For each position, what the gradient of its logits is made from. Parts that the formula lacks are 0."""
+    """The per-position inputs to the gradient of the logits. Fields that the formula does not use are 0."""
 
     log_norm: Tensor
     grad_logp: Tensor
-    grad_target: Tensor  # of the target's logit through its log-probability, free of cancellation near certainty
+    grad_target: Tensor  # `grad_logp (1 - p)`, the target logit's gradient, computed so that it stays exact near p = 1
     entropy: Tensor
     grad_entropy: Tensor
     student_norm: Tensor  # both at the divergence's temperature
@@ -76,15 +76,19 @@ class Upstream(NamedTuple):
 
 
 class TileArithmetic:
-    """For one batch of positions. The target's logit, which is known more exactly, replaces the tile's own."""
+    """Processes the tiles of one batch of positions. The float32 `target_logits` replace a tile's rounded values."""
 
     def __init__(self, formula: Formula, targets: Tensor, target_logits: Tensor) -> None:
         self.formula, self.targets, self.target_logits = formula, targets, target_logits
         self._buffers: dict[str, Tensor] = {}
 
     def summarise(self, tile: Tile) -> Tensor:
-        """[8, N]. With `e = exp(logit - peak)`: the peak, the sums of `e`, `e (logit - peak)`, `e²` and the logits;
-        then the student's and the teacher's log-sum-exp, and a KL's mean difference of logits within this tile."""
+        """Reduce a tile to eight values for each position, [8, N].
+
+        With `peak` as the largest logit and `e = exp(logit - peak)`, the first five are `peak` and the sums of `e`, `e
+        (logit - peak)`, `e²` and the logits. The last three serve a divergence: the student's and the teacher's log-
+        sum-exp, and the expected difference of their logits within this tile.
+        """
         logits = self._logits(tile)
         peak = logits.amax(1)
         sums = [peak, *peak.new_zeros(7, len(peak))]
@@ -108,7 +112,7 @@ class TileArithmetic:
         return torch.stack([(logps.exp() * (logps - mixture)).sum(1) for logps in (student, teacher)])
 
     def gradient(self, tile: Tile, upstream: Upstream) -> Tensor:
-        """With respect to `tile.student`, and in its dtype. It is valid until the next call."""
+        """The gradient of `tile.student`, in its dtype. The next call may overwrite the result."""
         logits = self._logits(tile)
         derivative = self.formula.transform.derivative(logits)
         logps = logits.sub_(upstream.log_norm[:, None])
@@ -161,7 +165,7 @@ class TileArithmetic:
         return values_NW.scatter_(1, columns, values)
 
     def _buffer(self, name: str, tile: Tile) -> Tensor:
-        """One for all tiles, of which the first is the widest. Fresh ones would each take new pages on a CPU."""
+        """Scratch memory that all tiles reuse, which avoids page faults on a CPU. The first tile is the widest."""
         if name not in self._buffers:
             self._buffers[name] = tile.student.new_empty(tile.student.numel(), dtype=torch.float32)
         return self._buffers[name][: tile.student.numel()].view(tile.student.shape)

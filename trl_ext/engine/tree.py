@@ -6,7 +6,8 @@ import numpy as np
 
 from trl_ext.sequences import common_prefix_length
 
-# A branch gathers its keys and loses the plain causal kernel, which a few saved tokens do not pay for.
+# Shorter prefixes are not shared. A branch must gather its keys and cannot use the plain causal kernel, which costs
+# more than a few tokens save.
 MIN_SHARED_PREFIX = 8
 
 
@@ -39,6 +40,7 @@ def depth_first(rows: list[np.ndarray]) -> list[int]:
 
 
 def fold(rows: list[np.ndarray]) -> Tree:
+    """Merge the rows' shared prefixes, and number the nodes depth first."""
     tokens, positions, branches = [], [], []
     paths = [np.empty(0, dtype=np.int64)] * len(rows)
     previous_row, previous_path, size = rows[0][:0], paths[0], 0

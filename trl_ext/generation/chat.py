@@ -10,7 +10,7 @@ class Ask:
     temperature: float = 0.0
     max_tokens: int | None = None
     seed: int | None = None
-    schema: dict[str, Any] | None = None  # of the JSON object that the reply is to be
+    schema: dict[str, Any] | None = None  # a JSON schema that the reply must follow
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,5 @@ class ChatModel:
         raise NotImplementedError
 
     def identity(self) -> Any:
-        """What its replies depend on besides the request, as JSON. It holds no secret."""
+        """What the replies depend on besides the request, as a JSON value without secrets."""
         raise NotImplementedError

@@ -1,11 +1,11 @@
-"""What one endpoint takes. A model's name does not tell, as a deployment may have any, so its refusals do."""
+"""Which request fields an endpoint accepts. They are learnt from its errors, since a model's name does not tell."""
 
 import re
 from dataclasses import dataclass, replace
 
-DISPENSABLE = ("temperature", "seed")
-# A value that is merely out of range is the user's to correct, and is refused in other words.
-NOT_TAKEN = re.compile(
+OPTIONAL_FIELDS = ("temperature", "seed")
+# This does not match errors about a value that is out of range, which the user must correct.
+UNSUPPORTED = re.compile(
     r"unsupported|(not|n't) support|unknown|unrecogni[sz]ed|deprecated|extra_forbidden|only be set to", re.IGNORECASE
 )
 
@@ -17,10 +17,10 @@ class Dialect:
     takes_schemas: bool = True
 
     def after(self, refusal: str) -> "Dialect":
-        """Without what `refusal` objects to, if that can be spared."""
-        if not NOT_TAKEN.search(refusal):
+        """This dialect without the field that the error message `refusal` rejects, if requests can do without it."""
+        if not UNSUPPORTED.search(refusal):
             return self
         if self.limit_name == "max_tokens" and "max_completion_tokens" in refusal:
             return replace(self, limit_name="max_completion_tokens")
-        named = {name for name in DISPENSABLE if re.search(rf"\b{name}\b", refusal)}
+        named = {name for name in OPTIONAL_FIELDS if re.search(rf"\b{name}\b", refusal)}
         return replace(self, left_out=self.left_out | named)

@@ -13,20 +13,20 @@ from trl_ext.errors import InputError, import_extra, logger, printable
 from trl_ext.generation.chat import Ask, ChatModel, Reply
 from trl_ext.generation.dialect import Dialect
 
-ABOUT_THE_REQUEST = (400, 413, 422)
+BAD_REQUEST_STATUSES = (400, 413, 422)
 GARBLED_PAUSE = 0.5
 PROBE = [{"role": "user", "content": "Say yes, in JSON."}]
 REASONING_TOKENS = 25_000  # the room that OpenAI's guide to reasoning advises
-TIMEOUT = 600.0  # as in the makers' clients. A call that is given up while the model reasons is paid for all the same.
-LEAST_ROOM = 256
-MOST_UNANSWERED = 4  # replies that are all reasoning, before any that holds an answer
+TIMEOUT = 600.0  # the official clients' default. A call that times out while the model reasons is still billed.
+MIN_REASONING_ROOM = 256
+MAX_UNANSWERED = 4  # give up after this many replies that are all reasoning, if none has had an answer
 LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
-ABOUT_LENGTH = re.compile("token|context", re.IGNORECASE)
+LENGTH_ERROR = re.compile("token|context", re.IGNORECASE)
 OUT_OF_TOKENS = "max_tokens or model output limit was reached"  # OpenAI may send this with 400, in place of a cut reply
 
 
 class EndpointError(OSError):
-    """It may answer later."""
+    """The endpoint failed in a way that may be temporary."""
 
 
 class _Refused(Exception):
@@ -81,7 +81,7 @@ class Endpoint(ChatModel):
         wants_new_name = is_openai or bool(self._options.get("max_completion_tokens"))
         self._dialect = Dialect("max_completion_tokens") if wants_new_name else Dialect()
         self._probed: set[tuple[bool, float]] = set()
-        self._reasons = self._has_answered = False
+        self._is_reasoning_model = self._has_answered = False
         self._unanswered = 0
         self._lock = threading.Lock()
 
@@ -106,9 +106,9 @@ class Endpoint(ChatModel):
         return method(**named, extra_body=body, extra_headers=headers)
 
     def _reply(self, ask: Ask) -> Reply:
-        has_room = self._reasons
+        has_room = self._is_reasoning_model
         reply = self._exchange(ask, self.reasoning_tokens if has_room else 0)
-        if reply.is_cut and self._reasons and not has_room and ask.max_tokens and self.reasoning_tokens:
+        if reply.is_cut and self._is_reasoning_model and not has_room and ask.max_tokens and self.reasoning_tokens:
             first, reply = reply, self._exchange(ask, self.reasoning_tokens)
             reply = replace(
                 reply,
@@ -121,17 +121,18 @@ class Endpoint(ChatModel):
         return reply
 
     def _exchange(self, ask: Ask, room: int) -> Reply:
-        """`room` is for reasoning, on top of the request's limit. It shrinks to what the model's context allows."""
+        """Send a request with `room` extra tokens for reasoning, halving that while the context is too short."""
         while True:
-            dialect, limit = self._dialect, ask.max_tokens and ask.max_tokens + room
+            dialect = self._dialect
+            limit = ask.max_tokens + room if ask.max_tokens else ask.max_tokens
             try:
-                reply, has_reasoned = self._send_patiently(replace(ask, max_tokens=limit), dialect)
+                reply, has_reasoned = self._send_with_retries(replace(ask, max_tokens=limit), dialect)
             except _Refused as refusal:
                 if self._adapt(ask, dialect):
                     continue
-                if not (limit and room and ABOUT_LENGTH.search(str(refusal))):
+                if not (limit and room and LENGTH_ERROR.search(str(refusal))):
                     return Reply("", refusal=str(refusal))
-                room = room // 2 if room > LEAST_ROOM else 0
+                room = room // 2 if room > MIN_REASONING_ROOM else 0
                 continue
             if has_reasoned or "</think>" in reply.text or is_all_reasoning(reply):
                 self._note_reasoning(ask)
@@ -139,14 +140,14 @@ class Endpoint(ChatModel):
 
     def _note_reasoning(self, ask: Ask) -> None:
         with self._lock:
-            if not self._reasons and ask.max_tokens and self.reasoning_tokens:
+            if not self._is_reasoning_model and ask.max_tokens and self.reasoning_tokens:
                 logger.info(
                     f"`{self.name}` reasons, so each call may take {self.reasoning_tokens:,} `reasoning_tokens` more."
                 )
-            self._reasons = True
+            self._is_reasoning_model = True
 
     def _count_unanswered(self, ask: Ask, reply: Reply) -> str:
-        """Says why there is no answer. If there never is one, no more are paid for."""
+        """Count a reply that is all reasoning, and return why it has no answer. Raises if only such replies come."""
         limit = "`reasoning_tokens`" if ask.max_tokens and self.reasoning_tokens else "its limit on tokens"
         reason = (
             f"`{self.name}` ran out of tokens while it reasoned, after {reply.output_tokens:,}. "
@@ -154,12 +155,12 @@ class Endpoint(ChatModel):
         )
         with self._lock:
             self._unanswered += 1
-            if self._unanswered >= MOST_UNANSWERED and not self._has_answered:
+            if self._unanswered >= MAX_UNANSWERED and not self._has_answered:
                 raise InputError(f"{self._unanswered} calls have brought no answer. {reason}")
         return reason
 
     def _adapt(self, ask: Ask, dialect: Dialect) -> bool:
-        """Was a request refused for its messages, or would any be? A short one with the same settings tells.
+        """After a refusal, send a short probe with the same settings, to learn whether they or the messages caused it.
 
         Returns whether there is now another dialect to try.
         """
@@ -167,7 +168,7 @@ class Endpoint(ChatModel):
         with self._lock:
             if self._dialect == dialect and settings not in self._probed:
                 try:
-                    self._send_patiently(replace(ask, messages=PROBE), dialect)
+                    self._send_with_retries(replace(ask, messages=PROBE), dialect)
                     self._probed.add(settings)
                 except _Refused as refusal:
                     self._dialect = self._next_dialect(ask, str(refusal))
@@ -184,28 +185,31 @@ class Endpoint(ChatModel):
             return replace(old, takes_schemas=False)
         raise InputError(f"{self.base_url} refuses these settings: {refusal}") from None
 
-    def _send_patiently(self, ask: Ask, dialect: Dialect) -> tuple[Reply, bool]:
+    def _send_with_retries(self, ask: Ask, dialect: Dialect) -> tuple[Reply, bool]:
         ask = ask if dialect.takes_schemas else replace(ask, schema=None)
         for attempt in range(self._retries + 1):
             time.sleep(GARBLED_PAUSE * attempt)
             try:
                 return self.send(ask, dialect)
             except self._sdk.APIStatusError as error:
-                status, fault = error.status_code, self._quote(f"status {error.status_code}: {error.response.text}")
+                status, fault = (
+                    error.status_code,
+                    self._safe_excerpt(f"status {error.status_code}: {error.response.text}"),
+                )
                 if status == 400 and OUT_OF_TOKENS in error.response.text:
                     return Reply("", True, _guess_tokens(ask, "")[0], ask.max_tokens or 0), True
-                if status in ABOUT_THE_REQUEST:
+                if status in BAD_REQUEST_STATUSES:
                     raise _Refused(fault) from None
                 kind = EndpointError if status >= 500 or status in (408, 409, 429) else InputError
                 raise kind(f"{self.base_url} gave no answer: {fault}") from None
             except self._sdk.APIConnectionError as error:
-                fault = self._quote(f"{error} {error.__cause__ or ''}")
+                fault = self._safe_excerpt(f"{error} {error.__cause__ or ''}")
                 raise EndpointError(f"{self.base_url} gave no answer in {self._retries + 1} tries: {fault}") from None
             except (ValueError, LookupError, TypeError, AttributeError):  # the clients do not retry a garbled body
                 continue
         raise EndpointError(f"What {self.base_url} sends is no reply of this API. Check `base_url`.")
 
-    def _quote(self, text: str) -> str:
+    def _safe_excerpt(self, text: str) -> str:
         key = self._key()  # some servers quote a key that they refuse
         return printable((text.replace(key, "[key]") if key else text)[:300].strip())
 
@@ -249,7 +253,7 @@ class OpenAIEndpoint(Endpoint):
 
 
 class AnthropicEndpoint(Endpoint):
-    """Its API takes neither a temperature nor a seed."""
+    """Anthropic's Messages API. Neither a temperature nor a seed is sent."""
 
     package = "anthropic"
 
@@ -260,8 +264,9 @@ class AnthropicEndpoint(Endpoint):
         body = {
             "model": self.name,
             "max_tokens": ask.max_tokens or 4096,
-            "system": "\n\n".join(it["content"] for it in ask.messages if it["role"] == "system") or None,
-            "messages": [_for_anthropic(it) for it in ask.messages if it["role"] != "system"],
+            "system": "\n\n".join(message["content"] for message in ask.messages if message["role"] == "system")
+            or None,
+            "messages": [_for_anthropic(message) for message in ask.messages if message["role"] != "system"],
             "output_config": ask.schema and {"format": {"type": "json_schema", "schema": ask.schema}},
         }
         response = self.create(self._client.messages.create, body)
@@ -299,5 +304,5 @@ def _for_anthropic(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _guess_tokens(ask: Ask, text: str) -> tuple[int, int]:
-    """For a server that does not count, so that a token budget still ends a run."""
+    """Estimate input and output tokens for a server that reports no usage, so that a token budget still applies."""
     return len(str(ask.messages)) // 4, len(text) // 4

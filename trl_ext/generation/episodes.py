@@ -75,30 +75,32 @@ class EpisodeRunner:
     def run(self, episodes: list[Episode], generator: Generator, sampling: Sampling) -> list[Episode]:
         if self.environment_factory:
             self._reset(episodes, self.environment_factory)
-        going, turn = episodes, 0
-        while going:
-            prompts = [
-                Prompt((*it.prompt_tokens, *it.tokens), seed_from(it.seed, turn), self.room(it), it.media)
-                for it in going
-            ]
-            for episode, completion in zip(going, generator.generate(prompts, sampling), strict=True):
+        active, turn = episodes, 0
+        while active:
+            prompts = [self._next_prompt(episode, turn) for episode in active]
+            for episode, completion in zip(active, generator.generate(prompts, sampling), strict=True):
                 self.add_turn(episode, completion, sampling)
             may_reply = self.limits.replies is None or turn < self.limits.replies
-            started = [(it, self._start_replies(it, may_reply)) for it in going if it.stop_reason == "stop"]
-            going = [it for it, finish in started if self._add_replies(it, finish(), sampling)]
+            stopped = [episode for episode in active if episode.stop_reason == "stop"]
+            # Start all tool and environment calls before waiting for any, so that they overlap.
+            pending = [self._start_replies(episode, may_reply) for episode in stopped]
+            active = []
+            for episode, wait_for_replies in zip(stopped, pending, strict=True):
+                if self._add_replies(episode, wait_for_replies(), sampling):
+                    active.append(episode)
             turn += 1
-        # A turn that a limit ends must be judged too, or running into the limit would escape every penalty.
-        unseen = [it for it in episodes if hasattr(it.environment, "step") and not it.is_stepped]
+        # The environment must also see a turn that a limit cut off, or hitting the limit would escape every penalty.
+        unseen = [episode for episode in episodes if hasattr(episode.environment, "step") and not episode.is_stepped]
         for finish in [self._start_step(episode, may_reply=False) for episode in unseen]:
             finish()
         for episode in episodes:
             if hasattr(episode.environment, "get_reward"):
-                _add_reward(
-                    episode, _result_of(Call(episode.environment.get_reward, self.limits.seconds), "get_reward")
-                )
+                call = Call(episode.environment.get_reward, self.limits.seconds)
+                _add_reward(episode, _result_of(call, "get_reward"))
         return episodes
 
     def room(self, episode: Episode) -> int:
+        """How many more tokens the episode may have."""
         in_context = self.limits.context - len(episode.prompt_tokens) if self.limits.context else self.limits.tokens
         return min(self.limits.tokens, in_context) - len(episode.tokens)
 
@@ -123,20 +125,26 @@ class EpisodeRunner:
     def _text(self) -> ReplyText:
         return ReplyText(self.encoder.tokenizer)
 
+    def _next_prompt(self, episode: Episode, turn: int) -> Prompt:
+        tokens = (*episode.prompt_tokens, *episode.tokens)
+        return Prompt(tokens, seed_from(episode.seed, turn), self.room(episode), episode.media)
+
     def _tools_of(self, episode: Episode) -> dict[str, Tool]:
         methods = inspect.getmembers(type(episode.environment), inspect.isfunction)
-        own = {
+        environment_tools = {
             name: getattr(episode.environment, name) for name, _ in methods if name[0] != "_" and name not in NOT_TOOLS
         }
-        return {tool.__name__: tool for tool in self.tools} | own
+        return {tool.__name__: tool for tool in self.tools} | environment_tools
 
     def _reset(self, episodes: list[Episode], factory: Callable[[Row], Any]) -> None:
-        """What `reset` returns is added to the prompt's last message."""
+        """Create and reset each environment. What `reset` returns is appended to the prompt's last message."""
         for episode in episodes:
             episode.environment = factory(episode.fields)
             if not hasattr(episode.environment, "reset"):
                 raise InputError("An environment needs a `reset` method, which is given the row's columns.")
-        calls = [Call(partial(it.environment.reset, **it.fields), self.limits.seconds) for it in episodes]
+        calls = [
+            Call(partial(episode.environment.reset, **episode.fields), self.limits.seconds) for episode in episodes
+        ]
         for episode, call in zip(episodes, calls, strict=True):
             *earlier, last = episode.fields["prompt"]
             prompt = [*earlier, last | {"content": f"{last['content']}{_result_of(call, 'reset') or ''}"}]
@@ -156,10 +164,13 @@ class EpisodeRunner:
                 (call, tools.start(call, self._tools_of(episode), limits.seconds)) for call in calls if may_reply
             ]
             return lambda: [self._tool_reply(episode, *pair) for pair in running]
-        return self._start_step(episode, may_reply) if hasattr(episode.environment, "step") else list
+        if hasattr(episode.environment, "step"):
+            return self._start_step(episode, may_reply)
+        return lambda: []
 
     def _start_step(self, episode: Episode, may_reply: bool) -> Callable[[], list[Message]]:
-        limits, episode.is_stepped = self.limits, True
+        limits = self.limits
+        episode.is_stepped = True
         step = Call(partial(episode.environment.step, episode.messages[-1]["content"]), limits.seconds)
 
         def observe() -> list[Message]:
@@ -168,11 +179,9 @@ class EpisodeRunner:
                 raise InputError("An environment's `step` must return (observation, reward, done).")
             observation, reward, is_done = result
             _add_reward(episode, reward)
-            return (
-                [say("user", tools.shortened(str(observation), limits.reply_length))]
-                if may_reply and not is_done
-                else []
-            )
+            if not may_reply or is_done:
+                return []
+            return [say("user", tools.shortened(str(observation), limits.reply_length))]
 
         return observe
 
@@ -180,7 +189,7 @@ class EpisodeRunner:
         episode.tool_calls += 1
         try:
             text = str(running.result())
-        except Exception as error:  # the model may do better next time
+        except Exception as error:  # the model is shown the error, and may try again
             episode.tool_failures += 1
             text = f"Error: {type(error).__name__}: {error}"
         return say("tool", tools.shortened(text, self.limits.reply_length)) | {"name": call["function"]["name"]}
@@ -212,10 +221,12 @@ class EpisodeRunner:
         except RowError as error:
             raise InputError(f"A reply to the model cannot be added: {error}. Set `chat_template_path`.") from None
         tokens = quoting.encode(tokenizer, text.rpartition(MARKER)[2])
-        end = next((place for place, token in enumerate(tokens) if token in sampling.stop_tokens), None)
+        end = next((index for index, token in enumerate(tokens) if token in sampling.stop_tokens), None)
         if end is None:
             return tokens
-        return tokens[end + (episode.tokens[-1] in sampling.stop_tokens) :]  # a stop string leaves the turn open
+        if episode.tokens[-1] in sampling.stop_tokens:
+            return tokens[end + 1 :]
+        return tokens[end:]  # a stop string ended the turn, so the template's end-of-turn token is still needed
 
 
 def check_tools_are_shown(prompt: str, schemas: list[dict[str, Any]]) -> None:

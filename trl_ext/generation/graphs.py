@@ -1,4 +1,4 @@
-"""Record a decoding step's launches once, and replay them. A step is otherwise bound by Python, not by the device."""
+"""Record a decoding step as a CUDA graph, and replay it. A step is otherwise bound by Python, not by the device."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,31 +18,34 @@ TOLERANCE = 0.05  # of the result's norm. A replay runs the same kernels, but so
 
 
 class StepRecorder:
-    """For one model. If a step cannot be recorded, it says so once and records no more."""
+    """Records one model's decoding steps. After a failure it logs a warning and stays disabled."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self.device = device
-        self.is_able = can_record(device) and all(weight.device == device for weight in model.parameters())
+        self.is_enabled = can_record(device) and all(weight.device == device for weight in model.parameters())
         self._name = type(model).__name__
-        self._is_proven = False
+        self._is_verified = False
 
     def record(self, step: Step, result: Tensor) -> Step | None:
-        """A faster way to run `step`, if there is one. It has just run, which warms it up, and gave `result`."""
-        if not self.is_able:
+        """Returns a function that replays `step`, or `None` if it cannot be recorded.
+
+        `step` must have just run, which warms it up, and have returned `result`.
+        """
+        if not self.is_enabled:
             return None
         try:
-            if not self._is_proven:  # a wait would spoil the recording, and with it the device's random state
-                with refusing_waits():
+            if not self._is_verified:  # a sync during capture would break it, and the device's random state too
+                with forbidding_syncs():
                     step()
             replay = capture(step, self.device)
-            if not self._is_proven and (replay() - result).float().norm() > TOLERANCE * result.float().norm():
+            if not self._is_verified and (replay() - result).float().norm() > TOLERANCE * result.float().norm():
                 raise RuntimeError("a replay gives another result")
         except RuntimeError as error:
-            self.is_able = False
+            self.is_enabled = False
             reason = str(error).strip().partition("\n")[0]
             logger.warning(f"{self._name} decodes without CUDA graphs, with equal results but slower: {reason}.")
             return None
-        self._is_proven = True
+        self._is_verified = True
         return replay
 
 
@@ -51,7 +54,7 @@ def can_record(device: torch.device) -> bool:
 
 
 @contextmanager
-def refusing_waits() -> Iterator[None]:
+def forbidding_syncs() -> Iterator[None]:
     earlier = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

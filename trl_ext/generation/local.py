@@ -80,9 +80,9 @@ class LocalGenerator(Generator):
         assert self._engine and self._recorder
         engine, completions = self._engine, []
         sampling = replace(sampling, banned_tokens=self.media.placeholders) if self.media else sampling
-        for some in batched(prompts, self.max_rows):
-            sampler = TokenSampler(some, sampling, self.tokenizer, watch)
-            on_trees = engine.decodes_on_trees(max(len(prompt.tokens) + prompt.max_new_tokens for prompt in some))
+        for batch in batched(prompts, self.max_rows):
+            sampler = TokenSampler(batch, sampling, self.tokenizer, watch)
+            on_trees = engine.decodes_on_trees(max(len(prompt.tokens) + prompt.max_new_tokens for prompt in batch))
             with engine.active(on_trees):
                 if on_trees:
                     if self._attn_implementation:
@@ -99,7 +99,10 @@ class LocalGenerator(Generator):
 
 @contextmanager
 def _casting_once(engine: Engine) -> Iterator[None]:
-    """Autocast keeps only the casts of weights that need a gradient, and would cast frozen ones for every token."""
+    """Make autocast cast frozen weights once instead of for every token.
+
+    Autocast caches only the casts of weights that require a gradient, so frozen ones are marked so for the block.
+    """
     weights = engine.model.parameters() if engine.autocast else ()
     frozen = [weight for weight in weights if weight.dtype == torch.float32 and not weight.requires_grad]
     try:
@@ -113,7 +116,7 @@ def _casting_once(engine: Engine) -> Iterator[None]:
 
 
 def _decode_with_transformers(engine: Engine, sampler: TokenSampler, pad: int) -> None:
-    """For models that trees do not suit. `generate` runs the model on padded rows, and is told each token."""
+    """The fallback for models that cannot use trees: transformers' `generate` on padded rows, with our sampler."""
     model, prompts = engine.model, sampler.prompts
     longest = max(len(prompt.tokens) for prompt in prompts)
     mask = np.array([np.arange(longest) < len(prompt.tokens) for prompt in prompts])
@@ -121,17 +124,19 @@ def _decode_with_transformers(engine: Engine, sampler: TokenSampler, pad: int) -
     input_ids = np.full(mask.shape, pad)
     input_ids[mask] = np.concatenate([prompt.tokens for prompt in prompts])
 
-    def dictate(input_ids: Tensor, logits: Tensor) -> Tensor:
-        rows = to_device(np.array(sampler.going), logits.device)
+    def force_sampled_tokens(input_ids: Tensor, logits: Tensor) -> Tensor:
+        rows = to_device(np.array(sampler.active_rows), logits.device)
         tokens, _ = sampler.draw(logits[rows].float())
         return torch.zeros_like(logits).index_put_((rows, tokens), logits.new_ones(()))
 
     def have_all_ended(input_ids: Tensor, _: Tensor) -> Tensor:
-        return torch.full_like(input_ids[:, 0], not sampler.going, dtype=torch.bool)
+        return torch.full_like(input_ids[:, 0], not sampler.active_rows, dtype=torch.bool)
 
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    own = base.generation_config
-    base.generation_config = GenerationConfig(decoder_start_token_id=own.decoder_start_token_id, pad_token_id=pad)
+    original_config = base.generation_config
+    base.generation_config = GenerationConfig(
+        decoder_start_token_id=original_config.decoder_start_token_id, pad_token_id=pad
+    )
     tokens, media = to_device(input_ids, engine.device), [prompt.media for prompt in prompts]
     try:
         with engine.casting():
@@ -140,10 +145,10 @@ def _decode_with_transformers(engine: Engine, sampler: TokenSampler, pad: int) -
                 **engine.media.for_rows(media, tokens) if engine.media and any(media) else {},
                 attention_mask=to_device(mask, engine.device),
                 max_new_tokens=max(prompt.max_new_tokens for prompt in prompts),
-                logits_processor=LogitsProcessorList([dictate]),
+                logits_processor=LogitsProcessorList([force_sampled_tokens]),
                 stopping_criteria=StoppingCriteriaList([have_all_ended]),
                 use_cache=True,
                 synced_gpus=False,
             )
     finally:
-        base.generation_config = own
+        base.generation_config = original_config

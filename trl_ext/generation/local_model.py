@@ -1,4 +1,4 @@
-"""A model loaded here, to answer and to score rather than to train."""
+"""A local model for inference: it answers prompts and scores texts, and is not trained."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,7 +38,7 @@ class Answer:
 
 
 class LocalModel(ChatModel):
-    """It is loaded on first use.
+    """A language model that runs in this process. It is loaded on first use.
 
     Args:
         model: A name, or the folder of a model, an adapter or a run. One that is loaded already stays as it is.
@@ -63,7 +63,7 @@ class LocalModel(ChatModel):
 
     @cached_property
     def home(self) -> str:
-        """Where its weights are. In a run's folder that may be a checkpoint."""
+        """The name or folder to load the weights from. For a run's folder, that may be one of its checkpoints."""
         folder = Path(self.name).expanduser()
         if not self._is_loaded and any((folder / name).exists() for name in ("run.json", checkpoints.SEAL)):
             return str(find_model(folder))
@@ -91,14 +91,17 @@ class LocalModel(ChatModel):
 
     @cached_property
     def encoder(self) -> Encoder:
-        config, is_two_part = self.model.config.get_text_config(decoder=True), self.model.config.is_encoder_decoder
+        config, is_encoder_decoder = (
+            self.model.config.get_text_config(decoder=True),
+            self.model.config.is_encoder_decoder,
+        )
         context = getattr(config, "max_position_embeddings", None)
         processing_class = self._processing_class or tokenizing.load_processing_class(
             tokenizing.tokenizer_home(self.home, self.model), self.load_options, self.model.config
         )
         return Encoder(
             tokenizing.with_one_template(processing_class),
-            EncodingOptions(context, vocabulary=config.vocab_size, encoder_decoder=is_two_part),
+            EncodingOptions(context, vocabulary=config.vocab_size, encoder_decoder=is_encoder_decoder),
         )
 
     @cached_property
@@ -116,10 +119,14 @@ class LocalModel(ChatModel):
 
     def identity(self) -> Any:
         files = sorted(Path(self.home).glob("*.safetensors")) if Path(self.home).is_dir() else []
-        return [self.name, self.precision, [[it.name, it.stat().st_size, it.stat().st_mtime_ns] for it in files]]
+        return [
+            self.name,
+            self.precision,
+            [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files],
+        ]
 
     def prompt(self, row: Row, seed: int, max_new_tokens: int, opening: str = "") -> Prompt:
-        """Raises `RowError` for a prompt that it cannot take. `opening` is put into the model's mouth."""
+        """Encode a row's prompt, or raise `RowError`. `opening` is appended as the prefilled start of the reply."""
         (encoded,) = self.encoder.encode([{key: row[key] for key in PROMPT_FIELDS if key in row}])
         if isinstance(encoded, RowError):
             raise encoded
@@ -139,46 +146,52 @@ class LocalModel(ChatModel):
         sampling = replace(sampling, stop_tokens=self.stop_tokens(is_chat))
         with self.generator.serving(self.model, 0):
             completions = self.generator.generate(prompts, sampling, watch)
-        shown = {tokens: self.tokenizer.decode(list(tokens)) for tokens in {prompt.tokens for prompt in prompts}}
+        prompt_texts = {tokens: self.tokenizer.decode(list(tokens)) for tokens in {prompt.tokens for prompt in prompts}}
         return [
-            Answer(self.text.decode(it.tokens, sampling.stop_tokens), it.tokens, it.stop_reason, shown[prompt.tokens])
-            for prompt, it in zip(prompts, completions, strict=True)
+            Answer(
+                self.text.decode(completion.tokens, sampling.stop_tokens),
+                completion.tokens,
+                completion.stop_reason,
+                prompt_texts[prompt.tokens],
+            )
+            for prompt, completion in zip(prompts, completions, strict=True)
         ]
 
     def sample(
         self, rows: list[Row], count: int, sampling: Sampling, max_new_tokens: int, seed: int
     ) -> list[list[Answer]]:
         """`count` answers to each row's `prompt`. They depend on `seed` and the prompt, not on the other rows."""
+        # `hash` of integers is the same in every process. Another function would change the samples of every seed.
         prompts = [
-            replace(prompt, seed=hash((seed, prompt.tokens, number, *_numbers_of(prompt))) % 2**63)
+            replace(prompt, seed=hash((seed, prompt.tokens, index, *_media_digests(prompt))) % 2**63)
             for prompt in (self.prompt(row, 0, max_new_tokens) for row in rows)
-            for number in range(count)
+            for index in range(count)
         ]
         answers = self.generate(prompts, sampling, any(map(is_conversational, rows)))
         return [answers[start : start + count] for start in range(0, len(answers), count)]
 
     def reply(self, asks: list[Ask]) -> list[Reply]:
         replies: dict[int, Reply] = {}
-        groups: dict[float, dict[int, Prompt]] = {}
-        for place, ask in enumerate(asks):
+        by_temperature: dict[float, dict[int, Prompt]] = {}
+        for index, ask in enumerate(asks):
             try:
                 limit = ask.max_tokens or DEFAULT_MAX_TOKENS
-                prompt = self.prompt(read_prompt(ask.messages), ask.seed or 0, limit, opening_of(ask))
-                groups.setdefault(ask.temperature, {})[place] = prompt
+                prompt = self.prompt(read_prompt(ask.messages), ask.seed or 0, limit, _json_prefill(ask))
+                by_temperature.setdefault(ask.temperature, {})[index] = prompt
             except RowError as error:
-                replies[place] = Reply("", refusal=str(error))
-        for temperature, prompts in groups.items():
+                replies[index] = Reply("", refusal=str(error))
+        for temperature, prompts in by_temperature.items():
             answers = self.generate(list(prompts.values()), Sampling(temperature), is_chat=True)
-            for (place, prompt), it in zip(prompts.items(), answers, strict=True):
-                text = opening_of(asks[place]) + it.text
-                replies[place] = Reply(text, it.stop_reason == "length", len(prompt.tokens), len(it.tokens))
-        return [replies[place] for place in range(len(asks))]
+            for (index, prompt), answer in zip(prompts.items(), answers, strict=True):
+                text = _json_prefill(asks[index]) + answer.text
+                replies[index] = Reply(text, answer.stop_reason == "length", len(prompt.tokens), len(answer.tokens))
+        return [replies[index] for index in range(len(asks))]
 
 
-def _numbers_of(prompt: Prompt) -> list[int]:
+def _media_digests(prompt: Prompt) -> list[int]:
     return [int(item.digest, 16) for *_, item in prompt.media]
 
 
-def opening_of(ask: Ask) -> str:
-    """A small model writes JSON far more often if its reply is begun for it."""
+def _json_prefill(ask: Ask) -> str:
+    """The start of the JSON object that was asked for. A small model writes JSON far more often with this prefill."""
     return f'{{"{next(iter(ask.schema["properties"]))}":' if ask.schema else ""

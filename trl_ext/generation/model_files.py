@@ -12,30 +12,32 @@ from trl_ext.models.stored import adapter_folder
 from trl_ext.runs.origin import folders_needed
 
 # The weights, the configs, the tokenizer, the templates and any code. A run's records and notes change no output.
-DECIDING = (
+MODEL_FILE_PATTERNS = (
     *("*.safetensors", "*model*.bin", "*config.json", "*token*", "vocab.*", "merges.txt", "*.model", "*.py"),
     *("chat_template.*", "additional_chat_templates/*"),
 )
 
 
 def model_digest(name: str) -> str | None:
-    """From a folder's files and its adapter's base, or from the commit on the Hub. `None` if there is no such model."""
+    """A hash of a local model's files and its adapter's base, or a Hub model's commit. `None` if it does not exist."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return _commit_of(name)
     parts = []
     for home in dict.fromkeys([adapter_folder(folder), *folders_needed(folder)]):
-        parts.append(checksums(home, {path for pattern in DECIDING for path in home.glob(pattern) if path.is_file()}))
+        parts.append(
+            checksums(home, {path for pattern in MODEL_FILE_PATTERNS for path in home.glob(pattern) if path.is_file()})
+        )
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
 def _commit_of(name: str) -> str | None:
-    """The one that loading would take: the newest, or without a network the cached one."""
+    """The Hub commit that loading would use: the newest, or without a network the cached one."""
     for config in ("config.json", "adapter_config.json"):
         try:
             return Path(hf_hub_download(name, config)).parent.name
         except EntryNotFoundError:
             continue
-        except (OSError, ValueError):  # loading it says what is wrong
+        except (OSError, ValueError):  # the error is reported later, when the model is loaded
             break
     return None

@@ -14,12 +14,13 @@ GEMMA_THOUGHT = "<|channel>thought\n"
 
 
 class Channels(NamedTuple):
-    """How a family of models keeps a thought apart. A tokenizer is of the family if it has the first token."""
+    """How a model family marks its reasoning. A tokenizer belongs to the family if it has the first of `tokens`."""
 
     tokens: tuple[str, ...]
-    opening: str  # patterns
-    closing: str
-    header: str = "(?!)"  # of a part that is no thought. It may be unfinished, as a reply is shown while it grows.
+    opening: str  # a regex for the start of a thought
+    closing: str  # a regex for its end
+    # A regex for the header of any other channel, which may be incomplete while streaming. The default never matches.
+    header: str = "(?!)"
 
 
 IN_HEADER = r"(?:[^<]|<\|(?:channel|constrain)\|>)*"
@@ -43,12 +44,12 @@ class ReplyText:
         self._channels = next((family for family in FAMILIES if family.tokens[0] in known), None)
         exchange, in_channels = _plain_exchange(tokenizer), self._channels.tokens if self._channels else ()
         framing = {
-            number
-            for number, token in added.items()
+            token_id
+            for token_id, token in added.items()
             if token.special and token.content in exchange and not PART_OF_THE_TEXT.search(token.content)
         }
         framing |= {getattr(tokenizer, f"{name}_token_id") for name in NO_TEXT}
-        self._left_out = framing - {number for number, token in added.items() if token.content in in_channels}
+        self._left_out = framing - {token_id for token_id, token in added.items() if token.content in in_channels}
 
     def decode(self, tokens: list[int], stop_tokens: tuple[int, ...]) -> str:
         kept = [token for token in tokens if token not in self._left_out and token not in stop_tokens]
@@ -56,7 +57,7 @@ class ReplyText:
         return _with_tags(text, self._channels) if self._channels else text
 
     def message(self, text: str) -> dict[str, Any]:
-        """What `decode` gave, as a turn that the model's own chat template writes back into its channels."""
+        """Turn decoded text into an assistant message, with its reasoning in the fields that chat templates read."""
         if not (self._channels and text.startswith("<think>")):
             return {"role": "assistant", "content": text}
         thought, _, answer = text.removeprefix("<think>").partition("</think>")
@@ -75,5 +76,5 @@ def _with_tags(text: str, channels: Channels) -> str:
         return f"<think>{match[1]}" if match[2] is None else f"<think>{match[1]}</think>"
 
     text = re.sub(rf"(?:{channels.opening})(.*?)(?:({channels.closing})|\Z)", tagged, text, flags=re.DOTALL)
-    text = text.replace("<channel|>", "</think>")  # of a thought that the prompt opened
+    text = text.replace("<channel|>", "</think>")  # closes a thought that the prompt opened
     return re.sub("|".join([channels.header, *map(re.escape, channels.tokens)]), "", text)

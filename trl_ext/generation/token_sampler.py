@@ -1,4 +1,4 @@
-"""Draw tokens from logits, and decide when a row ends."""
+"""Sample tokens from logits, and decide when a row ends."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,47 +11,47 @@ from torch import Tensor
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.generation.interface import Completion, Prompt, Sampling, StopReason
 
-Watcher = Callable[[list[int]], None]  # is shown a completion each time that it grows
+Watcher = Callable[[list[int]], None]  # called with a completion's tokens each time one is added
 
 DRAWS_AHEAD = 64  # random numbers that each row draws at once
-BLOCK = 256  # tokens whose weights are summed together
+BLOCK = 256  # tokens per block in `_inverse_cdf`
 
 
 class TokenSampler:
-    """The completions of some prompts, as they grow. A row's draws come from its own seed, whatever its batch."""
+    """Builds the completions of a batch of prompts. Each row samples from its own seed, whatever its batch."""
 
     def __init__(self, prompts: list[Prompt], sampling: Sampling, tokenizer: Any, watch: Watcher | None = None) -> None:
         self.prompts, self.sampling, self.tokenizer, self._watch = prompts, sampling, tokenizer, watch
-        self.going = list(range(len(prompts)))
+        self.active_rows = list(range(len(prompts)))
         self._tokens: list[list[int]] = [[] for _ in prompts]
         self._logps: list[list[float]] = [[] for _ in prompts]
         self._reasons: dict[int, StopReason] = {}
         self._generators = [torch.Generator().manual_seed(prompt.seed) for prompt in prompts]
-        self._tail = max((len(text.encode()) + 1 for text in sampling.stop_strings), default=0)  # in tokens
+        self._stop_window = max((len(text.encode()) + 1 for text in sampling.stop_strings), default=0)  # in tokens
         self._steps = 0
-        self._draws = np.empty((len(prompts), DRAWS_AHEAD))
+        self._uniforms = np.empty((len(prompts), DRAWS_AHEAD))
         self._banned: Tensor | None = None
-        self._seen: Tensor | None = None  # [rows still going, vocabulary], for the repetition penalty
+        self._seen: Tensor | None = None  # [active rows, vocabulary], for the repetition penalty
 
     def draw(self, logits: Tensor) -> tuple[Tensor, list[int]]:
-        """Given logits for the rows still going, returns their tokens, and the places of the rows that go on.
+        """Sample one token for each active row, with a single device synchronisation.
 
-        It waits for the device once.
+        Returns the tokens, and the indices into `logits` of the rows that have not ended.
         """
         temperature = self.sampling.temperature
         logps = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
         adjusted = self._penalised(logits)
         if temperature:
-            tokens = self._pick(logps if adjusted is logits else (adjusted / temperature).log_softmax(-1))
+            tokens = self._sample(logps if adjusted is logits else (adjusted / temperature).log_softmax(-1))
         else:
             tokens = adjusted.argmax(-1)
-        # Float32 holds any token's number exactly.
-        numbers, token_logps = torch.stack([tokens.float(), logps.gather(1, tokens[:, None])[:, 0]]).tolist()
+        # Float32 holds any token id exactly, so one transfer brings both to the host.
+        token_ids, token_logps = torch.stack([tokens.float(), logps.gather(1, tokens[:, None])[:, 0]]).tolist()
         if not np.isfinite(token_logps).all():
             raise FloatingPointError(
                 "The model's logits are not finite. Lower the learning rate, or use bf16 or float32 for fp16."
             )
-        for row, token, logp in zip(self.going, map(int, numbers), token_logps, strict=True):
+        for row, token, logp in zip(self.active_rows, map(int, token_ids), token_logps, strict=True):
             self._tokens[row].append(token)
             self._logps[row].append(logp)
             if self._watch:
@@ -60,14 +60,14 @@ class TokenSampler:
                 self._reasons[row] = "stop"
             elif len(self._tokens[row]) == self.prompts[row].max_new_tokens:
                 self._reasons[row] = "length"
-        places = [place for place, row in enumerate(self.going) if row not in self._reasons]
-        self.going = [self.going[place] for place in places]
+        continuing = [index for index, row in enumerate(self.active_rows) if row not in self._reasons]
+        self.active_rows = [self.active_rows[index] for index in continuing]
         self._steps += 1
         if self._seen is not None:
             self._seen.scatter_(1, tokens[:, None], True)
-            if len(places) < len(tokens):
-                self._seen = self._seen[to_device(np.array(places, int), tokens.device)]
-        return tokens, places
+            if len(continuing) < len(tokens):
+                self._seen = self._seen[to_device(np.array(continuing, int), tokens.device)]
+        return tokens, continuing
 
     def completions(self) -> list[Completion]:
         return [Completion(self._tokens[row], self._logps[row], self._reasons[row]) for row in range(len(self.prompts))]
@@ -77,7 +77,8 @@ class TokenSampler:
             if self._banned is None:
                 self._banned = to_device(np.array(self.sampling.banned_tokens), logits.device)
             logits = logits.index_fill(1, self._banned, -torch.inf)
-        if (penalty := self.sampling.repetition_penalty) == 1:
+        penalty = self.sampling.repetition_penalty
+        if penalty == 1:
             return logits
         if self._seen is None:
             longest = max(len(prompt.tokens) for prompt in self.prompts)
@@ -85,7 +86,8 @@ class TokenSampler:
             self._seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, prompts, True)
         return torch.where(self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
-    def _pick(self, logps: Tensor) -> Tensor:
+    def _sample(self, logps: Tensor) -> Tensor:
+        """Apply top-k, top-p and min-p, and sample one token for each row."""
         sampling, weights = self.sampling, logps.exp()
         if 0 < sampling.top_k < weights.shape[1]:
             weights = weights * (weights >= weights.topk(sampling.top_k).values[:, -1:])
@@ -96,31 +98,31 @@ class TokenSampler:
         if sampling.min_p:
             weights = weights * (weights >= sampling.min_p * weights.amax(-1, keepdim=True))
         if self._steps % DRAWS_AHEAD == 0:
-            for row in self.going:
-                torch.from_numpy(self._draws[row]).uniform_(generator=self._generators[row])
-        shares = 1 - self._draws[self.going, self._steps % DRAWS_AHEAD]
-        weights = weights.cpu() if weights.is_mps else weights  # it has no float64
-        return _at_share(weights, to_device(shares, weights.device, torch.float64)).to(logps.device)
+            for row in self.active_rows:
+                torch.from_numpy(self._uniforms[row]).uniform_(generator=self._generators[row])
+        quantiles = 1 - self._uniforms[self.active_rows, self._steps % DRAWS_AHEAD]
+        weights = weights.cpu() if weights.is_mps else weights  # MPS has no float64
+        return _inverse_cdf(weights, to_device(quantiles, weights.device, torch.float64)).to(logps.device)
 
     def _has_stop_string(self, tokens: list[int]) -> bool:
-        text = self.tokenizer.decode(tokens[-self._tail :]) if self._tail else ""
+        text = self.tokenizer.decode(tokens[-self._stop_window :]) if self._stop_window else ""
         return any(stop in text for stop in self.sampling.stop_strings)
 
 
-def _at_share(weights: Tensor, shares: Tensor) -> Tensor:
-    """In each row, the first token at which the running sum of weights reaches this share of the whole.
+def _inverse_cdf(weights: Tensor, quantiles: Tensor) -> Tensor:
+    """For each row, the first token at which the cumulative weight reaches that row's quantile of the total.
 
-    The block is found first, and then the token in it. A running sum of the whole vocabulary would be slow, and in
+    The block is found first, and then the token in it. A cumulative sum over the whole vocabulary would be slow, and in
     float32 would lose its long tail of small weights.
     """
     rows, vocabulary = weights.shape
     blocks = (F.pad(weights, (0, -vocabulary % BLOCK)) if vocabulary % BLOCK else weights).view(rows, -1, BLOCK)
     masses = blocks.sum(2).double()
     totals = masses.cumsum(1)
-    wanted = shares[:, None] * totals[:, -1:]
+    wanted = quantiles[:, None] * totals[:, -1:]
     block = torch.searchsorted(totals, wanted).clamp(max=blocks.shape[1] - 1)
-    share_of_block = 1 - (totals.gather(1, block) - wanted) / masses.gather(1, block)
+    quantile_in_block = 1 - (totals.gather(1, block) - wanted) / masses.gather(1, block)
     inner = blocks.take_along_dim(block[:, :, None], 1)[:, 0].double().cumsum(1)
     # Never 0 and never past the end, so rounding cannot pick a token that has no weight.
-    place = torch.searchsorted(inner, share_of_block.clamp(1e-30, 1) * inner[:, -1:])
-    return (block * BLOCK + place)[:, 0].clamp(max=vocabulary - 1)
+    offset = torch.searchsorted(inner, quantile_in_block.clamp(1e-30, 1) * inner[:, -1:])
+    return (block * BLOCK + offset)[:, 0].clamp(max=vocabulary - 1)

@@ -29,7 +29,7 @@ def schema_of(tool: Tool) -> dict[str, Any]:
 
 
 class CallParser:
-    """By the tokenizer's own response template, or TRL's for its chat template, or else in the Hermes format."""
+    """Parses tool calls by the tokenizer's response template, or else TRL's for the model, or else as Hermes JSON."""
 
     def __init__(self, tokenizer: Any) -> None:
         from trl import add_response_schema
@@ -45,7 +45,8 @@ class CallParser:
         if getattr(self._tokenizer, "response_template", None):
             with suppress(ValueError, TypeError, KeyError):  # what a model writes need not parse
                 message = self._tokenizer.parse_response(tokens, prefix=context, tools=schemas)
-                if calls := [_checked(call.get("function")) for call in message.get("tool_calls") or ()]:
+                calls = [_checked(call.get("function")) for call in message.get("tool_calls") or ()]
+                if calls:
                     return say("assistant", message.get("content") or "") | {"tool_calls": calls}
             return say("assistant", text)
         calls = [_checked(_from_json(body)) for body in HERMES_CALL.findall(text)]

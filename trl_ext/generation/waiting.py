@@ -22,7 +22,7 @@ class Call:
 
     def __init__(self, function: Callable[[], Any], timeout: float) -> None:
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
-        self._future = _in_own_thread(lambda: self._run(function))
+        self._future = in_own_thread(lambda: self._run(function))
 
     def result(self) -> Any:
         try:
@@ -53,7 +53,7 @@ def call_within(seconds: float | None, function: Callable[[], T]) -> T:
     if seconds is None:
         return function()
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "pthread_kill"):
-        return result_within(seconds, _in_own_thread(function))
+        return result_within(seconds, in_own_thread(function))
     done, caller = threading.Event(), threading.get_ident()
     running = True
 
@@ -96,7 +96,7 @@ def map_in_threads(function: Callable[[Any], T], items: Iterable[Any], workers: 
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _in_own_thread(function: Callable[[], T]) -> Future[T]:
+def in_own_thread(function: Callable[[], T]) -> Future[T]:
     """Uses a daemon thread, because Python waits at exit for a pool's threads, even for one that hangs."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()

@@ -22,31 +22,32 @@ NAME = "trl_ext_tree"
 class TreeAttention:
     """One pack's tree. It reaches the layers as a forward keyword, which survives gradient checkpointing."""
 
-    def __init__(self, tree: Tree, open_nodes: np.ndarray | None = None) -> None:
+    def __init__(self, tree: Tree, bidirectional: np.ndarray | None = None) -> None:
         self.tree = tree
-        self.open_nodes = open_nodes if open_nodes is not None and open_nodes.any() else None
-        self.may_fuse = self.open_nodes is None
+        self.bidirectional = bidirectional if bidirectional is not None and bidirectional.any() else None
+        self.may_fuse = self.bidirectional is None
         self.calls = 0
         self.was_eager = False
-        self.recorded: list[tuple[Tensor, Tensor]] | None = None  # given a list, each layer adds its keys and values
+        self.recorded: list[tuple[Tensor, Tensor]] | None = None  # if set, each layer appends its keys and values
         self._indices: dict[tuple[Route, Reach, torch.device], Any] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
         self.calls += 1
-        if query.device.type == "cpu":  # here, since it also runs when a layer is computed again
+        if query.device.type == "cpu":  # this is called once per layer, also when checkpointing recomputes one
             release_freed_memory(len(self.tree.tokens))
         if self.recorded is not None:
             self.recorded.append((key[0], value[0]))
         # The backward pass of `squeeze` is a view, where that of an index would fill and copy a whole tensor.
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        route = (self.may_fuse and fused_route(query, key, value, layer)) or PORTABLE
+        fused = fused_route(query, key, value, layer) if self.may_fuse else None
+        route = fused or PORTABLE
         self.was_eager |= route is PORTABLE and layer.needs_eager
         return route.attend(query, key, value, self._index(route, layer.reach, query.device), layer)[None]
 
     def _index(self, route: Route, reach: Reach, device: torch.device) -> Any:
         if (route, reach, device) not in self._indices:
-            build = route.index if self.open_nodes is None else partial(Spans, open_nodes=self.open_nodes)
+            build = route.index if self.bidirectional is None else partial(Spans, bidirectional=self.bidirectional)
             self._indices[route, reach, device] = build(self.tree, reach, device)
         return self._indices[route, reach, device]
 
@@ -77,7 +78,7 @@ def attend(
 
 
 def _describe_mask(config: Any, local_size: int | None = None, **_: Any) -> Reach:
-    """Stands in for the dense mask. The model hands each layer its own, so each learns its window or chunk."""
+    """Replaces transformers' dense mask with a `Reach`, from which each layer learns its window or chunk size."""
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
         return Reach(chunk=local_size)
     return Reach(window=local_size)
@@ -89,13 +90,14 @@ AttentionMaskInterface.register(NAME, _describe_mask)
 
 @contextmanager
 def tree_attention_in(model: Any) -> Iterator[None]:
-    """Keep this open through the backward pass, in which checkpointed layers run again."""
+    """Switch the model to tree attention. Keep this open through the backward pass, where checkpointed layers rerun."""
     config = model.config
-    # transformers has a public setter and no public getter.
-    earlier = {name: sub._attn_implementation for name in config.sub_configs if (sub := getattr(config, name, None))}
+    sub_configs = {name: getattr(config, name) for name in config.sub_configs if getattr(config, name, None)}
+    # transformers has a public setter and no public getter. The key "" stands for the top-level config.
+    earlier = {name: sub_config._attn_implementation for name, sub_config in sub_configs.items()}
     earlier[""] = config._attn_implementation
-    text = [name for name in earlier if getattr(config, name, None) is config.get_text_config(decoder=True)]
-    model.set_attn_implementation(dict.fromkeys(["", *text], NAME) if text else NAME)  # an encoder keeps its own
+    text = [name for name, sub_config in sub_configs.items() if sub_config is config.get_text_config(decoder=True)]
+    model.set_attn_implementation(dict.fromkeys(["", *text], NAME) if text else NAME)  # media encoders keep theirs
     try:
         yield
     finally:

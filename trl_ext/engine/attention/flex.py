@@ -14,15 +14,15 @@ from trl_ext.engine.tree import Tree
 
 BLOCK = 128
 # Lengths are whole blocks, and at least two. Any other length would compile a kernel of its own.
-FEWEST_BLOCKS = 2
-MOST_VARIANTS = 64  # a process compiles one for each model, with and without gradients
+MIN_BLOCKS = 2
+MAX_VARIANTS = 64  # compiled kernels per process. Each model needs one with gradients and one without.
 
 
 class Blocks:
     """A tree's mask. Nodes lie depth first, so query `q` sees key `k` if `firsts[q] <= k <= q < ends[k]`."""
 
     def __init__(self, tree: Tree, reach: Reach, device: torch.device) -> None:
-        self.length = BLOCK * max(FEWEST_BLOCKS, -(-len(tree.tokens) // BLOCK))
+        self.length = BLOCK * max(MIN_BLOCKS, -(-len(tree.tokens) // BLOCK))
         firsts, ends = np.arange(self.length), np.arange(self.length) + 1  # padding sees itself alone
         for branch in tree.branches:
             positions = np.arange(branch.start, len(branch.path))
@@ -63,7 +63,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, layer: Lay
         torch._dynamo.maybe_mark_dynamic(bounds, 0)
     for table in blocks.tables:
         torch._dynamo.maybe_mark_dynamic(table, list(range(2, table.ndim)))
-    with torch.autocast(query.device.type, enabled=False), torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
+    with torch.autocast(query.device.type, enabled=False), torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS):
         output = _compiled()(*padded, sinks, blocks.firsts, blocks.ends, blocks.tables, layer.scale, layer.softcap)
     return output.squeeze(0).transpose(0, 1)[:nodes]
 
@@ -101,7 +101,7 @@ def _attend(
         enable_gqa=True,
         return_aux=AuxRequest(lse=sinks is not None),
     )
-    if sinks is not None:  # a sink takes its share of the softmax, and adds nothing
+    if sinks is not None:  # an attention sink adds to the softmax's denominator only
         assert extra.lse is not None
         output = (output * torch.sigmoid(extra.lse - sinks[:, None])[..., None]).to(query.dtype)
     return output

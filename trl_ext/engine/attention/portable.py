@@ -26,7 +26,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer: Layer
 def _attend_spans(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer: Layer) -> Tensor:
     needs_eager = layer.needs_eager
     # With grouped keys, CUDA has no memory-efficient kernel that takes a mask.
-    if (groups := query.shape[1] // key.shape[1]) > 1 and (needs_eager or query.device.type != "cpu"):
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and (needs_eager or query.device.type != "cpu"):
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     outputs = []
     for *states, mask in _blocks(query, key, value, spans, always_mask=needs_eager):
@@ -36,7 +37,7 @@ def _attend_spans(query: Tensor, key: Tensor, value: Tensor, spans: Spans, layer
 
 
 def attend_block(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
-    """Tensors are [batch, heads, tokens, size]. Without a mask it is causal."""
+    """Tensors are [batch, heads, tokens, size]. Without a mask, attention is causal."""
     if layer.needs_eager:
         return _eager(q, k, v, mask, layer)
     return F.scaled_dot_product_attention(
@@ -51,10 +52,12 @@ def _blocks(
     reach = Reach(window=spans.window)
     # `split` has one backward node. A slice of the pack would allocate a pack-sized gradient for each span.
     parts = query.split(spans.query_sizes), key.split(spans.key_sizes), value.split(spans.key_sizes)
-    for q, k, v, is_open in zip(*parts, spans.are_open, strict=True):
-        if is_open:
-            behind = q.new_ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q) - (spans.window or len(k)))
-            yield q, k, v, q.new_zeros(behind.shape).masked_fill_(behind, -torch.inf)
+    for q, k, v, is_bidirectional in zip(*parts, spans.are_bidirectional, strict=True):
+        if is_bidirectional:
+            outside_window = q.new_ones(len(q), len(k), dtype=torch.bool).tril(
+                len(k) - len(q) - (spans.window or len(k))
+            )
+            yield q, k, v, q.new_zeros(outside_window.shape).masked_fill_(outside_window, -torch.inf)
             continue
         if not always_mask and len(q) == len(k) and reach.first_visible(len(k) - 1) == 0:
             yield q, k, v, None
@@ -68,7 +71,7 @@ def _blocks(
 
 
 def _mask(spans: Spans, like: Tensor) -> Tensor:
-    """Every block's mask is a bottom-right corner of this one."""
+    """One cached additive causal mask. Each block of queries uses a bottom-right corner of it."""
     if like.dtype not in spans.masks:
         queries = torch.arange(-min(QUERY_BLOCK, max(spans.query_sizes)), 0, device=like.device)
         distance = queries[:, None] - torch.arange(-max(spans.key_sizes), 0, device=like.device)

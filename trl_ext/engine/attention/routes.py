@@ -1,4 +1,4 @@
-"""Which kernel serves a layer, and the trial that a fused one must pass first."""
+"""Choose the attention kernel for a layer. A fused kernel must first match portable attention in a trial."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from trl_ext.engine.attention import flash, flex, portable
 from trl_ext.engine.attention.spans import Layer, Reach, Spans
 from trl_ext.engine.tree import Tree, fold
 
-# Kernels and their tilings are chosen by length, so a trial has branches of several blocks, and a reach that binds.
+# Kernels choose their tiling by length. So the trial's rows span several blocks, and are longer than its window.
 TRIAL_PREFIX, TRIAL_BRANCHES, TRIAL_REACH = 400, (270, 190, 3), 300
 
 
@@ -31,16 +31,20 @@ PORTABLE = Route("portable attention", Spans, portable.attend)
 
 
 def fused_route(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Route | None:
-    """Tensors are [nodes, heads, size]."""
+    """The first fused kernel that supports the layer and passes its trial. Tensors are [nodes, heads, size]."""
     if layer.dropout or not _can_fuse(query):
         return None
-    routes = [FLASH] if flash.supports(query, value, layer) else []
-    routes += [FLEX] if kernels.run_on(query.device) else []
-    window, chunk = (size and min(size, TRIAL_REACH) for size in (layer.reach.window, layer.reach.chunk))
-    like = replace(layer, reach=Reach(window, chunk), sinks=None)
-    shapes = [part.shape[1:] for part in (query, key, value)] + ([] if layer.sinks is None else [layer.sinks.shape])
+    routes = []
+    if flash.supports(query, value, layer):
+        routes.append(FLASH)
+    if kernels.run_on(query.device):
+        routes.append(FLEX)
+    trial_layer = replace(layer, reach=layer.reach.capped(TRIAL_REACH), sinks=None)
+    shapes = [part.shape[1:] for part in (query, key, value)]
+    if layer.sinks is not None:
+        shapes.append(layer.sinks.shape)
     for route in routes:
-        if kernels.passes(route.name, _trial, query.device, query.dtype, route, like, *shapes):
+        if kernels.passes(route.name, _trial, query.device, query.dtype, route, trial_layer, *shapes):
             return route
     return None
 
@@ -61,7 +65,7 @@ def _trial(
     def attend(route: Route, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         return route.attend(query, key, value, route.index(tree, layer.reach, device), replace(layer, sinks=sinks))
 
-    with torch.no_grad():  # this may be another kernel
+    with torch.no_grad():  # without gradients, the route may run a different kernel
         scored = attend(route, *inputs)
     got = kernels.with_gradients(partial(attend, route), inputs)
     wanted = kernels.with_gradients(partial(attend, PORTABLE), [part.float() for part in inputs])

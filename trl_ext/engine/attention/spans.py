@@ -25,10 +25,16 @@ class Reach:
         return hash((self.window, self.chunk))
 
     def first_visible(self, position: Any) -> Any:
-        """For a position, or an array of them."""
+        """The earliest position that a query at `position` attends to. Takes an integer or an array."""
         if self.chunk:
             return position - position % self.chunk
         return np.maximum(0, position - self.window + 1) if self.window else 0 * position
+
+    def capped(self, limit: int) -> "Reach":
+        """The same kind of reach, with a window or chunk of at most `limit` tokens."""
+        window = min(self.window, limit) if self.window else self.window
+        chunk = min(self.chunk, limit) if self.chunk else self.chunk
+        return Reach(window, chunk)
 
 
 @dataclass(frozen=True)
@@ -51,23 +57,23 @@ class Spans:
 
     Each span has consecutive nodes as its queries. Its keys are the ancestors in reach and then those same nodes, so
     the causal mask is aligned at the last query and the last key. The queries of all spans are the nodes in order.
-    A run of `open_nodes` is a span whose queries also see the later keys.
+    `bidirectional` marks nodes, such as an image's. A run of them is a span whose queries also see its later keys.
     """
 
-    def __init__(self, tree: Tree, reach: Reach, device: torch.device, open_nodes: np.ndarray | None = None) -> None:
+    def __init__(self, tree: Tree, reach: Reach, device: torch.device, bidirectional: np.ndarray | None = None) -> None:
         self.window = reach.window
         self.query_sizes: list[int] = []
-        self.are_open: list[bool] = []
+        self.are_bidirectional: list[bool] = []
         keys = []
         for branch in tree.branches:
             end = len(branch.path)
             step = reach.chunk or end
             cuts = [branch.start, *range(branch.start - branch.start % step + step, end, step), end]
-            if open_nodes is not None:
-                changes = np.flatnonzero(np.diff(open_nodes[branch.path[branch.start :]])) + branch.start + 1
+            if bidirectional is not None:
+                changes = np.flatnonzero(np.diff(bidirectional[branch.path[branch.start :]])) + branch.start + 1
                 cuts = sorted({*cuts, *changes.tolist()})
             for first, last in pairwise(cuts):
-                self.are_open.append(open_nodes is not None and open_nodes[branch.path[first]])
+                self.are_bidirectional.append(bidirectional is not None and bidirectional[branch.path[first]])
                 self.query_sizes.append(last - first)
                 keys.append(branch.path[reach.first_visible(first) : last])
         self.key_sizes = [len(nodes) for nodes in keys]
@@ -77,7 +83,7 @@ class Spans:
             to_device(np.array([0, *accumulate(sizes)]), device, torch.int32)
             for sizes in (self.query_sizes, self.key_sizes)
         )
-        self.masks: dict[torch.dtype, Tensor] = {}  # the portable path's, kept for the next layer
+        self.masks: dict[torch.dtype, Tensor] = {}  # built by portable attention, and reused by later layers
 
     def gather(self, states: Tensor) -> Tensor:
         """Keys or values by node, [nodes, ...], laid out span after span."""

@@ -1,4 +1,4 @@
-"""Fused stand-ins for a model's elementwise layers. Each serves only calls that it has been seen to equal."""
+"""Fused replacements for a model's elementwise layers. Each is used only where it has matched the original."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,7 +25,7 @@ class Fusion:
 
 
 def find_fusions(model: nn.Module) -> tuple[Fusion, ...]:
-    """Those that our own kernels serve."""
+    """The fusions of our own Triton kernels that apply to this model."""
     found = (
         Fusion("fused norms", norms.patches(model)),
         Fusion("fused rotary embeddings", rotary.patches(model)),
@@ -35,6 +35,6 @@ def find_fusions(model: nn.Module) -> tuple[Fusion, ...]:
 
 
 def sparing_adapter_casts(model: nn.Module) -> Fusion:
-    """PEFT raises each input of a LoRA layer to float32, only for autocast to lower it again."""
+    """Stop PEFT from casting each LoRA layer's input to float32, since autocast would only cast it back."""
     layers = [module for module in model.modules() if getattr(module, "lora_variant", None) == {}]
     return Fusion("uncast adapter inputs", [(layer, "cast_input_dtype_enabled", False) for layer in layers])

@@ -27,7 +27,7 @@ def patches(model: nn.Module) -> list[tuple[Any, str, Any]]:
 
 @dataclass
 class _PendingActivation:
-    """An activation, computed once it is multiplied. It is no tensor, so any other use fails the self-check."""
+    """An activation that is deferred until it is multiplied. Any other use raises, and so fails the self-check."""
 
     gate: Tensor
     is_gelu: bool

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trl_ext.engine import kernels
 from trl_ext.engine.precision import compute_dtype
 
-WIDEST = 16384  # a row must fit in one program's registers
+MAX_WIDTH = 16384  # a row must fit in one program's registers
 TRIAL_ROWS = 600
 
 
@@ -19,52 +19,53 @@ def patches(model: nn.Module) -> list[tuple[Any, str, Any]]:
 
 
 def _may_be_norm(module: nn.Module) -> bool:
-    """One whose `forward` has been replaced already, as by Accelerate's hooks, is left alone."""
+    """Whether the module looks like an RMSNorm. One with a patched `forward`, as from Accelerate, is skipped."""
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     return "Norm" in type(module).__name__ and names == ["weight"] and "forward" not in vars(module)
 
 
 class _FusedNorm:
-    """A module's `forward`. It is examined at its first call, as a sharded weight has no shape before that."""
+    """Replaces a norm's `forward`. The norm is measured on the first call, as a sharded weight has no shape before."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self._is_examined = False
+        self._is_measured = False
         self._formula: tuple[float, float] | None = None
 
     def __call__(self, *arguments: Any, **options: Any) -> Tensor:
-        if len(arguments) == 1 and not options and (formula := self._formula_for(arguments[0])):
+        formula = self._formula_for(arguments[0]) if len(arguments) == 1 and not options else None
+        if formula:
             from trl_ext.engine.kernels.norm import rms_norm
 
-            # Under autocast the next multiplies would each cast a float32 result, so it is written cast.
+            # The result has autocast's dtype, or each linear layer that follows would cast it again.
             return rms_norm(arguments[0], self.module.weight, *formula, compute_dtype(arguments[0]))
         return type(self.module).forward(self.module, *arguments, **options)
 
     def _formula_for(self, states: Tensor) -> tuple[float, float] | None:
         weight, width, dtype = self.module.weight, states.shape[-1], compute_dtype(states)
-        fits = weight.shape == (width,) and width <= WIDEST and dtype == compute_dtype(weight)
+        fits = weight.shape == (width,) and width <= MAX_WIDTH and dtype == compute_dtype(weight)
         if not (fits and states.numel() and kernels.run_on(states.device)):
             return None
-        if not self._is_examined:
-            self._formula, self._is_examined = _measure(self.module, width), True
+        if not self._is_measured:
+            self._formula, self._is_measured = _measure(self.module, width), True
         if self._formula and kernels.passes("norm", _trial, states.device, dtype, states.dtype, weight.dtype, width):
             return self._formula
         return None
 
 
 def _measure(module: Any, width: int) -> tuple[float, float] | None:
-    """The epsilon and the weight's offset with which `_plain` is this module, on inputs from tiny to huge."""
+    """Find the epsilon and weight offset with which `_plain` equals this module, on inputs from tiny to huge."""
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not isinstance(epsilon, float):
         return None
     states, weight = kernels.noise(torch.device("cpu"), torch.float32, (1, 11, width), (width,))
     states = (states + 0.5) * torch.logspace(-5, 5, 11)[:, None]
-    twin = copy.copy(module)
-    vars(twin)["weight"] = weight
+    clone = copy.copy(module)
+    vars(clone)["weight"] = weight
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            result = type(module).forward(twin, states)
-    except (RuntimeError, TypeError, ValueError):  # it takes other shapes, or runs on its own device alone
+            result = type(module).forward(clone, states)
+    except (RuntimeError, TypeError, ValueError):  # the module expects other shapes, or cannot run on a CPU
         return None
     for offset in (0.0, 1.0):
         wanted = _plain(states, weight, epsilon, offset)

@@ -13,7 +13,7 @@ from trl_ext.errors import warn_once
 
 # A CUDA graph holds one shape, and every pack has another.
 WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-# The engine's own head does their job, for every loss.
+# These stay off, because the engine's tiled head already avoids the full logits, for every loss.
 LIGER_LOSSES = ("cross_entropy", "fused_linear_cross_entropy")
 
 
@@ -30,8 +30,11 @@ def compiled_layers(model: nn.Module, backend: Any, mode: str | None = None) -> 
 
 
 def liger_kernels(model: nn.Module, options: dict[str, bool] | None = None) -> Fusion:
-    """Liger changes a model and its family's code for good. Here its changes are noted and taken back, so that the
-    self-check has a plain model to compare with, and the saved or exported model needs no GPU."""
+    """Liger's kernels, as patches that can be applied and removed.
+
+    Liger patches the model and its family's module permanently. Here its changes are recorded and undone, so that the
+    self-check has a plain model to compare with, and the saved or exported model needs no GPU.
+    """
     sources = [source for name, source in list(sys.modules.items()) if name.startswith("transformers.models.")]
     owners = [*model.modules(), *(source for source in sources if ".modeling_" in source.__name__)]
     snapshots = [dict(vars(owner)) for owner in owners]

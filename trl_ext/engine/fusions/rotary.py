@@ -19,14 +19,14 @@ TRIAL_TOKENS = 3
 def patches(model: nn.Module) -> list[tuple[Any, str, Any]]:
     sources = {sys.modules.get(type(module).__module__) for module in model.modules()}
     functions = {source: vars(source)[NAME] for source in sources if source and NAME in vars(source)}
-    return [(source, NAME, _FusedRotary(_own(function))) for source, function in functions.items()]
+    return [(source, NAME, _FusedRotary(_unpatched(function))) for source, function in functions.items()]
 
 
 @dataclass(frozen=True)
 class _Call:
     """What decides the result of a call, apart from the tensors' values."""
 
-    count: int  # of tensors to turn: queries and keys, or one of them
+    count: int  # the tensors to rotate: 2 for queries and keys, or 1
     size: int
     angles: int
     heads_dim: int | None  # the `unsqueeze_dim` that was passed
@@ -34,27 +34,27 @@ class _Call:
 
 @dataclass(frozen=True)
 class _FusedRotary:
-    own: Callable[..., Any]
+    original: Callable[..., Any]
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         call = _describe(arguments, options)
-        half = call and _measure(self.own, call)
+        half = call and _measure(self.original, call)
         if not (call and half):
-            return self.own(*arguments, **options)
+            return self.original(*arguments, **options)
         *parts, cos, sin = arguments
         by_token = [part.transpose(1, 2) if call.heads_dim != 2 else part for part in parts]
         if not all(_passes(part, cos, half) for part in by_token):
-            return self.own(*arguments, **options)
+            return self.original(*arguments, **options)
         from trl_ext.engine.kernels.rotary import rotate
 
-        turned = [rotate(part, cos, sin, half, compute_dtype(part)) for part in by_token]
-        results = tuple(part.transpose(1, 2) if call.heads_dim != 2 else part for part in turned)
+        rotated = [rotate(part, cos, sin, half, compute_dtype(part)) for part in by_token]
+        results = tuple(part.transpose(1, 2) if call.heads_dim != 2 else part for part in rotated)
         return results if len(results) > 1 else results[0]
 
 
-def _own(function: Callable[..., Any]) -> Callable[..., Any]:
-    """All models of a family share the function, so another engine may have replaced it just now."""
-    return function.own if isinstance(function, _FusedRotary) else function
+def _unpatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The original function. All models of a family share it, so another engine may have patched it already."""
+    return function.original if isinstance(function, _FusedRotary) else function
 
 
 def _describe(arguments: tuple[Any, ...], options: dict[str, Any]) -> _Call | None:
@@ -71,7 +71,7 @@ def _describe(arguments: tuple[Any, ...], options: dict[str, Any]) -> _Call | No
 
 @cache
 def _measure(function: Callable[..., Any], call: _Call) -> int | None:
-    """The `half` with which `_plain` is this function. Both are bilinear, so one random input decides that."""
+    """Find the `half` with which `_plain` equals this function. Both are bilinear, so one random input is enough."""
     shapes = [(2, TRIAL_TOKENS, 4, call.size)] * call.count + [(2, TRIAL_TOKENS, call.angles)] * 2
     *parts, cos, sin = kernels.noise(torch.device("cpu"), torch.float32, *shapes)
     options = {} if call.heads_dim is None else {"unsqueeze_dim": call.heads_dim}
@@ -79,7 +79,7 @@ def _measure(function: Callable[..., Any], call: _Call) -> int | None:
     try:
         results = function(*(part.transpose(dim, 2) for part in parts), cos, sin, **options)
         got = torch.stack(results if call.count > 1 else [results]).transpose(dim + 1, 3)
-    except (RuntimeError, TypeError, ValueError):  # it takes other shapes, or runs on its own device alone
+    except (RuntimeError, TypeError, ValueError):  # the function expects other shapes, or cannot run on a CPU
         return None
     for half in (call.angles // 2, call.angles):
         if call.angles in (half, 2 * half) and 2 * half <= call.size:
@@ -92,9 +92,9 @@ def _measure(function: Callable[..., Any], call: _Call) -> int | None:
 def _plain(states_BTHD: Tensor, cos_BTR: Tensor, sin_BTR: Tensor, half: int) -> Tensor:
     first, second, rest = states_BTHD.float().tensor_split([half, 2 * half], -1)
     cos, sin = cos_BTR[:, :, None].float(), sin_BTR[:, :, None].float()
-    turned_first = first * cos[..., :half] - second * sin[..., :half]
-    turned_second = second * cos[..., -half:] + first * sin[..., -half:]
-    return torch.cat([turned_first, turned_second, rest], -1)
+    rotated_first = first * cos[..., :half] - second * sin[..., :half]
+    rotated_second = second * cos[..., -half:] + first * sin[..., -half:]
+    return torch.cat([rotated_first, rotated_second, rest], -1)
 
 
 def _passes(states_BTHD: Tensor, cos: Tensor, half: int) -> bool:

@@ -22,11 +22,12 @@ Trial = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
 def are_wanted(device: torch.device) -> bool:
-    """`TRL_EXT_KERNELS=0` is the way out of a fault that no check survives, such as an illegal memory access."""
+    """Whether to use fused kernels. `TRL_EXT_KERNELS=0` disables them, for faults that would crash even a trial."""
     return device.type == "cuda" and os.environ.get("TRL_EXT_KERNELS") != "0"
 
 
 def run_on(device: torch.device) -> bool:
+    """Whether Triton kernels may be used on this device."""
     return are_wanted(device) and _has_triton()
 
 
@@ -63,7 +64,7 @@ def passes(part: str, trial: Trial, device: torch.device, dtype: torch.dtype, *s
 
 
 def noise(device: torch.device, dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
-    """A trial's inputs. They leave the run's random state alone."""
+    """Random tensors for a trial, from a generator of their own so that the run's random state is unchanged."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(tuple(shape), generator=generator).to(device, dtype) for shape in shapes]
 
@@ -72,7 +73,8 @@ def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor]) ->
     """The function's result, and the gradients of a fixed random sum of it."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     result = function(*leaves)
-    weights = noise(result.device, torch.float32, (7,), result.shape)[1]  # not the first, which an input may equal
+    # `noise` always starts from one seed, so a few values are skipped to keep the weights from equalling an input.
+    _, weights = noise(result.device, torch.float32, (7,), result.shape)
     return [result, *torch.autograd.grad(result, leaves, weights.to(result.dtype))]
 
 

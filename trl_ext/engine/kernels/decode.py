@@ -15,8 +15,8 @@ from trl_ext.engine.attention.spans import Layer
 from trl_ext.engine.kernels.launch import launch, tanh
 
 PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large card
-MOST_SPLITS = 32
-FEWEST_KEYS_IN_A_SPLIT = 128
+MAX_SPLITS = 32
+MIN_KEYS_PER_SPLIT = 128
 LOWEST = tl.constexpr(-1e30)  # stands in for minus infinity, whose differences would be NaN
 
 
@@ -49,7 +49,7 @@ def attend(
     queries = slots * heads // key_heads
     block_queries = min(32 if is_wide else 64, max(16, triton.next_power_of_2(queries)))
     grid = prompts * key_heads, triton.cdiv(queries, block_queries)
-    splits = max(1, min(MOST_SPLITS, PROGRAMS_WANTED // (grid[0] * grid[1]), capacity // FEWEST_KEYS_IN_A_SPLIT))
+    splits = max(1, min(MAX_SPLITS, PROGRAMS_WANTED // (grid[0] * grid[1]), capacity // MIN_KEYS_PER_SPLIT))
     parts = query.new_empty(count, heads, splits, value_size, dtype=torch.float32)
     log_masses = query.new_empty(count, heads, splits, dtype=torch.float32)
     launch(
@@ -71,7 +71,7 @@ def attend(
     )
     result = query.new_empty(count, heads, value_size)
     tensors = parts, log_masses, layer.sinks, result
-    launch(_join_splits, (count * heads,), *tensors, splits, HEADS=heads, BLOCK_SPLITS=MOST_SPLITS, **sizes)
+    launch(_join_splits, (count * heads,), *tensors, splits, HEADS=heads, BLOCK_SPLITS=MAX_SPLITS, **sizes)
     return result
 
 
@@ -137,7 +137,7 @@ def _attend_to_a_split(
         total = total * factor[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak, mass = new_peak, mass * factor + tl.sum(weights, 1)
 
-    mass = tl.maximum(mass, 1.0, tl.PropagateNan.ALL)  # it is less only where the split holds nothing for a row
+    mass = tl.maximum(mass, 1.0, tl.PropagateNan.ALL)  # it is under 1 only if a row sees no key in this split
     target = head * splits + split
     tl.store(log_masses + target, peak + tl.log(mass), row >= 0)
     is_stored = (row[:, None] >= 0) & (value_columns < VALUE_SIZE)

@@ -42,7 +42,7 @@ def _over_rows(kernel: Any, gate: Tensor, up: Tensor, is_gelu: bool, *dense: Ten
 
 
 @triton.jit
-def _switch(x: tl.tensor, IS_GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _sigmoid_factor(x: tl.tensor, IS_GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Both activations are `x * sigmoid(f(x))`. Returns that sigmoid, and the derivative of `f`."""
     if IS_GELU:
         inner = 1.5957691216057308 * x * (1 + 0.044715 * x * x)  # the factor is sqrt(8 / pi)
@@ -68,8 +68,8 @@ def _forward(
     inside = columns < width
     x = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     y = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
-    switch, _ = _switch(x, IS_GELU)
-    tl.store(result + row * width + columns, x * switch * y, inside)
+    sigmoid, _ = _sigmoid_factor(x, IS_GELU)
+    tl.store(result + row * width + columns, x * sigmoid * y, inside)
 
 
 @triton.jit
@@ -90,6 +90,6 @@ def _backward(
     x = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     y = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
     incoming = tl.load(grad + places, inside, 0.0).to(tl.float32)
-    switch, derivative = _switch(x, IS_GELU)
-    tl.store(grad_gate + places, incoming * y * switch * (1 + x * (1 - switch) * derivative), inside)
-    tl.store(grad_up + places, incoming * x * switch, inside)
+    sigmoid, derivative = _sigmoid_factor(x, IS_GELU)
+    tl.store(grad_gate + places, incoming * y * sigmoid * (1 + x * (1 - sigmoid) * derivative), inside)
+    tl.store(grad_up + places, incoming * x * sigmoid, inside)

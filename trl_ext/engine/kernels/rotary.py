@@ -16,7 +16,7 @@ HEADS_PER_PROGRAM = 16
 
 
 def rotate(states_BTHD: Tensor, cos_BTR: Tensor, sin_BTR: Tensor, half: int, dtype: torch.dtype) -> Tensor:
-    """Turn columns `i` and `half + i` together, and pass on any after `2 * half`. R is `half` or twice that."""
+    """Rotate each pair of columns `i` and `half + i`, and copy those after `2 * half`. R is `half` or twice that."""
     shape = (*states_BTHD.shape[:2], -1)
     return _Rotate.apply(
         states_BTHD, cos_BTR.expand(shape).contiguous(), sin_BTR.expand(shape).contiguous(), half, dtype
@@ -28,20 +28,20 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, half: int, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.half, ctx.dtype = half, states.dtype
-        return _turned(states, cos, sin, half, dtype, back=False)
+        return _rotated(states, cos, sin, half, dtype, back=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _turned(grad, cos, sin, ctx.half, ctx.dtype, back=True), None, None, None, None
+        return _rotated(grad, cos, sin, ctx.half, ctx.dtype, back=True), None, None, None, None
 
 
-def _turned(states: Tensor, cos: Tensor, sin: Tensor, half: int, dtype: torch.dtype, back: bool) -> Tensor:
+def _rotated(states: Tensor, cos: Tensor, sin: Tensor, half: int, dtype: torch.dtype, back: bool) -> Tensor:
     result, by_token = states.new_empty(states.shape, dtype=dtype), states.flatten(0, 1)
     by_token = by_token if by_token.stride(2) == 1 else by_token.contiguous()
     tokens, heads, size = by_token.shape
     launch(
-        _turn,
+        _rotate_kernel,
         (tokens, triton.cdiv(heads, HEADS_PER_PROGRAM)),
         by_token,
         cos,
@@ -61,7 +61,7 @@ def _turned(states: Tensor, cos: Tensor, sin: Tensor, half: int, dtype: torch.dt
 
 
 @triton.jit
-def _turn(
+def _rotate_kernel(
     states: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,

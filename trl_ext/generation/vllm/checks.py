@@ -11,7 +11,7 @@ from trl_ext.generation.vllm.client import Client, Refusal
 from trl_ext.generation.vllm.export import adapter_rank, check_device
 from trl_ext.models.loading import has_adapter
 
-# Weights are sent, so they need no comparing. These decide what the server computes with them.
+# Config fields that must be equal on both sides. The weights are not compared, since the trainer sends its own.
 ARCHITECTURE = (
     "model_type",
     "vocab_size",
@@ -104,7 +104,7 @@ def _check_model(served: Served, settings: dict[str, Any], model: Any) -> None:
 
 
 def _check_tokenizer(client: Client, served: Served, tokenizer: Any) -> None:
-    """Only ids travel, so it is enough that every id spells the same on both sides."""
+    """Only token ids are exchanged, so it is enough that every id decodes to the same text on both sides."""
     ids = sorted(tokenizer.get_vocab().values())
     try:
         theirs = client.call("/detokenize", {"model": served.name, "tokens": ids})["prompt"]
@@ -117,7 +117,8 @@ def _check_tokenizer(client: Client, served: Served, tokenizer: Any) -> None:
 def _check_lora(client: Client, lora: dict[str, Any] | None, model: Any) -> None:
     if not lora:
         raise InputError("The model has an adapter. Start the vLLM server with `--enable-lora`.")
-    if (rank := adapter_rank(model)) > lora["max_lora_rank"]:
+    rank = adapter_rank(model)
+    if rank > lora["max_lora_rank"]:
         raise InputError(
             f"The adapter has rank {rank}, and the vLLM server takes at most {lora['max_lora_rank']}. "
             "Start it with a higher `--max-lora-rank`."

@@ -18,7 +18,7 @@ BUSY = (408, 429)
 
 
 class Refusal(InputError):
-    """The server understood the request, and would turn it down again."""
+    """The server rejected the request, so a retry would fail too."""
 
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
@@ -26,7 +26,7 @@ class Refusal(InputError):
 
 
 class Failure(Exception):
-    """Another try may go better."""
+    """One attempt failed, and a retry may succeed."""
 
 
 class Client:
@@ -55,7 +55,7 @@ class Client:
         raise self.gave_up(route, reason)
 
     def call_once(self, route: str, body: Any) -> Any:
-        """POST what must not be repeated. It has a new connection, as vLLM drops one unannounced after an error."""
+        """POST without retries, on a new connection, since vLLM silently drops a kept one after an error."""
         try:
             with as_failure(self.timeout), httpx2.Client(**self.connection_options) as http:
                 return self.read(route, http.post(route, json=body, timeout=self.timeout))
@@ -63,7 +63,7 @@ class Client:
             raise GenerationError(f"The vLLM server at {self.url} failed `{route}`: {failure}. See its log.") from None
 
     def wait_until_up(self, seconds: float) -> None:
-        deadline, has_spoken = time.monotonic() + seconds, False
+        deadline, has_logged = time.monotonic() + seconds, False
         while True:
             try:
                 self.read("/health", self._send("/health", None, max(deadline - time.monotonic(), FIRST_PAUSE)))
@@ -75,9 +75,9 @@ class Client:
                         "`VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --host 127.0.0.1`, or correct "
                         "`vllm_server_base_url`, or raise `vllm_server_timeout`."
                     ) from None
-            if not has_spoken:
+            if not has_logged:
                 logger.info(f"Waiting up to {seconds:g} seconds for the vLLM server at {self.url}.")
-                has_spoken = True
+                has_logged = True
             time.sleep(FIRST_PAUSE)
 
     def close(self) -> None:

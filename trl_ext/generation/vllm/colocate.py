@@ -32,7 +32,7 @@ DISCARD = 2  # vLLM's level of sleep at which it keeps no copy of its weights in
 class ColocatedGenerator(Generator):
     """The engine lives as long as this object: shutting it down would take the trainer's process groups along."""
 
-    _one_sleeps: ClassVar[bool] = False
+    _sleep_mode_in_use: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -60,11 +60,11 @@ class ColocatedGenerator(Generator):
         if options.vllm_enable_sleep_mode and not can_sleep:
             raise InputError("vLLM cannot sleep on this device. Leave out `vllm_enable_sleep_mode`.")
         self._sleeps = can_sleep and options.vllm_enable_sleep_mode is not False
-        if self._sleeps and ColocatedGenerator._one_sleeps:
+        if self._sleeps and ColocatedGenerator._sleep_mode_in_use:
             raise InputError(
                 "Only one vLLM engine can sleep in a process. Start anew, or set `vllm_enable_sleep_mode=False`."
             )
-        ColocatedGenerator._one_sleeps |= self._sleeps
+        ColocatedGenerator._sleep_mode_in_use |= self._sleeps
         self._has_adapter = has_adapter(model)
         self._dtype = runtime.mixed_precision or model.dtype
         self._has_base = False
@@ -87,7 +87,7 @@ class ColocatedGenerator(Generator):
                 self._runtime, lambda: self._wake(model, base, adapter), base.finish if base else None, GenerationError
             )
             self._version = version
-            adapter = None  # or it stays in memory while this is open
+            adapter = None  # free the gathered weights before generating
             yield
         finally:
             self._sleep()
@@ -96,8 +96,10 @@ class ColocatedGenerator(Generator):
         check_lengths(prompts, self._llm.model_config.max_model_len, "vllm_max_model_length")
         results = self._llm.generate(
             [
-                self._media.for_engine(it) if self._media and it.media else {"prompt_token_ids": list(it.tokens)}
-                for it in prompts
+                self._media.for_engine(prompt)
+                if self._media and prompt.media
+                else {"prompt_token_ids": list(prompt.tokens)}
+                for prompt in prompts
             ],
             [self._vllm.SamplingParams(**parameters(prompt, sampling, self._logprobs_mode)) for prompt in prompts],
             lora_request=self._adapter,
@@ -129,7 +131,12 @@ class ColocatedGenerator(Generator):
         if torch.accelerator.is_available():
             torch.accelerator.empty_cache()  # vLLM refuses to start unless its share is free
         # vLLM seeds the global generators as it starts.
-        with self._new_folder() as folder, random_state_kept(runtime.device), unsharded(runtime), _naming_our_options():
+        with (
+            self._new_folder() as folder,
+            random_state_kept(runtime.device),
+            unsharded(runtime),
+            _explaining_memory_errors(),
+        ):
             # The model may be in memory only, or have grown new tokens, so vLLM is built from what it is now.
             config = copy.deepcopy(model.config)
             kind = type(model.get_base_model() if self._has_adapter else model)
@@ -165,7 +172,7 @@ class ColocatedGenerator(Generator):
             self._llm.llm_engine.reset_encoder_cache()  # the worker has dropped its own, unknown to the scheduler
             self._has_base = True
         if self._sleeps:
-            torch.accelerator.empty_cache()  # of the layers that were passed
+            torch.accelerator.empty_cache()  # release the copies of the layers that were just sent
             self._llm.wake_up(["kv_cache"])
         if adapter is not None:
             self._drop_adapter()
@@ -205,8 +212,8 @@ def _completion(output: Any) -> Completion:
 
 
 @contextmanager
-def _naming_our_options() -> Iterator[None]:
-    """vLLM's errors have no type for a lack of memory, and advise options under its own names."""
+def _explaining_memory_errors() -> Iterator[None]:
+    """Reword vLLM's out-of-memory errors, which have no type of their own and name its options instead of ours."""
     try:
         yield
     except (ValueError, torch.OutOfMemoryError) as error:

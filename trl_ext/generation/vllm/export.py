@@ -51,7 +51,7 @@ def check_device(model: Any, device_type: str | None) -> None:
 
 
 def _check_adapter(model: Any) -> None:
-    """vLLM would skip some of these without a word, and then sample from another policy."""
+    """Refuse adapter features that vLLM would silently skip, which would make it sample from another policy."""
     fix = "Use plain LoRA, train all weights, or set `use_vllm=False`."
     if not hasattr(model, "get_base_model") or len(model.active_adapters) != 1:
         raise InputError("With vLLM, a model with an adapter must be a `PeftModel` with one active adapter.")
@@ -98,20 +98,20 @@ class BaseWeights:
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._buffers = dict(model.named_buffers())
         names = filter(self._is_base, model.state_dict())
-        self._left = deque(list(layer) for _, layer in groupby(names, _layer_of))
+        self._remaining = deque(list(layer) for _, layer in groupby(names, _layer_of))
         self._failure: Exception | None = None
 
     def __iter__(self) -> Iterator[Weights]:
         plain = self._model.get_base_model() if self._has_adapter else self._model
-        while self._left:
+        while self._remaining:
             # transformers renames and fuses some weights as it loads them (experts, for one), always within a layer.
             yield revert_weight_conversion(plain, self._converted(self._gather_next()))
 
     def finish(self) -> None:
-        """Raises if gathering has failed here, after which the processes are out of step and cannot share an error."""
+        """Take part in the remaining gathers. If one has failed here, the processes are out of step, so this raises."""
         if self._failure:
             raise self._failure
-        while self._left and weights.is_partitioned(self._model):
+        while self._remaining and weights.is_partitioned(self._model):
             self._gather_next()
 
     def _is_base(self, name: str) -> bool:
@@ -119,7 +119,7 @@ class BaseWeights:
         return not is_added and (name in self._parameters or name in self._buffers)
 
     def _gather_next(self) -> Weights:
-        names = self._left.popleft()
+        names = self._remaining.popleft()
         try:
             gathered = weights.read(self._model, [name for name in names if name in self._parameters])
         except Exception as error:
@@ -140,13 +140,13 @@ class BaseWeights:
 
 
 def _layer_of(name: str) -> str | None:
-    """Such as `model.layers.3.`. What stands between layers, such as the last norm and the head, goes together."""
+    """The layer's prefix, such as `model.layers.3.`, or `None` for a weight outside the layers, such as the head."""
     match = IN_A_LAYER.match(name)
     return match[0] if match else None
 
 
 def _unquantised(module: Any, parameter: Any, value: Tensor) -> Tensor:
-    """With the rounding errors that the adapter is trained on, which the original checkpoint lacks."""
+    """Dequantise a weight. Unlike the original checkpoint, this has the rounding errors that the adapter trains on."""
     if getattr(parameter, "quant_state", None) is not None:
         return import_extra("bitsandbytes.functional", "quantization").dequantize_4bit(value, parameter.quant_state)
     if hasattr(parameter, "SCB"):

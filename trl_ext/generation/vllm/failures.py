@@ -9,7 +9,7 @@ from trl_ext.generation.interface import GenerationError
 
 @contextmanager
 def as_generation_error() -> Iterator[None]:
-    """After a failure such as a full disk the run is still worth a checkpoint, and a `GenerationError` gets one."""
+    """Turn a failure, such as a full disk, into a `GenerationError`, on which the trainer saves a checkpoint."""
     try:
         yield
     except (InputError, GenerationError):

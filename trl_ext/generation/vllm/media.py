@@ -14,7 +14,7 @@ from trl_ext.media.processing import MediaProcessor
 
 @dataclass(frozen=True)
 class MediaRequests:
-    """Media go decoded, upright and resampled, so that both sides see the same."""
+    """Builds requests with media, which are sent decoded, upright and resampled so that both sides see the same."""
 
     processor: MediaProcessor
 
@@ -30,13 +30,15 @@ class MediaRequests:
         return {"token_ids": self._with_tags(prompt), "content_parts": parts}
 
     def _with_tags(self, prompt: Prompt) -> list[int]:
-        """The tokens with one tag for each media item. Only those that spell a media item's own text are made anew."""
+        """The prompt's tokens with each media item collapsed to one tag. Only the text around an item is re-encoded."""
         tokenizer, tokens = self.processor.processor.tokenizer, list(prompt.tokens)
         for start, end, item in reversed(prompt.media):
             expansion = self.processor.expand(item)[0]
             opening, _, closing = expansion.partition(tokenizer.decode(tokens[start:end]))
-            first = next(it for it in range(start, -1, -1) if opening in tokenizer.decode(tokens[it:start]))
-            last = next(it for it in range(end, len(tokens) + 1) if closing in tokenizer.decode(tokens[end:it]))
+            first = next(index for index in range(start, -1, -1) if opening in tokenizer.decode(tokens[index:start]))
+            last = next(
+                index for index in range(end, len(tokens) + 1) if closing in tokenizer.decode(tokens[end:index])
+            )
             text = tokenizer.decode(tokens[first:last]).replace(expansion, self.processor.tags[item.kind])
             tokens[first:last] = tokenizer.encode(text, add_special_tokens=False)
         return tokens

@@ -2,9 +2,8 @@
 
 import os
 import socket
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -16,6 +15,7 @@ import torch
 from trl_ext.generation.interface import GenerationError
 from trl_ext.generation.vllm.client import Client, Refusal
 from trl_ext.generation.vllm.options import VLLMOptions
+from trl_ext.generation.waiting import in_own_thread
 from trl_ext.models.weights import Weights
 
 DEVICE_TYPES = ("cuda",)  # ROCm's too
@@ -23,7 +23,7 @@ TRANSFER = "vllm.distributed.weight_transfer"
 
 
 class Unavailable(Exception):
-    """The message says why, and what would mend it."""
+    """NCCL cannot be used. The message gives the reason and the fix."""
 
 
 class Link:
@@ -36,12 +36,12 @@ class Link:
             raise Unavailable("training runs on no CUDA device.")
         if backend != "nccl":
             raise Unavailable("""the server lacks `--weight-transfer-config '{"backend": "nccl"}'`.""")
-        join, self._broadcast = _vllms_functions(client)
-        host, port = _meeting_point(client.url, port)
+        join, self._broadcast = _transfer_functions(client)
+        host, port = _rendezvous_address(client.url, port)
         size = client.call("/get_world_size")["world_size"] + 1
         group = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": size, "packed": True}
         try:
-            self._communicator = self._beside(
+            self._communicator = self._run_with_server(
                 "/init_weight_transfer_engine", {"init_info": group}, partial(join, group)
             )
         except (GenerationError, Refusal) as error:
@@ -52,7 +52,7 @@ class Link:
             raise Unavailable("vLLM cannot load NCCL here, or `VLLM_DISABLE_PYNCCL` is set.")
 
     def send(self, layers: Iterable[Weights]) -> None:
-        """A layer is announced only once it is at hand, so an error here leaves the server waiting for nothing."""
+        """Broadcast the layers. Each is announced only once it is ready, so a failure leaves no server waiting."""
         try:
             self._start()
             for layer in layers:
@@ -92,16 +92,19 @@ class Link:
         # vLLM reads the tensors on streams of its own, and two communicators at work on one device can deadlock.
         torch.get_device_module(self._device).synchronize(self._device)
         broadcast = partial(self._broadcast, iter(layer.items()), self._communicator, 0, lambda item: item[1])
-        self._beside("/update_weights", {"update_info": announcement}, broadcast)
+        self._run_with_server("/update_weights", {"update_info": announcement}, broadcast)
 
-    def _beside(self, route: str, body: Any, work: Callable[[], Any]) -> Any:
-        """Do our half of a collective while the server does its own. NCCL has no timeout, so this thread only waits."""
+    def _run_with_server(self, route: str, body: Any, work: Callable[[], Any]) -> Any:
+        """Run our side of a collective, `work`, while a POST to `route` runs the server's side.
+
+        NCCL has no timeout, so both run in other threads and this one enforces the deadline.
+        """
 
         def on_device() -> Any:
             with torch.accelerator.device_index(self._device.index):
                 return work()
 
-        theirs, ours = _in_thread(partial(self._client.call_once, route, body)), _in_thread(on_device)
+        theirs, ours = in_own_thread(partial(self._client.call_once, route, body)), in_own_thread(on_device)
         done, late = wait([theirs, ours], self._client.timeout, FIRST_EXCEPTION)
         if theirs in done:
             theirs.result()
@@ -114,8 +117,8 @@ class Link:
         return ours.result()
 
 
-def _vllms_functions(client: Client) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """To join a group, and to broadcast in it. Releases pack tensors differently, so both sides need the same."""
+def _transfer_functions(client: Client) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """vLLM's functions to join a group and to broadcast. Both sides need one release, as the packing differs."""
     theirs = client.call("/version")["version"].partition("+")[0]  # the rest names the build
     try:
         ours = import_module("vllm").__version__.partition("+")[0]
@@ -128,10 +131,10 @@ def _vllms_functions(client: Client) -> tuple[Callable[..., Any], Callable[..., 
     return join, broadcast
 
 
-def _meeting_point(url: str, port: int) -> tuple[str, int]:
-    """Where the server's workers find this process. A second run on this machine needs no port of its own named."""
+def _rendezvous_address(url: str, port: int) -> tuple[str, int]:
+    """The host and port at which the server's workers reach this process. A busy default port yields to a free one."""
     try:
-        host = os.environ.get("VLLM_HOST_IP") or _facing(urlsplit(url).hostname or "")
+        host = os.environ.get("VLLM_HOST_IP") or _local_address_toward(urlsplit(url).hostname or "")
         try:
             listener = socket.create_server((host, port))
         except OSError:
@@ -144,22 +147,8 @@ def _meeting_point(url: str, port: int) -> tuple[str, int]:
         return listener.getsockname()
 
 
-def _facing(host: str) -> str:
+def _local_address_toward(host: str) -> str:
     """This machine's address on the route to `host`. vLLM's groups know only IPv4."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))  # sends nothing
         return probe.getsockname()[0]
-
-
-def _in_thread(work: Callable[[], Any]) -> Future[Any]:
-    """Python would wait for a pool's thread as it exits, and this one may never return."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

@@ -39,8 +39,8 @@ def parameters(prompt: Prompt, sampling: Sampling, logprobs_mode: str) -> dict[s
 
 def fitting_modes(sampling: Sampling) -> list[str]:
     """The values of vLLM's `logprobs_mode` under which it returns what `Completion.logps` is defined to be."""
-    fits = {RAW: sampling.temperature in (0, 1), PROCESSED: not _reshaping(sampling)}
-    return [mode for mode, does in fits.items() if does]
+    fits = {RAW: sampling.temperature in (0, 1), PROCESSED: not _active_filters(sampling)}
+    return [mode for mode, is_fitting in fits.items() if is_fitting]
 
 
 def check_sampling(sampling: Sampling, logprobs_mode: str, needs_logps: bool) -> None:
@@ -54,7 +54,7 @@ def check_sampling(sampling: Sampling, logprobs_mode: str, needs_logps: bool) ->
             f"The vLLM server returns `{logprobs_mode}`, which under these sampling settings cannot be compared with "
             f"the trainer's log-probs. Start it with `--logprobs-mode {modes[0]}`, or {NO_CORRECTION}."
         )
-    names = ", ".join(f"`{name}`" for name in _reshaping(sampling))
+    names = ", ".join(f"`{name}`" for name in _active_filters(sampling))
     raise InputError(
         f"vLLM cannot return log-probs that are scaled by `temperature` and untouched by {names}. "
         f"Set `temperature=1`, or leave out {names}, or {NO_CORRECTION}."
@@ -70,6 +70,7 @@ def check_lengths(prompts: list[Prompt], limit: int, setting: str) -> None:
             )
 
 
-def _reshaping(sampling: Sampling) -> list[str]:
+def _active_filters(sampling: Sampling) -> list[str]:
+    """The names of the settings in use that change the distribution, other than the temperature."""
     names = ("top_p", "top_k", "min_p", "repetition_penalty")
     return [name for name in names if getattr(sampling, name) != getattr(Sampling, name)]

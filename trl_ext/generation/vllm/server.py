@@ -15,7 +15,7 @@ from trl_ext.generation.interface import Completion, GenerationError, Generator,
 from trl_ext.generation.vllm import export, nccl
 from trl_ext.generation.vllm.checks import Served, inspect_server
 from trl_ext.generation.vllm.client import Client, Refusal
-from trl_ext.generation.vllm.crowd import call_all
+from trl_ext.generation.vllm.concurrency import call_all
 from trl_ext.generation.vllm.failures import as_generation_error
 from trl_ext.generation.vllm.media import MediaRequests, check_expanded
 from trl_ext.generation.vllm.options import VLLMOptions
@@ -58,8 +58,8 @@ class ServerGenerator(Generator):
         self._may_link = True
 
     @property
-    def _stamp(self) -> str:
-        """Names the latest push. It is never used twice, as vLLM caches by an adapter's name."""
+    def _weight_version(self) -> str:
+        """The name of the latest weights pushed. No name is reused, since vLLM caches adapters by name."""
         return f"{self._run}-{self._pushes}"
 
     @contextmanager
@@ -76,20 +76,20 @@ class ServerGenerator(Generator):
                 self._runtime, lambda: self._push(model, base, adapter), base.finish if base else None, GenerationError
             )
             self._version = version
-            adapter = None  # or it stays in memory while this is open
+            adapter = None  # free the gathered weights before generating
         yield
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
         assert self._version is not None, "`serving` has pushed no weights"
         check_lengths(prompts, self._served.max_length, "--max-model-len")
-        # A request has one seed, so each prompt is its own. The prefix cache shares a group's prefill.
+        # A request has one seed, so each prompt needs its own request. The prefix cache shares a group's prefill.
         requests = [partial(self._request, prompt, sampling) for prompt in prompts]
         try:
             replies = call_all(self._client, requests, _is_complete)
         except Refusal:
-            self._check_stamp()  # a server that was restarted refuses the adapter's name
+            self._check_weight_version()  # a server that was restarted refuses the adapter's name
             raise
-        self._check_stamp()
+        self._check_weight_version()
         return list(map(self._completion, prompts, replies))
 
     def close(self) -> None:
@@ -112,18 +112,18 @@ class ServerGenerator(Generator):
     def _push(self, model: Any, base: export.BaseWeights | None, adapter: Weights | None) -> None:
         previous = f"{self._run}-{self._pushes - 1}"
         if base is None:
-            self._check_stamp(previous)
-        elif self._link and self._servers_stamp() != previous:
+            self._check_weight_version(previous)
+        elif self._link and self._served_weight_version() != previous:
             self._link.close()  # the server has left the group, and would not come to a broadcast
-        # Stamped first, so that another trainer on this server learns of even half an update.
-        self._client.call("/update_weight_version", {"new_version": self._stamp})
+        # The version is set first, so that another trainer on this server notices even an incomplete update.
+        self._client.call("/update_weight_version", {"new_version": self._weight_version})
         if adapter is not None:
             _unload_adapters(self._client, PREFIX)
         shutil.rmtree(self._folder, ignore_errors=True)
         folder = self._folder / str(self._pushes)
         if base is not None:
             self._send_base(base, folder)
-            if self._media:  # the workers have dropped their encoder's outputs, and the scheduler still counts on them
+            if self._media:  # new weights clear the workers' encoder caches, but not the scheduler's record of them
                 self._client.call("/reset_encoder_cache", {})
         if adapter is not None:
             export.save_adapter(model, adapter, folder)  # it stays, since vLLM reads it again after an eviction
@@ -152,16 +152,18 @@ class ServerGenerator(Generator):
     def _load_adapter(self, path: str) -> None:
         with _reading(path):
             try:
-                self._client.call("/v1/load_lora_adapter", {"lora_name": self._stamp, "lora_path": path})
+                self._client.call("/v1/load_lora_adapter", {"lora_name": self._weight_version, "lora_path": path})
             except Refusal:
-                if self._stamp not in _adapters(self._client):  # else a try that timed out went through after all
+                if self._weight_version not in _adapters(
+                    self._client
+                ):  # else a try that timed out went through after all
                     raise
 
-    def _servers_stamp(self) -> str:
+    def _served_weight_version(self) -> str:
         return self._client.call("/weight_info")["weight_version"]
 
-    def _check_stamp(self, expected: str | None = None) -> None:
-        if self._servers_stamp() != (expected or self._stamp):
+    def _check_weight_version(self, expected: str | None = None) -> None:
+        if self._served_weight_version() != (expected or self._weight_version):
             raise GenerationError(
                 f"The vLLM server at {self._client.url} no longer has this run's weights: it was restarted, or "
                 "another trainer uses it. Give each run its own server."
@@ -169,7 +171,7 @@ class ServerGenerator(Generator):
 
     def _request(self, prompt: Prompt, sampling: Sampling) -> tuple[str, dict[str, Any]]:
         settings = parameters(prompt, sampling, self._served.logprobs_mode)
-        request = {"model": self._stamp if self._has_adapter else self._served.name, "return_token_ids": True}
+        request = {"model": self._weight_version if self._has_adapter else self._served.name, "return_token_ids": True}
         if self._media and prompt.media:  # only this route takes both tokens and media
             return "/inference/v1/generate", request | self._media.for_server(prompt) | {"sampling_params": settings}
         return "/v1/completions", request | settings | {"prompt": list(prompt.tokens)}

@@ -8,8 +8,8 @@ from trl_ext.engine.limits import longest_shared_row
 
 FIT_TO_MEMORY = -1  # as `max_model_len`: the model's context, or as much of it as the cache can hold
 LENGTH_STEP = 4096  # rounding up leaves room for longer prompts that are given to `evaluate` later
-MOST_SEQUENCES = 512  # vLLM sets aside several float32 copies of the logits for each
-MOST_BATCHED_TOKENS = 4096  # and a forward pass's activations for each of these
+MAX_SEQUENCES = 512  # vLLM sets aside several float32 copies of the logits for each
+MAX_BATCHED_TOKENS = 4096  # vLLM sets aside a forward pass's activations for each
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class Demand:
 def engine_limits(demand: Demand, config: Any, max_model_length: int | None) -> dict[str, Any]:
     """Arguments for `vllm.LLM`. It refuses to start unless its cache holds one sequence of `max_model_len`."""
     length = max_model_length or _length(demand, config.get_text_config(decoder=True))
-    sequences = min(demand.sequences, MOST_SEQUENCES)
+    sequences = min(demand.sequences, MAX_SEQUENCES)
     return {
         "max_model_len": length or FIT_TO_MEMORY,
         "max_num_seqs": sequences,
-        "max_num_batched_tokens": min(MOST_BATCHED_TOKENS, sequences * (length or MOST_BATCHED_TOKENS)),
+        "max_num_batched_tokens": min(MAX_BATCHED_TOKENS, sequences * (length or MAX_BATCHED_TOKENS)),
     }
 
 
 def _length(demand: Demand, config: Any) -> int | None:
-    """None leaves it to vLLM."""
+    """The `max_model_len` that the demand needs, or `None` to let vLLM choose."""
     if not demand.length:
         return None
     length = math.ceil(demand.length / LENGTH_STEP) * LENGTH_STEP

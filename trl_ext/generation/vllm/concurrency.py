@@ -1,4 +1,4 @@
-"""Have many requests in flight at a vLLM server, and tell one that waits its turn from one that is stuck."""
+"""Send many requests to a vLLM server at once, and tell a request that is queued from one that is stuck."""
 
 import asyncio
 import time
@@ -11,45 +11,45 @@ from anyio.from_thread import start_blocking_portal
 
 from trl_ext.generation.vllm.client import Client, Failure, as_failure
 
-MOST_REQUESTS = 256  # in flight from one process, each on a connection of its own
+MAX_REQUESTS = 256  # in flight from one process, each on a connection of its own
 LONGEST_POLL = 15.0  # seconds between looks at the server's counters
 COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
 
-Request = Callable[[], tuple[str, Any]]  # gives a route and a body, when it is time to send them
+Request = Callable[[], tuple[str, Any]]  # builds a route and a body, just before they are sent
 
 
 def call_all(client: Client, requests: Sequence[Request], is_done: Callable[[Any], bool]) -> list[Any]:
-    """The replies, in order. The client's timeout counts only the time in which the server gets nothing done.
+    """Send all requests, and return the replies in order. The timeout counts only time without progress on the server.
 
     An error or an interrupt closes all connections, upon which vLLM drops their requests.
     """
     with start_blocking_portal() as portal:  # a loop in a thread of its own, since a notebook's is running already
-        return portal.call(_Crowd(client, is_done).run, requests)
+        return portal.call(_RequestPool(client, is_done).run, requests)
 
 
-class _Crowd:
+class _RequestPool:
     def __init__(self, client: Client, is_done: Callable[[Any], bool]) -> None:
         self._client, self._is_done = client, is_done
         self._replies: dict[int, Any] = {}
         self._last_progress = time.monotonic()
 
     async def run(self, requests: Sequence[Request]) -> list[Any]:
-        left = enumerate(requests)
+        pending = enumerate(requests)
         try:
             async with asyncio.TaskGroup() as group:
                 watcher = group.create_task(self._watch())
-                await asyncio.gather(*(group.create_task(self._work(left)) for _ in requests[:MOST_REQUESTS]))
+                await asyncio.gather(*(group.create_task(self._work(pending)) for _ in requests[:MAX_REQUESTS]))
                 watcher.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return [self._replies[place] for place in range(len(requests))]
+        return [self._replies[index] for index in range(len(requests))]
 
-    async def _work(self, left: Iterator[tuple[int, Request]]) -> None:
-        # One pool for all would search its connections anew for each request.
+    async def _work(self, pending: Iterator[tuple[int, Request]]) -> None:
+        # Each worker has its own client, since a shared pool would scan all its connections for every request.
         async with httpx2.AsyncClient(**self._client.connection_options, timeout=None) as http:
-            for place, request in left:
+            for index, request in pending:
                 route, body = await asyncio.to_thread(request)  # it may have images to encode
-                self._replies[place] = await self._call(http, route, body)
+                self._replies[index] = await self._call(http, route, body)
                 self._last_progress = time.monotonic()
 
     async def _call(self, http: httpx2.AsyncClient, route: str, body: Any) -> Any:
@@ -66,10 +66,10 @@ class _Crowd:
         sending = asyncio.create_task(http.post(route, json=body))
         try:
             while not sending.done():
-                patience = max(began, self._last_progress) + timeout - time.monotonic()
-                if patience <= 0:
+                seconds_left = max(began, self._last_progress) + timeout - time.monotonic()
+                if seconds_left <= 0:
                     raise Failure(f"it made no progress for {timeout:g} seconds, which `vllm_request_timeout` sets")
-                await asyncio.wait([sending], timeout=patience)
+                await asyncio.wait([sending], timeout=seconds_left)
             with as_failure(timeout):
                 return sending.result()
         finally:
@@ -77,7 +77,7 @@ class _Crowd:
             await asyncio.gather(sending, return_exceptions=True)
 
     async def _watch(self) -> None:
-        """Long completions, and those of other processes, show only in the server's counts of tokens."""
+        """Poll the server's token counters, which also show progress on unfinished and other processes' requests."""
         interval, before = min(self._client.timeout / 4, LONGEST_POLL), None
         async with httpx2.AsyncClient(**self._client.connection_options, timeout=self._client.timeout) as http:
             while True:
