@@ -32,7 +32,7 @@ UNIT = re.compile(
     r"(?!.*\b(?:pi|sqrt|squared|cubed|factorial|or|and|half|thirds?)\b)"
     r"(?:(?=[^\W\d]{2}|[\s°%$€£¥₹/])(?:[^\W\d]|[\s°%$€£¥₹/.'()-])*)?"
 )
-# As words, "A" and "I" go on in lower case.
+# "A" and "I" before a lower-case word are taken for English words, and not for choices.
 LETTER = re.compile(r"(?<![\w'])(?![AI] (?!(?:is|or|and|because|since)\b)[a-z])[A-J](?![\w'\u2019])")
 
 
@@ -48,16 +48,19 @@ def marked_answers(reply: str) -> list[str]:
 
 
 def stated_answers(reply: str) -> list[str]:
-    """The same, for "the answer is", "Answer:" and "A:"."""
+    """The last answer after "the answer is", "Answer:" or "A:", and any that are listed right before it."""
     return _last_run(_matches(PHRASE, reply), reply)
 
 
 def final_number(reply: str) -> float | None:
-    if any(map(_numbers, marked := marked_answers(reply))):
-        return _agreed(_sole_number, marked)
-    if any(map(_numbers, stated := stated_answers(reply))):
-        return _agreed(lambda text: _unlisted(_numbers(_result(text)), _value), stated)
-    return _unlisted(_numbers(reply)[::-1], _value)
+    """The number in a marked answer, or else in a stated answer, or else the last number in the reply."""
+    marked = marked_answers(reply)
+    if any(map(_numbers, marked)):
+        return _unanimous(_sole_number, marked)
+    stated = stated_answers(reply)
+    if any(map(_numbers, stated)):
+        return _unanimous(lambda text: _first_unless_listed(_numbers(_result(text)), _value), stated)
+    return _first_unless_listed(_numbers(reply)[::-1], _value)
 
 
 def as_number(text: str) -> float | None:
@@ -67,14 +70,14 @@ def as_number(text: str) -> float | None:
 
 
 def as_quantity(text: str) -> float | None:
-    """The same, for a number that may have a name or a unit, as in "x = 3", "3 apples" or "$2 million"."""
+    """As `as_number`, but the number may have a name or a unit, as in "x = 3", "3 apples" or "$2 million"."""
     text = without_text_commands(_without_latex(with_scales(_result(text)))).strip(" \n$*").removesuffix(".")
     match = NUMBER.match(text)
     return _value(match) if match and UNIT.fullmatch(text[match.end() :]) else None
 
 
 def with_scales(text: str) -> str:
-    """With "3 million" as 3000000."""
+    """Write out scale words, so that "3 million" becomes 3000000."""
     return SCALED.sub(lambda match: f"{Decimal(match[1].replace(',', '')) * SCALES[match[2].lower()]:f}", text)
 
 
@@ -86,8 +89,8 @@ def final_letter(reply: str) -> str | None:
     for answers in (marked_answers(reply), stated_answers(reply)):
         answers = [text.upper() if len(text.strip("().* ")) == 1 else text for text in answers]
         if any(map(LETTER.search, answers)):
-            return _agreed(lambda text: _unlisted(list(LETTER.finditer(text)), re.Match.group), answers)
-    return _agreed(str, LETTER.findall(reply))
+            return _unanimous(lambda text: _first_unless_listed(list(LETTER.finditer(text)), re.Match.group), answers)
+    return _unanimous(str, LETTER.findall(reply))
 
 
 def _matches(pattern: re.Pattern[str], text: str) -> list[_Mark]:
@@ -108,6 +111,7 @@ def _boxes(text: str) -> list[_Mark]:
 
 
 def _last_run(marks: list[_Mark], text: str) -> list[str]:
+    """The distinct texts of the last mark, and of earlier marks that only `FILLER` separates from it."""
     run: list[_Mark] = []
     for mark in sorted(marks, reverse=True):
         if run and mark.end > run[-1].start:  # it holds the later one, as tags may hold a box
@@ -118,12 +122,13 @@ def _last_run(marks: list[_Mark], text: str) -> list[str]:
     return list(dict.fromkeys(mark.text for mark in reversed(run)))
 
 
-def _agreed(read: Callable[[str], T | None], answers: list[str]) -> T | None:
+def _unanimous(read: Callable[[str], T | None], answers: list[str]) -> T | None:
+    """The value that `read` finds in all the answers, or `None` if they disagree."""
     values = set(map(read, answers))
     return values.pop() if len(values) == 1 else None
 
 
-def _unlisted(matches: list[re.Match[str]], value: Callable[[re.Match[str]], T]) -> T | None:
+def _first_unless_listed(matches: list[re.Match[str]], value: Callable[[re.Match[str]], T]) -> T | None:
     """The first match's value, unless it is an item in a list of several values."""
     for one, other in pairwise(matches):
         if not FILLER.fullmatch(one.string[min(one.end(), other.end()) : max(one.start(), other.start())]):
@@ -143,7 +148,9 @@ def _without_latex(text: str) -> str:
 def _with_slash(fraction: re.Match[str]) -> str:
     sign, whole, top, bottom = (part.strip("{} ") for part in fraction.groups(""))
     is_negative = (sign + top + bottom).count("-") % 2
-    return f"{'-' if is_negative else ''}{whole and f'{whole} '}{top.lstrip('-')}/{bottom.lstrip('-')}"
+    minus = "-" if is_negative else ""
+    whole_part = f"{whole} " if whole else ""
+    return f"{minus}{whole_part}{top.lstrip('-')}/{bottom.lstrip('-')}"
 
 
 def _improper(mixed: re.Match[str]) -> str:
@@ -156,12 +163,13 @@ def _numbers(text: str) -> list[re.Match[str]]:
 
 
 def _result(text: str) -> str:
-    """What a calculation at the start of `text` comes to."""
+    """Drop a leading calculation up to its last equals sign, so that "2 + 3 = 5" gives " 5"."""
     return re.sub(r"^(?:[^a-zA-Z=]|\b[a-z]\b|\\times|\\cdot)*=", "", text)
 
 
 def _sole_number(text: str) -> float | None:
-    numbers = _numbers(result := _result(text))
+    result = _result(text)
+    numbers = _numbers(result)
     return _value(numbers[0]) if len(numbers) == 1 and not re.search(r"\\(?:sqrt|pi)", result) else None
 
 

@@ -63,15 +63,22 @@ def require(reward: str, name: str, inputs: dict[str, Any]) -> None:
 
 
 class Reward:
-    """`subject` names what is scored. The inputs hold a list under its plural."""
+    """A reward function, with checks on its inputs and its scores.
+
+    `subject` names what is scored, such as "completion". The inputs hold those items under its plural.
+    """
 
     def __init__(self, function: Callable[..., Any], subject: str = "completion") -> None:
         self.function, self.name, self._subject = function, name_of(function), subject
         parameters = inspect.signature(function).parameters.values()
-        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self._accepted = {each.name for each in named}
-        self._required = [each.name for each in named if each.default is each.empty]
+        named = [
+            parameter
+            for parameter in parameters
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        ]
+        self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self._accepted = {parameter.name for parameter in named}
+        self._required = [parameter.name for parameter in named if parameter.default is parameter.empty]
 
     def set_up(self, runtime: "Runtime", template_options: dict[str, Any]) -> None:
         if isinstance(self.function, NeedsSetUp):
@@ -80,12 +87,12 @@ class Reward:
     def start(self, inputs: dict[str, Any], timeout: float | None = None) -> Callable[[], Scores]:
         """Returns a function that waits for the scores. An async reward runs on in the meantime."""
         keywords, count, began = self._keywords(inputs), len(inputs[f"{self._subject}s"]), time.monotonic()
-        with self._blamed(timeout):
+        with self._reporting_failures(timeout):
             output = call_within(timeout, partial(self.function, **keywords))
         future = in_event_loop(output) if inspect.isawaitable(output) else None
 
         def finish() -> Scores:
-            with self._blamed(timeout):
+            with self._reporting_failures(timeout):
                 left = None if timeout is None else max(0.0, began + timeout - time.monotonic())
                 values = output if future is None else result_within(left, future)
                 values = list(values) if isinstance(values, Iterator) else values
@@ -96,7 +103,7 @@ class Reward:
     def differentiable(self, inputs: dict[str, Any]) -> Any:
         """The scores as the tensor that the reward returns."""
         keywords = self._keywords(inputs)
-        with self._blamed(None):
+        with self._reporting_failures(None):
             output = self.function(**keywords)
         if not getattr(output, "requires_grad", False):
             raise InputError(
@@ -117,7 +124,7 @@ class Reward:
         return {name: list(value) if isinstance(value, list) else value for name, value in wanted.items()}
 
     @contextmanager
-    def _blamed(self, timeout: float | None) -> Iterator[None]:
+    def _reporting_failures(self, timeout: float | None) -> Iterator[None]:
         try:
             yield
         except Overdue as error:
@@ -148,14 +155,14 @@ class Reward:
 
 
 def described(error: BaseException) -> str:
-    """With the line that raised it, since a command shows no traceback."""
+    """Describe an error with the line of user code that raised it, since the commands show no traceback."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(LIBRARIES)]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return printable(f"{type(error).__name__}: {error}{place}")
 
 
 def note_unscored(reward: str, wanted: str, answers: list[Any], scores: Scores) -> None:
-    """Once for each reward. A row without any answer is meant for another reward."""
+    """Warn, once for each reward, of gold answers that it cannot read. Rows with no answer are for other rewards."""
     unread = [answer for answer, score in zip(answers, scores, strict=True) if score is None and answer is not None]
     if unread and reward not in rewards_with_unread_answers:
         rewards_with_unread_answers.add(reward)

@@ -18,7 +18,11 @@ def format(
 
     def score(reply: str, stop_reason: str) -> float:
         text = after_thought(reply).strip()
-        is_long, has_paragraphs = len(" ".join(text.split())) > 50, bool(re.search(r"\n[ \t\r]*\n", text))
-        return (is_long + has_paragraphs + (not re.match(r"I\b", text)) + (stop_reason == "stop")) / 4 if text else 0.0
+        if not text:
+            return 0.0
+        is_long = len(" ".join(text.split())) > 50
+        has_paragraphs = bool(re.search(r"\n[ \t\r]*\n", text))
+        opens_well = not re.match(r"I\b", text)
+        return sum([is_long, has_paragraphs, opens_well, stop_reason == "stop"]) / 4
 
     return [score(*row) for row in zip(replies_of(completions, prompt_texts), stop_reasons, strict=True)]

@@ -45,38 +45,42 @@ class JudgeReward:
     ) -> Scores:
         questions, texts = list(map(transcript, prompts)), for_judges(completions, prompt_texts)
         members = list(rows_by(groups or questions).values())
-        contests: list[list[int]] = []
+        comparisons: list[list[int]] = []
         for rows in members:
             # Seeded by content, so that neither the split into processes nor a resume changes the order.
             step = getattr(trainer_state, "global_step", 0)
             rng = random.Random(ascii([self._seed, step, questions[rows[0]], [texts[row] for row in rows]]))
-            for rivals in combinations(rows, 2 if self._is_pairwise else len(rows)):
-                if len({texts[row] for row in rivals}) > 1:
-                    contests.append(rng.sample(rivals, len(rivals)))
+            for candidates in combinations(rows, 2 if self._is_pairwise else len(rows)):
+                if len({texts[row] for row in candidates}) > 1:
+                    comparisons.append(rng.sample(candidates, len(candidates)))
         results: list[list[float]] = [[] for _ in texts]
-        for contest, verdict in zip(contests, self._verdicts(contests, questions, texts), strict=True):
-            for winner, loser in combinations([contest[index] for index in self._order(verdict, len(contest))], 2):
+        for comparison, verdict in zip(comparisons, self._verdicts(comparisons, questions, texts), strict=True):
+            for winner, loser in combinations(
+                [comparison[index] for index in self._order(verdict, len(comparison))], 2
+            ):
                 if texts[winner] != texts[loser]:
                     results[winner].append(1.0)
                     results[loser].append(0.0)
         scores: dict[int, float] = {}
         for rows in members:
             # Equal texts draw, and share one score: any gap between them would be the judge's noise.
-            for places in rows_by([texts[row] for row in rows]).values():
-                twins = [rows[place] for place in places]
-                outcomes = [outcome for row in twins for outcome in results[row]]
-                if outcomes or len(twins) == len(rows) > 1:
-                    scores |= dict.fromkeys(twins, fmean(outcomes + [0.5] * (len(twins) * (len(twins) - 1))))
+            for positions in rows_by([texts[row] for row in rows]).values():
+                duplicates = [rows[position] for position in positions]
+                outcomes = [outcome for row in duplicates for outcome in results[row]]
+                are_all_equal = len(rows) > 1 and len(duplicates) == len(rows)
+                if outcomes or are_all_equal:
+                    draws = [0.5] * (len(duplicates) * (len(duplicates) - 1))
+                    scores |= dict.fromkeys(duplicates, fmean(outcomes + draws))
         return list(map(scores.get, range(len(texts))))
 
-    def _verdicts(self, contests: list[list[int]], questions: list[str], texts: list[str]) -> list[Any]:
-        if not contests:
+    def _verdicts(self, comparisons: list[list[int]], questions: list[str], texts: list[str]) -> list[Any]:
+        if not comparisons:
             return []
-        shown = [[texts[row] for row in contest] for contest in contests]
-        return ask_judge(self._judge, [questions[contest[0]] for contest in contests], shown)
+        shown = [[texts[row] for row in comparison] for comparison in comparisons]
+        return ask_judge(self._judge, [questions[comparison[0]] for comparison in comparisons], shown)
 
     def _order(self, verdict: Any, count: int) -> list[int]:
-        """Indices, best first."""
+        """Turn a verdict into indices, best first. Without a verdict the list is empty."""
         if verdict is None or verdict == -1:
             return []
         if self._is_pairwise and verdict in (0, 1):

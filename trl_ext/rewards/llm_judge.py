@@ -99,7 +99,10 @@ class LLMJudge:
         instructions = {"role": "system", "content": FRAME.format(ASK_FOR[label], rubric=rubric)}
         materials = [
             json.dumps(
-                {name: x for name, x in case.items() if x is not None}, ensure_ascii=False, indent=1, default=str
+                {name: field for name, field in case.items() if field is not None},
+                ensure_ascii=False,
+                indent=1,
+                default=str,
             )
             for case in cases
         ]

@@ -28,7 +28,7 @@ class Comparer:
                 print(json.dumps([gold, answer]), file=process.stdin, flush=True)
                 is_readable, agree = process.stdout.readline(), process.stdout.readline()
             finally:
-                if not agree:  # it has died, or its reply would be taken for the next question's
+                if not agree:  # the worker has died, or its late reply would be taken for the next question's
                     self.close()
         return agree == "True\n" if is_readable == "True\n" else None
 

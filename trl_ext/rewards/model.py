@@ -72,11 +72,11 @@ class RewardModel(NeedsSetUp):
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
         groups: dict[str, dict[int, Any]] = {}
-        for place, encoded in enumerate(self._encoder.encode(rows)):
+        for index, encoded in enumerate(self._encoder.encode(rows)):
             if not isinstance(encoded, RowError):
-                groups.setdefault(repr(prompts[place]), {})[place] = encoded.sequences[0]
+                groups.setdefault(repr(prompts[index]), {})[index] = encoded.sequences[0]
             elif not isinstance(encoded, UnusableRow):
-                raise InputError(f"Completion {place + 1} cannot be scored, since {encoded}.")
+                raise InputError(f"Completion {index + 1} cannot be scored, since {encoded}.")
         found = self._engine.score_groups([list(group.values()) for group in groups.values()])
-        scores = dict(zip(chain(*groups.values()), (it.values.item() for it in found), strict=True))
+        scores = dict(zip(chain(*groups.values()), (result.values.item() for result in found), strict=True))
         return list(map(scores.get, range(len(rows))))

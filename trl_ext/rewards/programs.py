@@ -6,7 +6,7 @@ import re
 import textwrap
 import warnings
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trl_ext.errors import InputError
 from trl_ext.generation.waiting import map_in_threads
@@ -18,6 +18,15 @@ if TYPE_CHECKING:  # so that importing a reward does not import torch
     from trl_ext.runtime import Runtime
 
 FENCED = re.compile(r"```(\w*)[ \t\r]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+
+
+class _Case(NamedTuple):
+    """The arguments of `Sandbox.passes`."""
+
+    solution: str
+    tests: str
+    helpers: str
+    entry_point: str
 
 
 class CodeReward(NeedsSetUp):
@@ -43,7 +52,7 @@ class CodeReward(NeedsSetUp):
         self._workers = workers or min(8, os.cpu_count() or 1)
 
     def set_up(self, runtime: "Runtime", template_options: dict[str, Any]) -> None:
-        """Refuse before anything is generated."""
+        """Check that the sandbox works, before anything is generated."""
         if not self._sandbox.passes("from json import loads", "assert loads('1')"):
             raise InputError("The simplest program fails in the sandbox. Raise `timeout` or `memory_mb`.")
 
@@ -56,17 +65,19 @@ class CodeReward(NeedsSetUp):
         prompt_texts: list[str] | None = None,
         **_: Any,
     ) -> Scores:
-        jobs = []
+        cases = []
         for row, (reply, tests) in enumerate(zip(replies_of(completions, prompt_texts), answer, strict=True)):
-            name = entry_point and entry_point[row]
-            start = prompts[row] if name and prompts and isinstance(prompts[row], str) else ""
+            name = entry_point[row] if entry_point else None
+            start = str(prompts[row]) if name and prompts and isinstance(prompts[row], str) else ""
             tests = "\n".join(map(str, tests)) if isinstance(tests, list) else str(tests)
-            call = f"\ncheck({name})" if name and "def check(" in tests else ""
-            program = f"{start}{_program(after_thought(reply), bool(start))}"
-            jobs.append((program, tests + call, _helpers_in(str(start)), name or ""))
-        distinct = [job for job in dict.fromkeys(jobs) if _tests_something(job[1])]
-        passed = map_in_threads(lambda job: float(self._sandbox.passes(*job)), distinct, self._workers)
-        scores = list(map(dict(zip(distinct, passed, strict=True)).get, jobs))
+            if name and "def check(" in tests:
+                tests += f"\ncheck({name})"
+            program = start + _program(after_thought(reply), continues=bool(start))
+            cases.append(_Case(program, tests, _helpers_in(start), name or ""))
+        distinct = [case for case in dict.fromkeys(cases) if _tests_something(case.tests)]
+        passed = map_in_threads(lambda case: float(self._sandbox.passes(*case)), distinct, self._workers)
+        by_case = dict(zip(distinct, passed, strict=True))
+        scores = [by_case.get(case) for case in cases]
         note_unscored(self.__name__, "tests that compile, and call or assert something", answer, scores)
         return scores
 
@@ -88,7 +99,7 @@ def _helpers_in(start: str) -> str:
 
 
 def _tests_something(tests: str) -> bool:
-    """Any program would pass tests that are only defined, and none those that do not compile."""
+    """Whether the tests compile, and call or assert something. If not, all programs would fail, or all pass."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(tests)

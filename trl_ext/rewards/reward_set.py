@@ -60,7 +60,7 @@ class RewardSet:
         inputs |= {"completions": completions, "completion_ids": completion_ids}
         scores = np.full((len(completions), len(self._rewards)), np.nan)
         # All are started before any is waited for, so that async rewards overlap.
-        started = [reward.start(inputs, self._timeout) for reward in self._rewards if completions]
+        started = [reward.start(inputs, self._timeout) for reward in self._rewards] if completions else []
         for column, finish in enumerate(started):
             scores[:, column] = np.array(finish(), dtype=np.float64)
         return scores
@@ -69,10 +69,17 @@ class RewardSet:
 def shown_to_rewards(prompts: list[Any]) -> dict[str, list[Any]]:
     """The `prompts` as text. If any has media, also each one's `images` and first `image`, and likewise for audio."""
     media = [media_of(prompt) for prompt in prompts]
-    loaded = {it: it.load() for it in set().union(*media)}
-    loaded |= {it: {"array": loaded[it], "sampling_rate": it.shape[1]} for it in loaded if it.kind == "audio"}
-    inputs = {"prompts": [list(map(without_media, it)) if own else it for it, own in zip(prompts, media, strict=True)]}
+    loaded = {}
+    for item in set().union(*media):
+        content = item.load()
+        loaded[item] = {"array": content, "sampling_rate": item.shape[1]} if item.kind == "audio" else content
+    texts = [
+        list(map(without_media, prompt)) if items else prompt for prompt, items in zip(prompts, media, strict=True)
+    ]
+    inputs = {"prompts": texts}
     for kind in KINDS:
-        if any(rows := [[loaded[it] for it in own if it.kind == kind] for own in media]):
-            inputs |= {f"{kind}s": rows, kind: [row[0] if row else None for row in rows]}
+        rows = [[loaded[item] for item in items if item.kind == kind] for items in media]
+        if any(rows):
+            inputs[f"{kind}s"] = rows
+            inputs[kind] = [row[0] if row else None for row in rows]
     return inputs

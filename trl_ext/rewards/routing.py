@@ -44,11 +44,15 @@ class Router(NeedsSetUp):
         started = []
         for reward, rows in rows_by(list(map(self._reward_for, inputs[self._column]))).items():
             if reward is not None:
-                some = {key: [x[row] for row in rows] if isinstance(x, list) else x for key, x in inputs.items()}
-                started.append((rows, reward.start(some | {"log_extra": logger_of(rows)})))
+                subset = {
+                    key: [given[row] for row in rows] if isinstance(given, list) else given
+                    for key, given in inputs.items()
+                }
+                started.append((rows, reward.start(subset | {"log_extra": logger_of(rows)})))
         scores = {row: score for rows, finish in started for row, score in zip(rows, finish(), strict=True)}
-        for column, values in extras.items() if "log_extra" in inputs else ():
-            inputs["log_extra"](column, values)
+        if "log_extra" in inputs:
+            for column, values in extras.items():
+                inputs["log_extra"](column, values)
         return list(map(scores.get, range(count)))
 
     def _reward_for(self, value: Any) -> Any:

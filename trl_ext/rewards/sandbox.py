@@ -43,25 +43,31 @@ class Sandbox:
                 questions, answers = _pipe(ends), _pipe(ends)
                 solver = self._start(stack, questions[0], answers[1])
                 tester = self._start(stack, answers[0], questions[1])
-            self._begin(solver, {"solution": solution, "reading": questions[0], "writing": answers[1]})
+            self._send_job(solver, {"solution": solution, "reading": questions[0], "writing": answers[1]})
             job = {"tests": tests, "helpers": helpers, "entry_point": entry_point}
-            verdict = self._begin(tester, job | {"reading": answers[0], "writing": questions[1]})
+            verdict = self._send_job(tester, job | {"reading": answers[0], "writing": questions[1]})
             assert tester.stdout
             return (verdict or _read(tester.stdout, self.timeout)) == b"passed"
 
-    def _begin(self, process: subprocess.Popen[bytes], job: dict[str, Any]) -> bytes:
-        """Returns what it has said since. A sandbox that does not start must not pass for a wrong solution."""
+    def _send_job(self, process: subprocess.Popen[bytes], job: dict[str, Any]) -> bytes:
+        """Give a worker its job, wait until it has started, and return any output that follows its start signal.
+
+        A sandbox that does not start raises, so that it is not mistaken for a wrong solution.
+        """
         limits = {"RLIMIT_CPU": math.ceil(self.timeout) + 1, "RLIMIT_FSIZE": SCRATCH_BYTES, "RLIMIT_CORE": 0}
         limits |= {"RLIMIT_NOFILE": 64} | ({"RLIMIT_AS": self.memory_mb * 2**20} if sys.platform == "linux" else {})
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(json.dumps(job | {"limits": limits}).encode())
-        said = b""
-        while b"\0" not in said and (more := _read(process.stdout, START_SECONDS)):
-            said += more
-        complaint, started, rest = said.partition(b"\0")
+        output = b""
+        while b"\0" not in output:
+            chunk = _read(process.stdout, START_SECONDS)
+            if not chunk:
+                break
+            output += chunk
+        error_text, started, rest = output.partition(b"\0")
         if not started:
-            reason = complaint.decode(errors="replace").strip() or "it gave no reason"
+            reason = error_text.decode(errors="replace").strip() or "it gave no reason"
             advice = f"\n{OPT_OUT}" if self.isolated else ""
             raise InputError(f"The sandbox for code does not start: {reason}{advice}")
         return rest
@@ -122,12 +128,12 @@ def _can_limit_scratch(program: str) -> bool:
 
 
 def _read(pipe: IO[bytes], seconds: float) -> bytes:
-    """Nothing, if the pipe is closed or stays silent."""
+    """Read what is available. Returns no bytes if the pipe is closed, or stays silent for `seconds`."""
     with selectors.DefaultSelector() as selector:
         selector.register(pipe, selectors.EVENT_READ)
         return os.read(pipe.fileno(), 4096) if selector.select(seconds) else b""
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group that has ended
+    with suppress(ProcessLookupError, PermissionError):  # macOS raises the latter for a group that has ended
         os.killpg(process.pid, signal.SIGKILL)

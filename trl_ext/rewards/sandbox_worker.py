@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, bytes, bytearray)}
 MAPPINGS = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
-# Each with the arguments that make it anew.
+# Types that are copied by calling their constructor, each with a function that gives the arguments.
 BUILT: dict[str, Callable[[Any], Any]] = {
     "builtins.complex": lambda number: (number.real, number.imag),
     "builtins.range": lambda span: (span.start, span.stop, span.step),
@@ -39,12 +39,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (getattr, setattr, iter, next, len, bool, str, repr, isinstance)},
     **{function.__name__: function for function in (operator.getitem, operator.setitem, operator.delitem)},
 }
-# Nor the methods by which a test asks a string or a set about itself.
+# Methods such as `isdigit` and `issubset` are not forwarded either, since an object could always answer True.
 VERDICTS = {"startswith", "endswith", *(name for name in dir(str) + dir(set) if name.startswith("is"))}
 
 
 def fail() -> NoReturn:
-    """No `except` in a test can catch this."""
+    """End the process at once, in a way that no `except` in a test can catch."""
     os._exit(1)
 
 
@@ -87,7 +87,7 @@ class Link:
         if error is None:
             return result
         if not _is_error(error) or (issubclass(error, StopIteration) and operation != "next"):
-            fail()  # the second would end a test's `map` early, as if all its cases had passed
+            fail()  # a stray `StopIteration` would end a test's `map` early, as if all its cases had passed
         raise error(*result)
 
     def wait(self) -> Any:
@@ -128,9 +128,10 @@ class Link:
             return [name, *map(self.encode, BUILT[name](value))]
         if kind is type and (value in TYPES.values() or (_is_error(value) and value.__module__ == "builtins")):
             return ["type", value.__name__]
-        for number, theirs in self._theirs.items() if _is_error(value) else ():
-            if value is theirs:
-                return ["yours", number]
+        if _is_error(value):
+            for number, theirs in self._theirs.items():
+                if value is theirs:
+                    return ["yours", number]
         if kind is Remote:
             return ["yours", value._number]
         self._ours[id(value)] = value
@@ -182,7 +183,7 @@ def _is_error(value: Any) -> bool:
 
 
 def _refill(ours: Any, theirs: Any) -> None:
-    """A function may change its argument in place."""
+    """Copy back the changes that the other side's function made in place to an argument."""
     if type(ours) in (list, deque, bytearray) and type(theirs) is type(ours) and ours != theirs:
         ours.clear()
         ours.extend(theirs)

@@ -31,7 +31,7 @@ def reply_of(completion: Text) -> str:
 
 
 def with_prefill(reply: str, prompt_text: str | None) -> str:
-    """Some templates open the thought themselves, at the end of the prompt."""
+    """Put back the opening `<think>` tag, if the chat template wrote it at the end of the prompt."""
     reply, ending = _with_usual_tags(reply), _with_usual_tags((prompt_text or "")[-100:])
     opened = re.search(rf"<(?:{THOUGHT_TAG})>\Z", ending.rstrip())
     return opened[0] + reply if opened and not reply.lstrip().startswith(opened[0]) else reply
@@ -48,7 +48,7 @@ def after_thought(reply: str) -> str:
 
 
 def for_judges(completions: Sequence[Text], prompt_texts: Sequence[str] | None = None) -> list[str]:
-    """What the user would be shown. A judge that read the thought would pay for an answer that is never given."""
+    """The completions without their reasoning. A judge that read it could reward an answer that is never given."""
 
     def said(text: str, prompt_text: str) -> str:
         answer = after_thought(with_prefill(text, prompt_text))
@@ -68,10 +68,12 @@ def for_judges(completions: Sequence[Text], prompt_texts: Sequence[str] | None =
 
 
 def transcript(text: Text) -> str:
-    """For a judge to read."""
+    """A prompt or a conversation as plain text, for a judge to read."""
     if isinstance(text, str):
         return text
-    return content_of(text[0]) if len(text) == 1 else "\n\n".join(f"{m['role']}: {content_of(m)}" for m in text)
+    return (
+        content_of(text[0]) if len(text) == 1 else "\n\n".join(f"{turn['role']}: {content_of(turn)}" for turn in text)
+    )
 
 
 def _with_usual_tags(text: str) -> str:

@@ -62,10 +62,7 @@ def _scores(
     prompt_texts: list[str] | None,
 ) -> Scores:
     def score(reply: str, answer: Any) -> float | None:
-        gold = (
-            "" if answer is None else f"{answer:.12f}".rstrip("0").rstrip(".") if type(answer) is float else str(answer)
-        )
-        gold = (", ".join(marked_answers(gold) or stated_answers(gold)) or gold).strip()  # it may be a worked solution
+        gold = _gold_text(answer)
         result = check(reply, gold) if gold else None
         return None if result is None else float(result)
 
@@ -74,8 +71,18 @@ def _scores(
     return scores
 
 
+def _gold_text(answer: Any) -> str:
+    """A cell of the `answer` column as text. Of a worked solution, only the final answer is kept."""
+    if answer is None:
+        return ""
+    text = f"{answer:.12f}".rstrip("0").rstrip(".") if type(answer) is float else str(answer)
+    final_answer = ", ".join(marked_answers(text) or stated_answers(text))
+    return (final_answer or text).strip()
+
+
 def _nearness(reply: str, gold: str) -> float | None:
-    if (wanted := as_quantity(gold)) is None:
+    wanted = as_quantity(gold)
+    if wanted is None:
         return None
     text = after_thought(reply)
     # "3 million" is also 3, for a question that asks how many millions.
@@ -83,7 +90,10 @@ def _nearness(reply: str, gold: str) -> float | None:
     if not numbers:
         return 0.0
     gap = min(abs(number - wanted) for number in numbers)
-    return 1.0 if gap <= min(TOLERANCE, abs(wanted) / 1000 or TOLERANCE) else 0.5 if gap <= 0.1 * abs(wanted) else 0.2
+    tolerance = min(TOLERANCE, abs(wanted) / 1000 or TOLERANCE)  # tighter for a tiny answer, unless that is 0
+    if gap <= tolerance:
+        return 1.0
+    return 0.5 if gap <= 0.1 * abs(wanted) else 0.2
 
 
 def _same_number(reply: str, gold: str) -> bool | None:
@@ -98,13 +108,17 @@ def _same_expression(reply: str, gold: str) -> bool | None:
     text = after_thought(reply)
     # Several boxes in a row are a set, which is right only if the gold answer is that set.
     gold, answer = bare(gold), ", ".join(map(bare, marked_answers(text) or stated_answers(text)))
-    if (words := _as_words(gold)) and not re.fullmatch(r"\\[a-z]+", answer):  # "pi" is still \pi
+    words = _as_words(gold)
+    if words and not re.fullmatch(r"\\[a-z]+", answer):  # "pi" is still \pi
         return _as_words(answer) == words
     return are_equal(_without_unit(gold), _without_unit(answer))
 
 
 def _as_words(latex: str) -> list[list[str]] | None:
-    """math-verify reads a word as a product of its letters, in any order. Without a vowel, as in xy, it is one."""
+    """The words of a text answer, or `None` for mathematics. Letters without a vowel, as in xy, count as a product.
+
+    Words are compared here because math-verify would read them as products of their letters, in any order.
+    """
     text = without_text_commands(latex).strip(" *.!")
     is_product = len(text) < 2 or re.fullmatch(r"(?:(?![aeiou])[a-z ,])+|\w(?:[ ,]+\w)*", text)
     if is_product or not re.fullmatch(r"(?:[^\W\d_]|[ ,']|(?<=\w\w)-(?=\w\w))+", text):
@@ -113,7 +127,7 @@ def _as_words(latex: str) -> list[list[str]] | None:
 
 
 def _without_unit(latex: str) -> str:
-    """As in "3 apples", which math-verify would also read as a product."""
+    """Drop the unit from an answer such as "3 apples", which math-verify would read as a product."""
     match = re.fullmatch(r"([^a-zA-Z]*\d)\s+(?=\w*[aeiou])[a-zA-Z]{3}.*", with_scales(latex))
     return match[1] if match and as_quantity(latex) is not None else with_scales(latex)
 
@@ -124,12 +138,16 @@ def _same_letter(reply: str, gold: str) -> bool | None:
 
 
 def _reasoned(reply: str, gold: str) -> float | None:
-    tagged = ANSWER_TAGS.findall(after_thought(reply))
-    if (is_right := _same_expression(reply, gold)) is None:
+    is_right = _same_expression(reply, gold)
+    if is_right is None:
         return None
-    has_answer = len(tagged) == 1 and bool(tagged[0].strip())
-    for_answer = 2 + 6 * is_right if has_answer else 0 if tagged else 4 * is_right
-    return (2 * bool(ONE_THOUGHT.fullmatch(reply)) + for_answer) / 10
+    tagged = ANSWER_TAGS.findall(after_thought(reply))
+    tenths = 2 if ONE_THOUGHT.fullmatch(reply) else 0
+    if len(tagged) == 1 and tagged[0].strip():
+        tenths += 8 if is_right else 2
+    elif not tagged and is_right:
+        tenths += 4
+    return tenths / 10
 
 
 def _same_short_answer(reply: str, gold: str) -> bool | None:
