@@ -33,12 +33,12 @@ def cache_folder(name: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        return _stand_in_for(folder)
+        return _temporary_folder_for(folder)
     return folder
 
 
 @functools.cache
-def _stand_in_for(folder: Path) -> Path:
+def _temporary_folder_for(folder: Path) -> Path:
     logger.warning(f"Cannot write to {folder}, so nothing is cached between runs. Set TRL_EXT_CACHE to move it.")
     temporary = tempfile.mkdtemp(prefix="trl_ext-")
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)
@@ -55,7 +55,7 @@ class Store:
         return self._transact(lambda database: _find(database, _digests(keys)))
 
     def put(self, keys: list[bytes], values: list[bytes]) -> None:
-        """Sound entries stay as they are, so that a run never sees a value change in the last digit."""
+        """Add entries. Intact ones are never overwritten, so that a run never sees a value change in its last digit."""
 
         def insert(database: sqlite3.Connection) -> None:
             digests, entries = _digests(keys), {}
@@ -84,11 +84,11 @@ def _digests(keys: list[bytes]) -> list[bytes]:
 
 
 def _find(database: sqlite3.Connection, digests: list[bytes]) -> list[bytes | None]:
-    sound = {}
+    intact = {}
     for start in range(0, len(digests), KEYS_IN_A_QUERY):
-        some = digests[start : start + KEYS_IN_A_QUERY]
-        query = f"SELECT key, value, checksum FROM entries WHERE key IN ({', '.join('?' for _ in some)})"
-        for key, value, checksum in database.execute(query, some):
+        chunk = digests[start : start + KEYS_IN_A_QUERY]
+        query = f"SELECT key, value, checksum FROM entries WHERE key IN ({', '.join('?' for _ in chunk)})"
+        for key, value, checksum in database.execute(query, chunk):
             if xxhash.xxh3_64_digest(value) == checksum:
-                sound[key] = value
-    return [sound.get(digest) for digest in digests]
+                intact[key] = value
+    return [intact.get(digest) for digest in digests]

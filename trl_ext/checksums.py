@@ -1,4 +1,4 @@
-"""Know files by their content."""
+"""Checksums of files, to tell whether they have changed."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ THREADS = 4
 
 
 def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
-    """By their names within `folder`."""
+    """Each file's checksum, by its path relative to `folder`."""
     ordered = sorted(files)
     with ThreadPoolExecutor(THREADS) as pool:
         digests = list(pool.map(_checksum, ordered))

@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and the logger for everything short of an error."""
+"""Errors that the user can fix, and the package's logger."""
 
 import functools
 import importlib
@@ -52,7 +52,7 @@ def _is_not_printed_by_root(record: logging.LogRecord) -> bool:
 
 
 logger = logging.getLogger("trl_ext")
-logger.addFilter(lambda _: is_main_process())  # every process sees the same rows, so one speaks for all
+logger.addFilter(lambda _: is_main_process())  # all processes would log the same lines, so only rank 0 does
 if not logging.getLogger().handlers:
     _handler = logging.StreamHandler()
     _handler.setFormatter(logging.Formatter("trl-ext: %(message)s"))

@@ -1,4 +1,4 @@
-"""Change an object for a while."""
+"""Set an attribute temporarily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Run work in a process of its own, so that its crash is not ours."""
+"""Run a module in a child process, so that a crash in it does not end this one."""
 
 import os
 import subprocess
@@ -28,7 +28,8 @@ def run_module(arguments: list[str], log: Path, timeout: float | None = None) ->
     except subprocess.TimeoutExpired:
         return None
     except KeyboardInterrupt as interrupt:
-        if interrupt.args:  # Ctrl-C has none, and reached the child too. A second signal would keep it from saving.
+        # Ctrl-C raises this without arguments, and reaches the child too. A second signal would stop it from saving.
+        if interrupt.args:
             process.terminate()
         process.wait()
         raise
@@ -55,4 +56,6 @@ def why_it_failed(status: int, log: Path) -> str:
         file.seek(max(0, log.stat().st_size - LOG_TAIL))
         tail = "\n" + file.read().decode(errors="replace").replace("\r", "\n").strip()
     _, found, message = tail.rpartition("\nerror: ")
-    return (message if found and status == 2 else tail.rpartition("\n")[2]) or f"It ended with status {status}."
+    if not (found and status == 2):  # not one of our own refusals, so take the last line
+        message = tail.rpartition("\n")[2]
+    return message or f"It ended with status {status}."

@@ -30,7 +30,7 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 
 
 def redact_values(value: Any, name: str = "") -> Any:
-    """Nested settings, less each text that is a secret by its name or by its form."""
+    """A copy of nested settings in which every string that looks like a secret, by its key or its form, is removed."""
     if isinstance(value, dict):
         return {key: redact_values(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):

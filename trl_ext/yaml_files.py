@@ -46,7 +46,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _check_keys(keys: list[Any]) -> None:
-    """PyYAML would keep the last value without a word."""
+    """Refuse a repeated key, of which PyYAML would silently keep the last value."""
     seen = set()
     for key in keys:
         if isinstance(key, yaml.ScalarNode) and key.value != "<<":

@@ -8,12 +8,12 @@ import numpy as np
 
 from trl_ext.errors import InputError, import_extra
 
-MOST_PIXELS, MOST_SAMPLES = 50_000_000, 2**26
+MAX_PIXELS, MAX_SAMPLES = 50_000_000, 2**26
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would hand some others to outside programs
 
 
 class MediaError(InputError):
-    """The message has no subject, as in `is empty`, until `naming` gives it one."""
+    """A fault in a media file. A message such as `is empty` lacks its subject, which `naming` adds."""
 
     def naming(self, subject: str) -> "MediaError":
         return MediaError(f"{subject} {self}")
@@ -29,20 +29,20 @@ def _decode_image(file: io.BytesIO) -> Any:
         with warnings.catch_warnings(action="ignore", category=images.DecompressionBombWarning):
             return upright(images.open(file, formats=IMAGE_FORMATS))
     except images.DecompressionBombError:
-        raise MediaError(f"has over {MOST_PIXELS:,} pixels; shrink it") from None
+        raise MediaError(f"has over {MAX_PIXELS:,} pixels; shrink it") from None
     except images.UnidentifiedImageError:
         raise MediaError(f"is not in a known format; save it as one of {', '.join(IMAGE_FORMATS)}") from None
     except MediaError:
         raise
-    except Exception as error:  # each decoder has its own
+    except Exception as error:  # each of Pillow's decoders raises its own types
         raise MediaError(f"is damaged ({error})") from None
 
 
 def upright(image: Any) -> Any:
     """As a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
     images = library("PIL.Image")
-    if image.width * image.height > MOST_PIXELS:
-        raise MediaError(f"has over {MOST_PIXELS:,} pixels; shrink it")
+    if image.width * image.height > MAX_PIXELS:
+        raise MediaError(f"has over {MAX_PIXELS:,} pixels; shrink it")
     image = library("PIL.ImageOps").exif_transpose(image)
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
         image = images.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -55,8 +55,8 @@ def _decode_audio(file: io.BytesIO) -> tuple[np.ndarray, int]:
     soundfile = library("soundfile")
     try:
         with soundfile.SoundFile(file) as sound:
-            if sound.frames * sound.channels > MOST_SAMPLES:
-                raise MediaError(f"has over {MOST_SAMPLES:,} samples; cut it")
+            if sound.frames * sound.channels > MAX_SAMPLES:
+                raise MediaError(f"has over {MAX_SAMPLES:,} samples; cut it")
             samples = sound.read(dtype="float32", always_2d=True).mean(1)
     except soundfile.SoundFileError:
         raise MediaError("is damaged or not in a known format; save it as WAV, FLAC, Ogg or MP3") from None

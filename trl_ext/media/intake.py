@@ -22,7 +22,7 @@ def from_file(kind: str, path: Path) -> MediaItem:
         if not S_ISREG(status.st_mode):
             raise MediaError("is not a file")
         _check_size(status.st_size)
-        return _examined(kind, path.resolve(), status.st_size, status.st_mtime_ns)
+        return _inspect(kind, path.resolve(), status.st_size, status.st_mtime_ns)
     except FileNotFoundError:
         raise MediaError(f"is missing; there is no {path}") from None
     except OSError as error:
@@ -30,18 +30,20 @@ def from_file(kind: str, path: Path) -> MediaItem:
 
 
 def from_bytes(kind: str, data: bytes) -> MediaItem:
-    """They are copied to the cache, so that no data set's media stay in memory."""
+    """Write the bytes to the cache and return an item for that file, so that media do not stay in memory."""
     _check_size(len(data))
     path = cache_folder("media") / digest_of(data)
     if not (path.exists() and path.stat().st_size == len(data)):
-        (partial := path.with_suffix(f".{os.getpid()}.partial")).write_bytes(data)
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        partial.write_bytes(data)
         partial.replace(path)
     return from_file(kind, path)
 
 
 def from_image(image: Any) -> MediaItem:
+    file = io.BytesIO()
     try:
-        upright(image).save(file := io.BytesIO(), "PNG", compress_level=1)
+        upright(image).save(file, "PNG", compress_level=1)
     except OSError as error:
         raise MediaError(f"is damaged ({error})") from None
     return from_bytes("image", file.getvalue())
@@ -62,9 +64,10 @@ def from_samples(samples: Any, rate: Any) -> MediaItem:
 
 
 @functools.lru_cache(maxsize=2**17)
-def _examined(kind: str, path: Path, *version: int) -> MediaItem:
-    """The whole file is decoded once, as a cut-off one has a sound header."""
-    decoded = decode(kind, data := path.read_bytes())
+def _inspect(kind: str, path: Path, *version: int) -> MediaItem:
+    """Decode the whole file, since a truncated one still has a valid header. `version` only keys the cache."""
+    data = path.read_bytes()
+    decoded = decode(kind, data)
     shape = decoded.size if kind == "image" else (len(decoded[0]), decoded[1])
     return MediaItem(kind, digest_of(data), str(path), shape)
 

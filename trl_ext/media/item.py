@@ -31,7 +31,7 @@ class MediaItem(NamedTuple):
 
     @property
     def is_a_copy(self) -> bool:
-        """Whether its file is ours, made for bytes that had none."""
+        """Whether the file is a copy in our cache, made for media that were given as bytes."""
         return Path(self.path).name == self.digest
 
     def as_url(self) -> str:

@@ -1,4 +1,4 @@
-"""A model's own processor, asked for what training needs of it."""
+"""A wrapper around a model's processor, with the operations that training needs."""
 
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,9 @@ from trl_ext.media.decoding import MediaError, library
 from trl_ext.media.intake import from_image, from_samples
 from trl_ext.media.item import KINDS, MediaItem
 
-SHORTEST_CLIP = 0.1  # seconds. Qwen2-Audio takes a clip of one token for an older format, and moves the others.
-MOST_REMEMBERED = 4096
+# In seconds. Qwen2-Audio mistakes a clip of one token for an older input format, and shifts the other tokens.
+SHORTEST_CLIP = 0.1
+MAX_CACHED_EXPANSIONS = 4096
 
 
 class MediaProcessor:
@@ -28,21 +29,22 @@ class MediaProcessor:
         return cls(processing_class, kinds) if kinds else None
 
     def expand(self, item: MediaItem) -> tuple[str, int]:
-        """The text that stands for it, and the number of placeholders in that. They depend on its shape alone."""
-        if (key := (item.kind, item.shape)) not in self._expansions:
+        """The text that replaces an item's tag, and its number of placeholders. Only the item's shape matters."""
+        key = item.kind, item.shape
+        if key not in self._expansions:
             self._check_length(item)
             try:
                 output = self._run([[item]], return_text_replacement_offsets=True)
                 text = output["text_replacement_offsets"][0][0]["replacement"]
             except (ValueError, KeyError, IndexError, ZeroDivisionError) as error:
                 raise MediaError(f"is refused by the model's processor: {error}") from None
-            if len(self._expansions) == MOST_REMEMBERED:
+            if len(self._expansions) == MAX_CACHED_EXPANSIONS:
                 self._expansions.clear()
             self._expansions[key] = text, int(np.isin(output["input_ids"][0], self.placeholders).sum())
         return self._expansions[key]
 
     def features(self, rows: list[list[MediaItem]]) -> tuple[dict[str, Any], dict[str, dict[int, int]]]:
-        """The tensors for rows with these media, and for each input that marks placeholders, its value by token."""
+        """The model's media inputs for these rows, and for each `*token_type_ids` input a map from token id to type."""
         output = dict(self._run([row for row in rows if row], padding=True))
         tokens = output.pop("input_ids").flatten().tolist()
         output.pop("attention_mask", None)
@@ -61,7 +63,7 @@ class MediaProcessor:
 
     @cached_property
     def probes(self) -> dict[str, MediaItem]:
-        """Noise of each kind. The image is narrow, so that a processor that makes tiles makes few."""
+        """A random item of each kind, for the self-check. The image is narrow, so that a tiling processor makes few."""
         generator, probes = np.random.default_rng(0), {}
         if "image" in self.kinds:
             pixels = generator.integers(0, 256, (56, 224, 3), dtype=np.uint8)
@@ -78,7 +80,7 @@ class MediaProcessor:
         return self.processor.to_json_string()
 
     def _check_length(self, item: MediaItem) -> None:
-        """A feature extractor would cut a long clip without a word."""
+        """Refuse a clip that is too short, or so long that the feature extractor would silently truncate it."""
         if item.kind == "audio":
             seconds, longest = (
                 item.shape[0] / item.shape[1],
@@ -90,10 +92,12 @@ class MediaProcessor:
                 raise MediaError(f"lasts {seconds:.1f} s, and the model hears {longest} s at most; cut it")
 
     def _run(self, rows: list[list[MediaItem]], **options: Any) -> Any:
-        inputs: dict[str, Any] = {"text": [" ".join(self.tags[it.kind] for it in row) for row in rows]}
-        if any(images := [[self.load(it) for it in row if it.kind == "image"] for row in rows]):
+        inputs: dict[str, Any] = {"text": [" ".join(self.tags[item.kind] for item in row) for row in rows]}
+        images = [[self.load(item) for item in row if item.kind == "image"] for row in rows]
+        if any(images):
             inputs["images"] = images
-        if clips := [self.load(it) for row in rows for it in row if it.kind == "audio"]:
+        clips = [self.load(item) for row in rows for item in row if item.kind == "audio"]
+        if clips:
             inputs |= {"audio": clips, "sampling_rate": self.rate}
         return self.processor(**inputs, **options, add_special_tokens=False, return_tensors="pt")
 

@@ -1,4 +1,4 @@
-"""A model's weights less any adapter: are they still those in its files, and if not, how to save them.
+"""A model's weights without its adapter: check whether they still equal its files, and save them if not.
 
 If the model is sharded, all processes call each function together.
 """
@@ -23,18 +23,18 @@ from trl_ext.patching import patched
 
 
 def are_in(model: Any, folder: Path) -> bool:
-    """Merging an adapter changes them, and so does training, while `name_or_path` stays what it was."""
+    """Whether the base weights equal those in `folder`. Merging or training changes them, but not `name_or_path`."""
     plain = _without_adapter(model)
     matches: list[bool] = []
     unknown = 0
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("model*.safetensors")]
         prefix = f"{plain.base_model_prefix}."  # a checkpoint may lack it
-        homes = {name.removeprefix(prefix): (file, name) for file in files for name in file.offset_keys()}
+        stored = {name.removeprefix(prefix): (file, name) for file in files for name in file.offset_keys()}
         for layer in _layers(model):
             for name, live in revert_weight_conversion(plain, layer).items():
-                if name.removeprefix(prefix) in homes:
-                    file, key = homes[name.removeprefix(prefix)]
+                if name.removeprefix(prefix) in stored:
+                    file, key = stored[name.removeprefix(prefix)]
                     matches.append(_is_loaded_from(live, file.get_tensor(key), is_frozen=plain is not model))
                 elif isinstance(live, torch.nn.Parameter) or not getattr(plain, "is_quantized", False):
                     unknown += 1  # a tied or a new head
@@ -42,7 +42,7 @@ def are_in(model: Any, folder: Path) -> bool:
 
 
 def save(model: Any, folder: Path | None) -> None:
-    """Only the process that writes has a `folder`."""
+    """Save the base weights. Processes that only help to gather them pass `None` as the folder."""
     plain = _without_adapter(model)
     tensors: dict[str, Any] = {}
     for layer in _layers(model):
@@ -58,7 +58,7 @@ def _without_adapter(model: Any) -> Any:
 
 
 def _layers(model: Any) -> Iterator[Weights]:
-    """Under the names that they have without an adapter. transformers fuses weights within a layer alone."""
+    """The weights, a layer at a time, named as without an adapter. transformers fuses weights only within a layer."""
     reshard(model)
     plain = _without_adapter(model)
     with patched(plain, "state_dict", partial(plain.state_dict, keep_vars=True)):  # or ZeRO-3's could not be gathered
@@ -67,8 +67,12 @@ def _layers(model: Any) -> Iterator[Weights]:
         else:
             tensors = import_extra("peft", "peft").get_base_model_state_dict(model)
     names = [name for name in tensors if isinstance(tensors[name], Tensor) and not name.startswith(f"{CRITIC}.")]
-    for _, layer in groupby(names, lambda name: [part for part in name.split(".") if part.isdigit()][:1]):
+    for _, layer in groupby(names, _layer_number):
         yield {name: _whole(tensors[name]) if weights.is_partitioned(model) else tensors[name] for name in layer}
+
+
+def _layer_number(name: str) -> str | None:
+    return next((part for part in name.split(".") if part.isdigit()), None)
 
 
 def _whole(tensor: Tensor) -> Tensor:

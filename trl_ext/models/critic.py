@@ -1,4 +1,4 @@
-"""What estimates the return from each token on, for PPO."""
+"""PPO's critic, which estimates the return from each token on."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

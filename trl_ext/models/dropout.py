@@ -12,7 +12,9 @@ RATE_NAMES = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
 def dropout_rates(model: nn.Module, with_adapters: bool = True) -> list[tuple[Any, str, float]]:
     """Each rate above zero: in a dropout layer, an attribute of a module, or a config that is read at run time."""
-    modules = [module for path, module in model.named_modules() if with_adapters or not _is_adapters(path, module)]
+    modules = [
+        module for path, module in model.named_modules() if with_adapters or not _belongs_to_adapter(path, module)
+    ]
     holders = {id(holder): holder for module in modules for holder in (module, getattr(module, "config", module))}
     return [
         (holder, name, value)
@@ -23,7 +25,7 @@ def dropout_rates(model: nn.Module, with_adapters: bool = True) -> list[tuple[An
     ]
 
 
-def _is_adapters(path: str, module: nn.Module) -> bool:
+def _belongs_to_adapter(path: str, module: nn.Module) -> bool:
     """PEFT keeps a dropout layer for each adapter in a dict, such as `lora_dropout`, and some rates on its layers."""
     return type(module).__module__.startswith("peft.") or bool(re.search(r"\.[a-z]+_dropout\.\w+$", path))
 

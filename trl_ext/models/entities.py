@@ -13,7 +13,7 @@ BATCH = 16
 
 
 class EntityModel:
-    """Gives the entities that each text mentions, with repeats. A text goes through the model once, ever."""
+    """Finds the entities that each text mentions, with repeats. Results are cached on disk, across runs."""
 
     def __init__(self, name: str, runtime: Runtime) -> None:
         options, device = {"trust_remote_code": runtime.trust_remote_code}, runtime.device
@@ -33,7 +33,8 @@ class EntityModel:
     def __call__(self, texts: list[str]) -> list[list[str]]:
         keys = [text.encode() for text in texts]
         found = self._store.get(keys)
-        if new := [text for text, entry in zip(texts, found, strict=True) if entry is None]:
+        new = [text for text, entry in zip(texts, found, strict=True) if entry is None]
+        if new:
             mentions = [
                 [text[entity["start"] : entity["end"]] for entity in entities]
                 for text, entities in zip(new, self._tag(new), strict=True)

@@ -14,7 +14,7 @@ from trl_ext.engine.sharding import is_shard
 
 
 def fill_with_zeros(model: nn.Module) -> None:
-    """Make a model on the meta device one that can be set up like a real one. Untouched zeros take no memory."""
+    """Give a meta-device model zero weights, so that it can be set up like a real one. They take no memory."""
 
     def zeros_like(tensor: Tensor) -> Tensor:
         if not (tensor.is_meta and tensor.numel()):
@@ -31,7 +31,7 @@ def shard_from_first(model: Any, shard: Callable[[], Any], raises_trainable: boo
 
     Args:
         shard: Applies `fully_shard`, to a model whose weights are on the meta device by then.
-        raises_trainable: To float32.
+        raises_trainable: Cast the trainable weights to float32.
     """
     from torch.distributed.tensor import distribute_tensor
 
@@ -60,6 +60,7 @@ def shard_from_first(model: Any, shard: Callable[[], Any], raises_trainable: boo
 
 
 def _use_kernels_as_first(model: nn.Module) -> None:
+    """Switch on the Hub's kernels in the same submodels as on the first process."""
     parts = {name: module for name, module in model.named_modules() if isinstance(module, PreTrainedModel)}
     for name in broadcast_object_list([[name for name, part in parts.items() if part.use_kernels]])[0]:
         if not parts[name].use_kernels:
@@ -67,7 +68,7 @@ def _use_kernels_as_first(model: nn.Module) -> None:
 
 
 def _replace_parameters(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
-    """Tied ones stay tied."""
+    """Replace each parameter with `make(parameter)`. Tied parameters stay tied."""
     new = {weight: nn.Parameter(make(weight), weight.requires_grad) for weight in model.parameters()}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):

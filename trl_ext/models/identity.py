@@ -19,19 +19,19 @@ THREADS = 4
 
 
 def of_base(model: Any) -> str:
-    """Of all that an adapter leaves frozen. All processes call this together."""
+    """The hash of the weights that an adapter leaves frozen. All processes call this together."""
     return _hash(model, set(weights.identifying(model)) - set(weights.trainable_names(model)))
 
 
 def of_model(model: Any, base: str | None = None) -> str:
-    """All processes call this together. `base` is `of_base` of a model with an adapter, if that is known."""
+    """The hash of all weights. All processes call this together. Pass `of_base(model)` as `base` if it is known."""
     if has_adapter(model):
         return _joined([base or of_base(model), _hash(model, set(weights.trainable_names(model)))])
     return _hash(model, set(weights.identifying(model)))
 
 
 def of_last_trainable(model: Any) -> str:
-    """Of the few trainable weights that are nearest the output, which any gradient reaches."""
+    """The hash of the few trainable weights nearest the output, which any gradient reaches."""
     return _hash(model, set(weights.trainable_names(model)[-16:]))
 
 
@@ -40,19 +40,19 @@ def is_of_format_1(recorded: str) -> bool:
 
 
 def _hash(model: Any, names: Collection[str]) -> str:
-    """It depends on the values alone, and not on their dtype, their device or the number of processes."""
+    """Hash the named weights. The result does not depend on their dtype, their device or the number of processes."""
     reshard(model)
     state = PartialState()
     tensors = [tensor for name, tensor in weights.identifying(model).items() if name in names]
-    own: list[tuple[int, Future[str]]] = []
+    futures: list[tuple[int, Future[str]]] = []
     with ThreadPoolExecutor(THREADS) as pool:
-        for number, tensor in enumerate(tensors):
+        for index, tensor in enumerate(tensors):
             with weights.gathered(tensor) as whole:
-                if number % state.num_processes == state.process_index:
-                    own.append((number, pool.submit(_hash_of_tensor, whole)))
-            if len(own) > THREADS:  # or gathered weights would pile up
-                own[-THREADS - 1][1].result()
-    found = gather_object([(number, future.result()) for number, future in own])
+                if index % state.num_processes == state.process_index:
+                    futures.append((index, pool.submit(_hash_of_tensor, whole)))
+            if len(futures) > THREADS:  # or gathered weights would pile up
+                futures[-THREADS - 1][1].result()
+    found = gather_object([(index, future.result()) for index, future in futures])
     return _joined([digest for _, digest in sorted(found)])
 
 

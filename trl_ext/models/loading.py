@@ -98,7 +98,7 @@ def load_model(
 
 
 def adapter_in(name: str) -> Any:
-    """Its config, if this is the folder of an adapter. It names the base that the adapter was trained on."""
+    """The PEFT config in the folder `name`, pointing at the base that it was trained on. `None` without an adapter."""
     folder = Path(name)
     if not holds_adapter(folder):
         return None
@@ -107,7 +107,8 @@ def adapter_in(name: str) -> Any:
         adapter = peft.PeftConfig.from_pretrained(str(adapter_folder(folder)))
     description = read_base(folder)
     adapter.base_options = description.get("options", {})
-    if recorded := (description.get("origin") or {}).get("base"):
+    recorded = (description.get("origin") or {}).get("base")
+    if recorded:
         base = StoredModel.find(recorded, folder, adapter.base_model_name_or_path or "")
         if base is None:
             raise InputError(
@@ -125,7 +126,7 @@ def options_for_base(adapter: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load_base(adapter: Any, folder: Path, options: dict[str, Any], loader: Any, is_hollow: bool) -> Any:
-    """An adapter that was trained over half-precision weights gets those same values, in whatever dtype."""
+    """Load an adapter's base. If training rounded it to half precision, round it again before casting to the dtype."""
     wanted, half = options["dtype"], read_base(folder).get("rounded_to")
     options = options_for_base(adapter, options) | ({"dtype": half} if half else {})
     base = load_model(adapter.base_model_name_or_path, options, loader, is_hollow=is_hollow)
@@ -158,7 +159,7 @@ def is_multimodal(config: Any) -> bool:
 
 
 def encoders_of(model: Any) -> list[Any]:
-    """Those of images and audio, without the projections that follow them."""
+    """The model's image and audio encoders, without the projections that follow them."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     found = [base.get_encoder(kind) for kind in KINDS] if is_multimodal(base.config) else []
     return [encoder for encoder in found if encoder is not base]
@@ -175,10 +176,8 @@ def grow_embeddings(model: Any, size: int) -> None:
 
 def describe_base(model: Any, folder: Path, origin: dict[str, Any] | None) -> None:
     """Write down what an adapter's own files, or a checkpoint's shards, do not say about the model."""
-    config, quantization = (
-        model.config.get_text_config(decoder=True),
-        getattr(model.config, "quantization_config", None),
-    )
+    config = model.config.get_text_config(decoder=True)
+    quantization = getattr(model.config, "quantization_config", None)
     description = {
         "format_version": BASE_FORMAT_VERSION,
         "vocab_size": config.vocab_size,
@@ -201,13 +200,16 @@ def _rounded_to(model: Any) -> str | None:
 
 
 def restore_base(model: Any, folder: Path) -> None:
-    """Make a freshly loaded model what it was when `folder` was saved."""
-    if description := read_base(folder):
-        if description["vocab_size"] != (config := model.config.get_text_config(decoder=True)).vocab_size:
-            model.resize_token_embeddings(description["vocab_size"])
-        config.pad_token_id = description["pad_token_id"]
-        if description["stop_tokens"] is not None and model.can_generate():
-            model.generation_config.eos_token_id = description["stop_tokens"]
+    """Give a freshly loaded model the vocabulary size, pad token and stop tokens that were saved in `folder`."""
+    description = read_base(folder)
+    if not description:
+        return
+    config = model.config.get_text_config(decoder=True)
+    if description["vocab_size"] != config.vocab_size:
+        model.resize_token_embeddings(description["vocab_size"])
+    config.pad_token_id = description["pad_token_id"]
+    if description["stop_tokens"] is not None and model.can_generate():
+        model.generation_config.eos_token_id = description["stop_tokens"]
 
 
 def set_up_scalar_model(model: Any, tokenizer: Any) -> None:
@@ -233,13 +235,17 @@ def active_adapter(model: Any) -> str:
 
 
 def stop_tokens(model: Any) -> tuple[int, ...]:
-    declared = model.generation_config.eos_token_id, getattr(model.config.get_text_config(), "eos_token_id", None)
-    return tuple(sorted({token for it in declared for token in ([it] if isinstance(it, int) else it or ())}))
+    in_generation_config = _as_list(model.generation_config.eos_token_id)
+    in_config = _as_list(getattr(model.config.get_text_config(), "eos_token_id", None))
+    return tuple(sorted({*in_generation_config, *in_config}))
 
 
 def add_stop_token(model: Any, token: int) -> None:
     """Without this, a model that has learnt to end its turn with `token` would generate on past it."""
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or ())
+    stops = _as_list(model.generation_config.eos_token_id)
     if token not in stops:
         model.generation_config.eos_token_id = [*stops, token]
+
+
+def _as_list(token_ids: int | list[int] | None) -> list[int]:
+    return [token_ids] if isinstance(token_ids, int) else list(token_ids or ())

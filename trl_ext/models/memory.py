@@ -21,16 +21,18 @@ NF4_BYTES = 0.5625  # with a float32 scale for each 64 weights
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's parameter counts, from which its memory is estimated."""
+
     config: Any
     weights: int
     in_layers: int  # the weights of the layers' linear maps, which quantisation packs
-    adapter: int  # those of a LoRA on all of them
+    adapter: int  # the weights of a LoRA on all those linear maps
     surely_trained: int  # in full training: not frozen, and in no encoder that the rows may never reach
     targets: str = "all-linear"  # where a LoRA goes
 
     @classmethod
     def of(cls, name: str, trust_remote_code: bool = False) -> "Shape":
-        """No weight is downloaded."""
+        """Count a model's parameters from its config, without downloading any weights."""
         with loading.explaining("a config", name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
             return cls.of_config(config, loading.language_model_loader(config), trust_remote_code)
@@ -46,7 +48,9 @@ class Shape:
             return sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights)
 
         head, config = model.get_output_embeddings(), model.config
-        layers = [one for one in model.modules() if type(one).__name__ in ("Linear", "Conv1D") and one is not head]
+        layers = [
+            module for module in model.modules() if type(module).__name__ in ("Linear", "Conv1D") and module is not head
+        ]
         maps = [layer.weight for layer in layers]
         in_encoders = {weight for encoder in loading.encoders_of(model) for weight in encoder.parameters()}
         return cls(
@@ -92,12 +96,12 @@ class Holding:
 
 
 def least_memory(shape: Shape, holding: Holding) -> float:
-    """In bytes. It leaves out all that is not certain, such as activations, an adapter and any second model."""
+    """A lower bound in bytes. It omits all that is uncertain, such as activations, an adapter or a second model."""
     trained = shape.surely_trained if holding.tuning == "full" else 0
     frozen = holding.frozen_bytes * (shape.weights - trained)
     weights = shape.weights / 2 if holding.tuning == "qlora" else frozen + holding.trained_bytes * trained
     if holding.backend.startswith("zero"):  # it has float32 copies, and may free gradients as they come
-        state = (4 + 8 * holding.is_adamw) * trained / holding.devices
+        state = (12 if holding.is_adamw else 4) * trained / holding.devices
     else:
         state = training_bytes(holding.trained_bytes, holding.is_adamw) * trained
         if holding.backend == "fsdp":
@@ -110,30 +114,36 @@ def least_memory(shape: Shape, holding: Holding) -> float:
 
 
 def expected_memory(shape: Shape, setup: Setup, work: Work) -> dict[str, float]:
-    """In bytes, by what takes them."""
-    config, half = shape.config.get_text_config(decoder=True), 2 if work.bf16 else 4
-    layers, trained = config.num_hidden_layers, shape.weights if setup.tuning == "full" else shape.adapter
-    frozen = {"full": 0.0, "lora": half * shape.weights}.get(
-        setup.tuning, NF4_BYTES * shape.in_layers + half * (shape.weights - shape.in_layers)
-    )
-    second = half * shape.weights * (work.has_second_model and setup.tuning == "full")
+    """The expected bytes on one device, by category."""
+    config = shape.config.get_text_config(decoder=True)
+    layers = config.num_hidden_layers
+    value_bytes = 2 if work.bf16 else 4  # bytes per value in the compute dtype
+    trained = shape.weights if setup.tuning == "full" else shape.adapter
+    if setup.tuning == "full":
+        frozen = 0.0
+    elif setup.tuning == "lora":
+        frozen = value_bytes * shape.weights
+    else:
+        frozen = NF4_BYTES * shape.in_layers + value_bytes * (shape.weights - shape.in_layers)
+    second_model = value_bytes * shape.weights if work.has_second_model and setup.tuning == "full" else 0
     if not setup.zero_stage:
         size = 4 if setup.float32_weights else 2
         casts = 2 if work.bf16 and setup.float32_weights else 0
-        weights, state = frozen + second + (size + casts) * trained, float(training_bytes(size) * trained)
-        state += size * trained * (work.devices > 1)  # DDP's buckets
+        weights, state = frozen + second_model + (size + casts) * trained, float(training_bytes(size) * trained)
+        if work.devices > 1:
+            state += size * trained  # DDP's buckets
     else:
-        weights, state = frozen + second + half * trained, (12 + half) * trained / work.devices
+        weights, state = frozen + second_model + value_bytes * trained, (12 + value_bytes) * trained / work.devices
         if setup.zero_stage == 3:  # a few layers and the head are whole at any time, and all while it generates
             whole = shape.weights if work.generated_tokens else 3 * shape.in_layers / layers
-            weights = weights / work.devices + half * (whole + config.vocab_size * config.hidden_size)
+            weights = weights / work.devices + value_bytes * (whole + config.vocab_size * config.hidden_size)
     layer = bytes_per_layer(config, setup.tokens, setup.tokens, work.bf16)
     kept = 4 * layers * setup.tokens * config.hidden_size + 2 * layer if setup.checkpointing else layers * layer
     tile = min(setup.tokens * config.vocab_size, CPU_TILE if work.device == "cpu" else DEVICE_TILE)
-    logits = half * min(KEPT_LOGITS, setup.tokens * config.vocab_size) + 12 * tile
-    queries = getattr(config, "num_attention_heads", 0)  # a recurrent model has none
-    heads = getattr(config, "num_key_value_heads", None) or queries
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // max(1, queries)
-    keys = 2 * half * layers * heads * head_size * work.generated_tokens
-    parts = {"weights": weights, "gradients and optimiser": state, "activations": max(kept + logits, keys)}
+    logits = value_bytes * min(KEPT_LOGITS, setup.tokens * config.vocab_size) + 12 * tile
+    query_heads = getattr(config, "num_attention_heads", 0)  # a recurrent model has none
+    key_heads = getattr(config, "num_key_value_heads", None) or query_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // max(1, query_heads)
+    kv_cache = 2 * value_bytes * layers * key_heads * head_size * work.generated_tokens
+    parts = {"weights": weights, "gradients and optimiser": state, "activations": max(kept + logits, kv_cache)}
     return parts | {"overhead": PROCESS[work.device] + (SLACK[work.device] - 1) * sum(parts.values())}

@@ -15,14 +15,14 @@ from trl_ext.models.stored import weight_files
 
 FILE, FORMAT_VERSION = "trl_ext_outputs.json", 1
 PROBE = "The quick brown fox jumps over the lazy dog. What is 17 + 25? It is 42, since 7 + 5 carries a 1."
-MOST_TOKENS, PREFIXES = 48, 6
+MAX_TOKENS, PREFIXES = 48, 6
 # The median error allowed, as a share of the outputs' size. A median, since rounding can flip a router's choice.
 TOLERANCES = {"float32": 5e-4, "half": 0.05, "quantised": 0.1}
 
 
 def measure(model: Any, wrapped: Any, tokenizer: Any, autocast: torch.dtype | None) -> dict[str, Any]:
-    """`wrapped` is what to call. If the model is sharded, all processes call this together."""
-    tokens = tokenizer.encode(PROBE)[:MOST_TOKENS]
+    """Run the model on a test sentence, through `wrapped`. If it is sharded, all processes call this together."""
+    tokens = tokenizer.encode(PROBE)[:MAX_TOKENS]
     outputs = _outputs(model, wrapped, tokens, autocast)
     return {"tokens": tokens, "outputs": outputs.tolist(), "precision": _precision(model, autocast)}
 

@@ -8,7 +8,7 @@ from trl_ext.sequences import Example
 
 
 class ScoreCache:
-    """It has an entry for each example.
+    """Stores the log-probabilities of each example's scored tokens.
 
     Args:
         by_step: An entry serves only the very step that it was scored in.
@@ -19,12 +19,12 @@ class ScoreCache:
         self._unwritten: list[tuple[bytes, bytes]] = []
 
     def get(self, examples: list[Example]) -> np.ndarray | None:
-        """The values of all their scored tokens, if none is missing."""
+        """The log-probabilities of all the examples' scored tokens, or `None` if any example is missing."""
         found = self._store.get(self._keys(examples))
         return None if None in found else np.frombuffer(bytearray().join(found), "<f4")  # type: ignore[arg-type]
 
     def add(self, examples: list[Example], logps: np.ndarray) -> None:
-        """They can be read after `commit`."""
+        """Buffer the examples' log-probabilities. They can be read after `commit`."""
         data, start = logps.astype("<f4").tobytes(), 0
         for key, example in zip(self._keys(examples), examples, strict=True):
             end = start + 4 * sum(sequence.num_scored for sequence in example.sequences)
@@ -43,7 +43,7 @@ class ScoreCache:
 
 
 def _key(example: Example) -> bytes:
-    """With its place in the data. Rounding depends on the pack, so a twin elsewhere must not stand in for it."""
+    """A hash of the example and its row number. Rounding depends on the pack, so duplicates get separate entries."""
     parts = [f"{example.source} {example.row}".encode(errors="replace")]
     for sequence in example.sequences:
         parts += [b"%d " % len(sequence.tokens), sequence.tokens.tobytes(), sequence.scored.tobytes()]

@@ -48,10 +48,10 @@ class _Saved:
 
 
 class Snapshot:
-    """All processes call each method together.
+    """A copy of some of a model's tensors. All processes call each method together.
 
     Args:
-        names: Of parameters and buffers.
+        names: The parameters and buffers to copy.
         is_parked: Keep it off the device: in main memory, or on disk where main memory is the device.
         share: How far `blend` moves it toward the model, if it is to move.
     """
@@ -60,13 +60,13 @@ class Snapshot:
         self.model, self._is_parked, self._share = model, is_parked, share
         self._saved = dict.fromkeys(names, _Saved(None, None))
         for name, weight in self._current().items():
-            self._saved[name] = _Saved(*map(self._kept, _parts_of(weight)))
+            self._saved[name] = _Saved(*map(self._stored_copy, _parts_of(weight)))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Meanwhile the model's own weights wait on the device. Between steps, that is the room of their gradients."""
+        """Load the snapshot into the model. Its own weights are backed up on the device, in the gradients' room."""
         current = self._current()
-        backup = {name: _Saved(*map(_room_for, _parts_of(weight))) for name, weight in current.items()}
+        backup = {name: _Saved(*map(_empty_like, _parts_of(weight))) for name, weight in current.items()}
         _copy([pair for name, weight in current.items() for pair in _pairs(backup[name], _parts_of(weight))])
         try:
             self._put(self._saved, current)
@@ -96,13 +96,13 @@ class Snapshot:
         return found
 
     def replace(self, values: weights.Weights) -> None:
-        """With whole weights, as `read` gives them."""
+        """Overwrite the snapshot with unsharded weights, such as `read` returns."""
         current = self._current()
         for name, whole in values.items():
-            is_cut_at_once = _shard_of(current[name]) is not None
-            self._saved[name] = _Saved(None, whole if is_cut_at_once else self._kept(whole))
+            will_be_sharded = _shard_of(current[name]) is not None
+            self._saved[name] = _Saved(None, whole if will_be_sharded else self._stored_copy(whole))
         if weights.is_partitioned(self.model):
-            with self.applied():  # which leaves each process with its shards
+            with self.applied():  # applying the snapshot cuts it down to this process's shards
                 pass
 
     def _current(self) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class Snapshot:
                 weights.write(self.model, {name: _tensor(saved.whole)})
                 if shard is not None:
                     whole = _tensor(saved.whole) if getattr(weight, "ds_persist", False) else None
-                    saved.shard, saved.whole = self._kept(_shard_of(weight)), self._kept(whole)
+                    saved.shard, saved.whole = self._stored_copy(_shard_of(weight)), self._stored_copy(whole)
                 continue
             if hasattr(weight, "ds_id") and _is_gathered(weight) and saved.whole is None:
                 weight.partition()
@@ -132,14 +132,15 @@ class Snapshot:
             pairs += [(target, source) for source, target in _pairs(saved, parts)]
         _copy(pairs)
 
-    def _kept(self, values: Tensor | None) -> Tensor | _OnDisk | None:
+    def _stored_copy(self, values: Tensor | None) -> Tensor | _OnDisk | None:
         if values is None:
             return None
         dtype = values.dtype
         if self._share is None and dtype == torch.float32 and torch.equal(values.bfloat16().float(), values):
             dtype = torch.bfloat16  # most float32 weights were loaded from it
         elif self._share is not None and self._share < 0.5 and values.is_floating_point():
-            # In half precision, such a move would round back. Shards are saved through the model, and so in its dtype.
+            # In half precision, so small a blend would be rounded away. Shards must keep the model's dtype, though,
+            # since they are saved through the model.
             dtype = dtype if weights.is_partitioned(self.model) else torch.float32
         if self._is_parked and PartialState().device.type == "cpu" and values.numel():
             try:
@@ -153,7 +154,7 @@ class Snapshot:
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        """It has no name, so not even a kill leaves it behind."""
+        """A temporary file without a name, so that not even a killed process leaves it behind."""
         file = tempfile.TemporaryFile(dir=cache_folder("reference"))  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
@@ -192,7 +193,7 @@ def _pairs(saved: _Saved, parts: tuple[Tensor | None, Tensor | None]) -> list[tu
     return [(kept, part) for kept, part in both if kept is not None and part is not None]
 
 
-def _room_for(values: Tensor | None) -> Tensor | None:
+def _empty_like(values: Tensor | None) -> Tensor | None:
     return None if values is None else torch.empty_like(values)
 
 
@@ -202,7 +203,7 @@ def _tensor(kept: Tensor | _OnDisk | None) -> Tensor:
 
 
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Into the first of each pair, in a few launches for all."""
+    """Copy each `(target, source)` pair, in a few kernel launches for all of them."""
     by_kind = defaultdict(list)
     for target, source in pairs:
         by_kind[target.dtype, source.dtype, target.device].append((target, source))

@@ -25,9 +25,10 @@ class StoredModel:
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any] | None = None) -> Self | None:
-        """`options` are those that it was loaded with. Nothing is downloaded."""
+        """Identify a model's files, given the `options` that it was loaded with. Nothing is downloaded."""
         folder = folder_of(name, options or {})
-        if folder is None or not (files := weight_files(folder)):
+        files = [] if folder is None else weight_files(folder)
+        if folder is None or not files:
             return None
         digests = checksums(folder, files).values()
         content = xxhash.xxh3_128_hexdigest(" ".join(digests).encode())
@@ -38,7 +39,7 @@ class StoredModel:
         return cls(name, content, snapshot.name, subfolder)
 
     def describe(self, home: Path) -> dict[str, Any]:
-        """For a file in `home`. With the way from there, the two can be moved together."""
+        """A record to save in `home`. It has the relative path too, so that both folders can be moved together."""
         try:
             relative = None if self.revision else os.path.relpath(self.name, home.resolve())
         except ValueError:  # on another drive
@@ -47,7 +48,7 @@ class StoredModel:
 
     @classmethod
     def places(cls, description: dict[str, Any], home: Path, *others: str) -> list[Self]:
-        """Where it may be now. None of them is checked."""
+        """The locations where the described model may be now. None of them is checked."""
         recorded = cls(*(description[key] for key in ("name", "content", "revision", "subfolder")))
         if recorded.revision:
             return [recorded]
@@ -79,7 +80,7 @@ def folder_of(name: str, options: dict[str, Any]) -> Path | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that loading it reads."""
+    """The weight files that loading this folder would read."""
     for pattern in WEIGHT_FILES:
         if files := list(adapter_folder(folder).glob(pattern)):
             return files
@@ -102,7 +103,7 @@ def holds_adapter(folder: Path) -> bool:
 
 
 def read_base(folder: Path) -> dict[str, Any]:
-    """Empty for an adapter from elsewhere."""
+    """What `loading.describe_base` wrote in this folder. It is empty for an adapter that trl-ext did not save."""
     if not (folder / BASE_FILE).is_file():
         return {}
     try:

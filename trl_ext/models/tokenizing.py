@@ -54,14 +54,14 @@ def load_processing_class(
 
 
 def with_one_template(processing_class: Any) -> Any:
-    """Rows are rendered by the tokenizer, and a processor's own template is the one that its model is served with."""
+    """Give the tokenizer, which renders our rows, the processor's chat template, which the model is served with."""
     if hasattr(processing_class, "tokenizer") and processing_class.chat_template:
         processing_class.tokenizer.chat_template = processing_class.chat_template
     return processing_class
 
 
 def _check_taken(processor: Any, settings: dict[str, Any]) -> None:
-    """`from_pretrained` passes over names that it does not know."""
+    """Refuse settings that the processor does not have, which `from_pretrained` silently ignores."""
     parts = [processor, *(getattr(processor, name) for name in processor.get_attributes())] if settings else []
     for name in settings:
         if not any(hasattr(part, name) for part in parts):
@@ -73,7 +73,7 @@ def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def shares_vocabulary(other: Any, model: Any, tokenizer: Any, options: dict[str, Any]) -> bool:
-    """By the tokenizer that is saved with `other`, or else by the size of its embeddings."""
+    """Whether `other` has the same vocabulary, judged by its saved tokenizer or else by the size of its embeddings."""
     size, ours = other.config.get_text_config(decoder=True).vocab_size, tokenizer.get_vocab()
     folder = Path(other.name_or_path)
     if not other.name_or_path or (folder.is_dir() and not (folder / "tokenizer_config.json").exists()):

@@ -59,7 +59,7 @@ def lower_raised_weights(model: Any) -> None:
 
 
 def take_weights(model: Any, twin: Any) -> None:
-    """With their dtypes. `model` stays the object that it was, and on its device."""
+    """Give `model` the weights of `twin`, with their dtypes. `model` keeps its parameter objects and its device."""
     ours = dict(model.named_parameters()) | dict(model.named_buffers())
     for name, values in chain(twin.named_parameters(), twin.named_buffers()):
         ours[name].data = values.data.to(ours[name].device)

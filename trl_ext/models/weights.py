@@ -17,7 +17,7 @@ CRITIC = "critic"  # PPO keeps it as a submodule of the policy, so that every ba
 
 REPLACED = ".original_module."  # PEFT keeps a module that it has replaced by a trained copy, unused
 
-SHAPE_AN_ADAPTER = (
+ADAPTER_SHAPE_FIELDS = (
     "peft_type",
     "r",
     "lora_alpha",
@@ -98,7 +98,7 @@ def fingerprint(model: Any, left_out: Collection[str] = ()) -> str:
 
 
 def add_to_hash(digest: Any, tensor: Tensor) -> None:
-    """As float32. A part is moved in its own dtype, and converted in pieces that stay in the processor's cache."""
+    """Hash the values as float32. They reach the CPU in their own dtype, and are converted in cache-sized pieces."""
     for part in tensor.flatten().split(2**24):
         for piece in part.cpu().split(2**15):
             digest.update(piece.to(torch.float32).numpy())
@@ -107,11 +107,11 @@ def add_to_hash(digest: Any, tensor: Tensor) -> None:
 def describe_adapter(model: Any) -> dict[str, Any]:
     """What an adapter's checkpoint takes for granted besides the base's weights."""
     config = _essentials(next(iter(model.peft_config.values())).to_dict())
-    return {f"adapter.{name}": config[name] for name in SHAPE_AN_ADAPTER if name in config}
+    return {f"adapter.{name}": config[name] for name in ADAPTER_SHAPE_FIELDS if name in config}
 
 
 def settings(model: Any) -> str:
-    """What else decides the function that it computes."""
+    """The model's and the adapters' configs as JSON, without the entries that do not affect its outputs."""
     adapters = {name: config.to_dict() for name, config in getattr(model, "peft_config", {}).items()}
     return json.dumps(_essentials({"model": model.config.to_dict(), "adapters": adapters}), sort_keys=True, default=str)
 

@@ -26,29 +26,29 @@ class WholeCopy:
         self.original, self._autocast = original, autocast
         loader = loading.language_model_loader(original.config)
         with loading.unsharded(runtime), torch.device("meta"):
-            twin = loader.from_config(copy.deepcopy(original.config), trust_remote_code=runtime.trust_remote_code)
+            replica = loader.from_config(copy.deepcopy(original.config), trust_remote_code=runtime.trust_remote_code)
             if loading.has_adapter(original):
-                twin = trainable.add_adapter(twin, copy.deepcopy(original.active_peft_config), [])
-        self._twin = twin
+                replica = trainable.add_adapter(replica, copy.deepcopy(original.active_peft_config), [])
+        self._replica = replica
 
     @contextmanager
     def filled(self) -> Iterator[Any]:
         """All processes enter this together."""
-        twin = self._twin
-        twin.generation_config = self.original.generation_config
+        replica = self._replica
+        replica.generation_config = self.original.generation_config
         try:
-            for name, parameter in list(twin.named_parameters()):
+            for name, parameter in list(replica.named_parameters()):
                 (values,) = weights.read(self.original, [name]).values()
                 is_cast = self._autocast and values.ndim > 1 and values.is_floating_point()
                 _replace(parameter, values.to(self._autocast) if is_cast else values)
-            for name, buffer in list(twin.named_buffers()):
+            for name, buffer in list(replica.named_buffers()):
                 torch.utils.swap_tensors(buffer, self.original.get_buffer(name).clone())
-            yield twin
+            yield replica
         finally:
-            for parameter in twin.parameters():
+            for parameter in replica.parameters():
                 _replace(parameter, torch.empty_like(parameter, device="meta"))
 
 
 def _replace(parameter: nn.Parameter, values: Tensor) -> None:
-    """In place, so that tied weights stay tied."""
+    """Swap a parameter's values in place, so that tied weights stay tied."""
     torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))

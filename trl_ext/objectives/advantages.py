@@ -40,21 +40,21 @@ class Outcomes:
 
     def group_total(self, values: Tensor) -> Tensor:
         """For each answer, the sum over its group."""
-        _, numbers = self.group.unique(return_inverse=True)
-        return torch.zeros_like(values).index_add(0, numbers, values.nan_to_num(0))[numbers]
+        _, group_ids = self.group.unique(return_inverse=True)
+        return torch.zeros_like(values).index_add(0, group_ids, values.nan_to_num(0))[group_ids]
 
     def centred(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Less the mean of the group. A NaN stays out of that, and gets 0."""
+        """Subtract each group's weighted mean. A NaN is left out of the mean, and becomes 0."""
         weights = torch.where(values.isnan(), 0, torch.ones_like(values) if weights is None else weights)
-        # Measured from a member, so that equal rewards cancel exactly.
+        # Subtracting the group's maximum first makes equal rewards cancel exactly.
         offsets = (values - self.group_best(values)).nan_to_num(0)
         means = self.group_total(weights * offsets) / self.group_total(weights).clamp(min=1)
         return torch.where(values.isnan(), 0, offsets - means)
 
     def group_best(self, values: Tensor) -> Tensor:
-        _, numbers = self.group.unique(return_inverse=True)
+        _, group_ids = self.group.unique(return_inverse=True)
         lowest = torch.full_like(values, -torch.inf)
-        return lowest.scatter_reduce(0, numbers, values.nan_to_num(-torch.inf), "amax")[numbers]
+        return lowest.scatter_reduce(0, group_ids, values.nan_to_num(-torch.inf), "amax")[group_ids]
 
     def group_std(self, values: Tensor) -> Tensor:
         sizes = self.group_total(values.isfinite().to(values.dtype))

@@ -1,4 +1,7 @@
-"""For a generator whose log-probabilities differ from the trainer's, as in verl. `y` is ours less the generator's."""
+"""Corrections for a generator whose log-probabilities differ from the trainer's, as in verl.
+
+In the formulas, `y` is the trainer's log-probability less the generator's.
+"""
 
 import math
 

@@ -73,14 +73,16 @@ def vespo(
 
 def dppo_tv(samples: Samples, clip_low: float = 0.15, clip_high: float = 0.15, max_ratio: float = 20.0) -> Tensor:
     """`-sg(r) A log p`, until `|p - p_old|` passes its bound the way that `A` pushes. Qi 2026, arXiv 2602.04879."""
-    return _within((samples.logps.exp() - samples.old_logps.exp()).abs(), samples, clip_low, clip_high, max_ratio)
+    return _trust_region_loss(
+        (samples.logps.exp() - samples.old_logps.exp()).abs(), samples, clip_low, clip_high, max_ratio
+    )
 
 
 def dppo_kl(samples: Samples, clip_low: float = 0.05, clip_high: float = 0.05, max_ratio: float = 20.0) -> Tensor:
     """`dppo_tv` with the KL between drawing this token and drawing any other."""
     new, old = samples.logps.exp(), samples.old_logps.exp()
     distance = -old * samples.log_ratio + (1 - old) * ((1 - old + TINY) / (1 - new + TINY)).log()
-    return _within(distance, samples, clip_low, clip_high, max_ratio)
+    return _trust_region_loss(distance, samples, clip_low, clip_high, max_ratio)
 
 
 def dro(samples: Samples, beta: float = 0.05) -> Tensor:
@@ -106,8 +108,8 @@ def clip_cov(
 
 def kl_cov(samples: Samples, cov_ratio: float = 2e-4, cov_kl_coef: float = 1.0) -> Tensor:
     """`-A r`, plus `cov_kl_coef |d|` on the tokens at which `A` and `log p` covary most. Cui 2025, as `clip_cov`."""
-    is_held = _largest(_covariance(samples), samples.mask, cov_ratio, samples)
-    return -samples.advantages * samples.ratio + cov_kl_coef * samples.log_ratio.abs() * is_held
+    is_penalised = _largest(_covariance(samples), samples.mask, cov_ratio, samples)
+    return -samples.advantages * samples.ratio + cov_kl_coef * samples.log_ratio.abs() * is_penalised
 
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -142,8 +144,8 @@ def kl(logps: Tensor, ref_logps: Tensor, estimator: str = "k3") -> Tensor:
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None = 0.2) -> Tensor:
     """Half the squared error of the value, or of the value kept within `clip` of the old one if that is larger."""
-    held = values if clip is None else old_values + (values - old_values).clamp(-clip, clip)
-    return torch.maximum((values - returns) ** 2, (held - returns) ** 2) / 2
+    clipped_values = values if clip is None else old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns) ** 2, (clipped_values - returns) ** 2) / 2
 
 
 def policy_loss(
@@ -199,7 +201,10 @@ def _by_sign(gains: Tensor, positive: float, negative: float, samples: Samples) 
     return torch.full_like(samples.logps, negative).masked_fill(gains, positive)
 
 
-def _within(distance: Tensor, samples: Samples, clip_low: float, clip_high: float, max_ratio: float) -> Tensor:
+def _trust_region_loss(
+    distance: Tensor, samples: Samples, clip_low: float, clip_high: float, max_ratio: float
+) -> Tensor:
+    """DPPO's loss: REINFORCE times the ratio, and 0 where a token has moved too far the way its advantage pushes."""
     has_risen, has_fallen = samples.logps > samples.old_logps, samples.logps < samples.old_logps
     is_past = torch.where(
         samples.advantages > 0, has_risen & (distance > clip_high), has_fallen & (distance > clip_low)
@@ -213,7 +218,7 @@ def _covariance(samples: Samples) -> Tensor:
 
 
 def _largest(values: Tensor, among: Tensor, share: float, samples: Samples) -> Tensor:
-    """Marks the largest `values` of those `among`: that `share` of all tokens, and at least one."""
+    """A mask of the largest `values` within the mask `among`. It marks `share` of all tokens, and at least one."""
     count = max(1, int(share * int(samples.mask.sum())))
     places = values.masked_fill(~among, -torch.inf).flatten().topk(count).indices
     return torch.zeros_like(among).flatten().index_fill(0, places, True).view_as(among) & among

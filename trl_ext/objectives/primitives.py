@@ -1,3 +1,5 @@
+"""Small functions that several losses share."""
+
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -38,7 +38,7 @@ class Samples:
     def ratio(self) -> Tensor:
         if not self.per_sequence:
             return self.log_ratio.exp()
-        # The answer's value with the token's gradient, which also serves advantages that vary along it.
+        # GSPO-token: the value is the answer's ratio and the gradient the token's, so advantages may vary by token.
         exponent = row_mean(self.log_ratio, self.mask).detach() + self.logps - self.logps.detach()
         return exponent.clamp(max=LARGEST_SEQUENCE_EXPONENT).exp()
 
@@ -60,7 +60,7 @@ def token_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def token_weights(mask: Tensor, aggregation: str, max_length: int | None = None) -> Tensor:
-    """Each token's share of the loss. Taken over a whole step, it makes the loss a sum that splits any way."""
+    """Each token's weight in the loss. Computed over a whole step, these make the loss independent of its split."""
     return mask.double() * row_weights(mask.sum(-1, keepdim=True), aggregation, max_length)
 
 
