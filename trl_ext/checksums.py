@@ -14,7 +14,7 @@ def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
     """By their names within `folder`."""
     ordered = sorted(files)
     with ThreadPoolExecutor(THREADS) as pool:
-        digests = list(pool.map(_checksum, ordered))
+        digests = list(pool.map(checksum, ordered))
     return {file.relative_to(folder).as_posix(): digest for file, digest in zip(ordered, digests, strict=True)}
 
 
@@ -24,6 +24,6 @@ def first_changed(folder: Path, recorded: dict[str, str]) -> str | None:
     return next((name for name, digest in recorded.items() if found.get(name) != digest), None)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

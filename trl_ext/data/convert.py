@@ -1,13 +1,13 @@
 """Write any data in TRL's own layout."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from trl_ext.atomic_files import replacing
 from trl_ext.data.examples import CheckedRow, Reader, fields_of
 from trl_ext.data.layouts import Row, number_of
 from trl_ext.data.media_rows import for_a_file
@@ -44,20 +44,16 @@ def checked_rows(task: str, source: Source, bad_rows: BadRows) -> Iterator[Check
 
 @contextmanager
 def new_file(path: Path) -> Iterator[IO[str]]:
-    """It takes its name only if all goes well, so that a failure leaves any earlier file as it was."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Half of a surrogate pair cannot be UTF-8. Its escape is the JSON that it was read from.
-        file = partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
-    try:
+    """Open a text file that appears at `path` only if the block succeeds. A failure leaves any earlier file."""
+    with replacing(path) as partial:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Half of a surrogate pair is not valid UTF-8, so it is written as the JSON escape that it came from.
+            file = partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
         with file:
             yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_rows(file: IO[str], rows: Iterable[Row]) -> int:

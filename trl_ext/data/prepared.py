@@ -1,7 +1,6 @@
 """Encode a whole data set once, into a file that is mapped rather than loaded."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +13,9 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from trl_ext import __version__
+from trl_ext.atomic_files import replacing
 from trl_ext.cache import cache_folder
+from trl_ext.checksums import checksum
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.collector import old_objects_unscanned
 from trl_ext.data.encoding import Encoder
@@ -160,19 +161,18 @@ def _with_progress(rows: Iterable[CheckedRow], action: str, total: int | None = 
 def _write(path: Path, source: Source, reader: Reader, encoder: Encoder, total: int) -> dict[str, Any]:
     bad_rows, summary = BadRows(), DataSummary()
     rows = _with_progress(reader.read(source, bad_rows), "Tokenising", total)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        # Given a name, the writer would leave the file open, and Windows could not rename it.
-        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
-            for examples in batched(encode_rows(rows, encoder, bad_rows, summary), BATCH):
-                writer.write_batch(_record_batch(examples))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # Given a name instead of a file, the writer would leave it open, and Windows could not rename it.
+    with (
+        replacing(path, sync=False) as partial,
+        pa.OSFile(str(partial), "wb") as file,
+        pa.ipc.new_file(file, SCHEMA) as writer,
+    ):
+        for examples in batched(encode_rows(rows, encoder, bad_rows, summary), BATCH):
+            writer.write_batch(_record_batch(examples))
     record = {
         "summary": vars(summary),
         "bad_rows": asdict(bad_rows),
-        "checksum": _checksum(path),
+        "checksum": checksum(path),
     }
     path.with_suffix(".json").write_text(json.dumps(record), encoding="utf-8")
     return record
@@ -194,17 +194,9 @@ def _record_batch(examples: list[Example]) -> pa.RecordBatch:
 def _read_record(path: Path) -> dict[str, Any] | None:
     try:
         record = json.loads(path.with_suffix(".json").read_bytes())
-        return record if record["checksum"] == _checksum(path) else None
+        return record if record["checksum"] == checksum(path) else None
     except (OSError, ValueError, KeyError):
         return None
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def describe_encoder(encoder: Encoder) -> dict[str, Any]:

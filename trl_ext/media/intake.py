@@ -2,13 +2,13 @@
 
 import functools
 import io
-import os
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
 
 import numpy as np
 
+from trl_ext.atomic_files import replacing
 from trl_ext.cache import cache_folder
 from trl_ext.media.decoding import MediaError, decode, library, upright
 from trl_ext.media.item import MediaItem, digest_of
@@ -34,8 +34,8 @@ def from_bytes(kind: str, data: bytes) -> MediaItem:
     _check_size(len(data))
     path = cache_folder("media") / digest_of(data)
     if not (path.exists() and path.stat().st_size == len(data)):
-        (partial := path.with_suffix(f".{os.getpid()}.partial")).write_bytes(data)
-        partial.replace(path)
+        with replacing(path, sync=False) as partial:
+            partial.write_bytes(data)
     return from_file(kind, path)
 
 

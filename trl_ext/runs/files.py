@@ -2,13 +2,11 @@
 
 import json
 import math
-import os
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trl_ext.atomic_files import replacing
 from trl_ext.errors import InputError
 
 
@@ -20,17 +18,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    for pause in (0.05, 0.2, 1, 3):  # Windows refuses while a reader has it open
-        with suppress(PermissionError):
-            partial.replace(path)
-            return
-        time.sleep(pause)
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_versioned(path: Path, version: int, values: dict[str, Any]) -> None:

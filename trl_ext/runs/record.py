@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext import __version__
+from trl_ext.atomic_files import replacing
 from trl_ext.errors import logger
 from trl_ext.runs.files import read_versioned, to_json, write_whole
 
@@ -50,19 +51,18 @@ class RunRecord:
         path = self.folder / SAMPLES
         if not path.exists():
             return
-        draft, damaged = path.with_name(f".{SAMPLES}.partial"), []
-        with path.open("rb") as lines, draft.open("wb") as kept:
+        damaged = []
+        with replacing(path) as partial, path.open("rb") as lines, partial.open("wb") as kept:
             for line in lines:
                 try:
                     if line.endswith(b"\n") and json.loads(line)["step"] <= step:
                         kept.write(line)
                 except (ValueError, LookupError, TypeError):
                     damaged.append(line)
-        if damaged:
-            with path.with_suffix(".damaged").open("ab") as aside:
-                aside.writelines(damaged)
-            logger.warning(f"{path} had damaged lines. They are now in {Path(aside.name).name}.")
-        draft.replace(path)
+            if damaged:
+                with path.with_suffix(".damaged").open("ab") as aside:
+                    aside.writelines(damaged)
+                logger.warning(f"{path} had damaged lines. They are now in {Path(aside.name).name}.")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
