@@ -5,7 +5,8 @@ import json
 import pytest
 
 from trl_ext import InputError
-from trl_ext.data.recipes import last_boxed, prepare_recipe
+from trl_ext.boxed import last_boxed
+from trl_ext.data.recipes import prepare_recipe
 
 
 def prepared(name, rows, folder, **options):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trl_ext.boxed import last_boxed
 from trl_ext.data.columns import list_columns
 from trl_ext.data.convert import new_file, write_rows
 from trl_ext.data.examples import Reader
@@ -41,6 +42,8 @@ def _math(row: Row, seed: int) -> Row:
     prompt = _ask(text_of(row, "problem"), "Work it out step by step, then give the result in \\boxed{}.")
     level = re.search(r"\d+", str(row.get("level")))
     answer = last_boxed(text_of(row, "solution"))
+    if answer is None:
+        raise UnusableRow("`solution` has no result in a closed \\boxed{}")
     return {"prompt": prompt, "answer": answer, "solution": row["solution"], "level": level and int(level[0])}
 
 
@@ -76,18 +79,6 @@ def _gpqa(row: Row, seed: int) -> Row:
     )
     prompt = _ask(f"{text_of(row, 'Question').strip()}\n\n{choices}", 'End with "Answer: " and one letter.')
     return {"prompt": prompt, "answer": "ABCD"[columns.index("Correct Answer")]}
-
-
-def last_boxed(solution: str) -> str:
-    starts = list(re.finditer(r"\\(?:boxed|fbox)\s*(\{|[^\s${]+)", solution))
-    if starts and starts[-1][1] != "{":
-        return starts[-1][1]
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", solution[starts[-1].end() :]) if starts else ():
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0 and brace.start():
-            return brace.string[: brace.start()]
-    raise UnusableRow("`solution` has no result in a closed \\boxed{}")
 
 
 @dataclass(frozen=True)

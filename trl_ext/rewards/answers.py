@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from decimal import Decimal
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
+
+from trl_ext.boxed import last_boxed
 
 T = TypeVar("T")
 
@@ -95,14 +96,10 @@ def _matches(pattern: re.Pattern[str], text: str) -> list[_Mark]:
 
 
 def _boxes(text: str) -> list[_Mark]:
-    from trl_ext.data.problems import UnusableRow  # the data layer is slow to import
-    from trl_ext.data.recipes import last_boxed
-
     boxes = []
     starts = [match.span() for match in re.finditer(r"\\(?:boxed|fbox)", text)]
     for (start, inside), (stop, _) in pairwise([*starts, (len(text), 0)]):
-        with suppress(UnusableRow):
-            boxed = last_boxed(text[start:stop])
+        if (boxed := last_boxed(text[start:stop])) is not None:
             boxes.append(_Mark(start, text.index(boxed, inside) + len(boxed) + 1, boxed.strip()))
     return boxes
 
