@@ -15,7 +15,7 @@ import tyro
 from tests.commands import write_jsonl
 from tests.text import make_rows
 from tests.training import save_tiny
-from trl_ext.server.store import Job, Store, new_id
+from trl_ext.server.store import JobRecord, JobStore, new_id
 
 TRAINING = {"model_name_or_path": "inputs/tiny", "dataset_name": "inputs/pairs.jsonl", "max_steps": 10**6}
 
@@ -53,9 +53,9 @@ def main(jobs: int = 1000, streams: int = 100, requests: int = 300) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         save_tiny((root := Path(scratch)) / TRAINING["model_name_or_path"])
         write_jsonl(root / TRAINING["dataset_name"], make_rows("chat_pair", 64))
-        store = Store(root / "jobs.sqlite")
+        store = JobStore(root / "jobs.sqlite")
         for number in range(jobs):
-            store.save(Job(new_id(), "train", "dpo", f"Run {number}", TRAINING, status="completed"))
+            store.save(JobRecord(new_id(), "train", "dpo", f"Run {number}", TRAINING, status="completed"))
         command = [sys.executable, "-m", "trl_ext", "serve", "--workspace", scratch, "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:

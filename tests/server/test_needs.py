@@ -3,12 +3,12 @@ import json
 import pytest
 
 from trl_ext.server.needs import why_needed
-from trl_ext.server.store import Job
+from trl_ext.server.store import JobRecord
 
 
 @pytest.mark.parametrize("status", ["held", "queued", "running", "stopped", "failed", "cancelled", "completed"])
 def test_data_stays_until_its_job_has_completed(status, tmp_path):
-    job = Job("reader", "train", "sft", "", inputs=["uploads/a.jsonl", "jobs/maker/output/sft"], status=status)
+    job = JobRecord("reader", "train", "sft", "", inputs=["uploads/a.jsonl", "jobs/maker/output/sft"], status=status)
     for path in ("uploads/a.jsonl", "jobs/maker"):
         assert (why_needed(path, [job], tmp_path) is None) == (status == "completed")
     assert why_needed("jobs/make", [job], tmp_path) is None
@@ -16,7 +16,7 @@ def test_data_stays_until_its_job_has_completed(status, tmp_path):
 
 def test_a_synthesis_that_can_be_refined_keeps_its_documents(tmp_path):
     dataarc = {"phase": "generation", "refinement": {"inputs": []}}
-    job = Job("reader", "synth", None, "", inputs=["uploads/a.pdf"], status="completed", dataarc=dataarc)
+    job = JobRecord("reader", "synth", None, "", inputs=["uploads/a.pdf"], status="completed", dataarc=dataarc)
     assert "reader" in why_needed("uploads/a.pdf", [job], tmp_path)
 
 
@@ -25,7 +25,7 @@ def test_an_adapter_that_continued_another_keeps_the_first_base(tmp_path):
         (tmp_path / "jobs" / name / "output").mkdir(parents=True)
     config = json.dumps({"base_model_name_or_path": "jobs/base/output"})
     (tmp_path / "jobs/second/output/adapter_config.json").write_text(config, encoding="utf-8")
-    job = Job("second", "train", "sft", "", {"model_name_or_path": "jobs/first/output"}, status="completed")
+    job = JobRecord("second", "train", "sft", "", {"model_name_or_path": "jobs/first/output"}, status="completed")
     assert "jobs/second/output runs on it" in why_needed("jobs/base", [job], tmp_path)
     assert "evaluated against it" in why_needed("jobs/first", [job], tmp_path)
     assert why_needed("jobs/second", [job], tmp_path) is None

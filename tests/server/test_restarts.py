@@ -9,7 +9,7 @@ import pytest
 from tests.server.serving import ENDLESS, Server, wait_for, weights_in
 from trl_ext import InputError
 from trl_ext.server.config import ServerConfig
-from trl_ext.server.store import Store
+from trl_ext.server.store import JobStore
 
 LONG = {"max_steps": 150, "save_steps": 10, "learning_rate": 1e-3}
 
@@ -69,7 +69,7 @@ def test_a_store_of_a_later_release_is_left_alone(tmp_path):
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         database.execute("PRAGMA user_version = 3")
     with pytest.raises(InputError, match="newer trl-ext"):
-        Store(tmp_path / "jobs.sqlite")
+        JobStore(tmp_path / "jobs.sqlite")
 
 
 @pytest.mark.parametrize("url", ["https://me:secret@host/v1", "https://host/v1?key=secret"])

@@ -11,7 +11,7 @@ from trl_ext.data.problems import RowError, UnusableRow
 from trl_ext.data.template import MARKER, Render, Template, ensure_chat_template
 from trl_ext.errors import InputError
 
-__all__ = ["Chat", "MarkedText", "ensure_chat_template"]
+__all__ = ["ChatTemplate", "MarkedText", "ensure_chat_template"]
 
 OPEN_THOUGHT = re.compile(r"<([\w:]*think\w*)>\s*$")
 LONGEST_TOKEN = 64  # characters
@@ -29,7 +29,7 @@ class MarkedText:
         self.spans = before + [(max(first, end), last) for first, last in self.spans if last > end]
 
 
-class Chat(Template):
+class ChatTemplate(Template):
     """Finds the turns in what a template renders."""
 
     @cached_property

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_ext.data import placeholders, quoting
-from trl_ext.data.chat import Chat, MarkedText
+from trl_ext.data.chat import ChatTemplate, MarkedText
 from trl_ext.data.coverage import Coverage
 from trl_ext.data.examples import CheckedRow, is_conversational
 from trl_ext.data.layouts import Row
@@ -69,8 +69,8 @@ class Encoder:
         return self.tokenizer.eos_token_id
 
     @cached_property
-    def chat(self) -> Chat:
-        return Chat(self.tokenizer, self.media.tags if self.media else None)
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.media.tags if self.media else None)
 
     @cached_property
     def _coverage(self) -> Coverage:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from trl_ext.errors import InputError
 from trl_ext.runs.origin import folders_needed
-from trl_ext.server.store import UNFINISHED, Job
+from trl_ext.server.store import UNFINISHED, JobRecord
 
 ADAPTERS = ("jobs/*/output/**/adapter_config.json", "inputs/**/adapter_config.json")
 
 
-def why_needed(path: str, jobs: list[Job], root: Path) -> str | None:
+def why_needed(path: str, jobs: list[JobRecord], root: Path) -> str | None:
     """Why an upload or a job's folder cannot be deleted, if it cannot."""
     if readers := readers_of(path, jobs):
         purpose = "to run" if readers[0].status in UNFINISHED else "to go on. Delete that job first"
@@ -23,12 +23,12 @@ def why_needed(path: str, jobs: list[Job], root: Path) -> str | None:
     return None
 
 
-def readers_of(path: str, jobs: list[Job]) -> list[Job]:
+def readers_of(path: str, jobs: list[JobRecord]) -> list[JobRecord]:
     """The jobs that may yet run, and would read `path` or something in it."""
     return [job for job in jobs if any(Path(name).is_relative_to(path) for name in _still_to_read(job))]
 
 
-def _still_to_read(job: Job) -> list[str]:
+def _still_to_read(job: JobRecord) -> list[str]:
     if job.dataarc and job.dataarc.get("phase") == "generation":  # it runs again when it is refined
         return job.inputs + job.dataarc["refinement"]["inputs"]
     return [] if job.status == "completed" else job.inputs

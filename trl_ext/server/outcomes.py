@@ -8,31 +8,31 @@ from trl_ext.errors import InputError
 from trl_ext.evaluation.diagnosis import diagnose
 from trl_ext.runs.record import read_run
 from trl_ext.server.runner import read_exit
-from trl_ext.server.store import Job
+from trl_ext.server.store import JobRecord
 
 
-def result_of(job: Job, root: Path) -> dict[str, Any]:
+def result_of(job: JobRecord, root: Path) -> dict[str, Any]:
     try:
         return read_exit(root / "jobs" / job.id).get("result") or {}
     except InputError:
         return {}
 
 
-def ran_out_of_tokens(job: Job, root: Path) -> bool:
+def ran_out_of_tokens(job: JobRecord, root: Path) -> bool:
     return job.kind == "synth" and result_of(job, root).get("status") == "stopped"
 
 
-def ending_of(job: Job, root: Path) -> dict[str, Any]:
+def ending_of(job: JobRecord, root: Path) -> dict[str, Any]:
     """The fields of a job whose command has run to its end."""
     return {"status": "stopped" if ran_out_of_tokens(job, root) else "completed", "warnings": warnings_of(job, root)}
 
 
-def has_output(job: Job, root: Path) -> bool:
+def has_output(job: JobRecord, root: Path) -> bool:
     """Whether it has made what another job can take."""
     return job.status == "completed" or (job.status == "stopped" and bool(result_of(job, root).get("kept")))
 
 
-def warnings_of(job: Job, root: Path) -> list[str]:
+def warnings_of(job: JobRecord, root: Path) -> list[str]:
     """Those that it has already, and those in its records."""
     found, result = list(job.warnings), result_of(job, root)
     if job.kind == "train":

@@ -15,7 +15,7 @@ from trl_ext.errors import logger
 from trl_ext.server import runner
 from trl_ext.server.config import ServerConfig
 from trl_ext.server.outcomes import ending_of, has_output, ran_out_of_tokens, warnings_of
-from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Store
+from trl_ext.server.store import ACTIVE, UNFINISHED, JobRecord, JobStore
 
 MARK = "TRL_EXT_JOB"  # in the environment of all of a job's processes, wherever their parent has gone
 ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -28,7 +28,7 @@ def environment_in(root: Path) -> dict[str, str]:
 
 
 class Scheduler:
-    def __init__(self, config: ServerConfig, root: Path, store: Store) -> None:
+    def __init__(self, config: ServerConfig, root: Path, store: JobStore) -> None:
         self._config, self._root, self._store = config, root, store
         self._runners: dict[str, psutil.Process] = {}
         self._deadlines: dict[str, float] = {}
@@ -38,7 +38,7 @@ class Scheduler:
                     if runner.__name__ in process.cmdline():
                         self._runners[job.id] = process
 
-    def folder(self, job: Job) -> Path:
+    def folder(self, job: JobRecord) -> Path:
         return self._root / "jobs" / job.id
 
     async def run(self) -> None:
@@ -71,7 +71,7 @@ class Scheduler:
                 elif time.monotonic() > self._deadlines[job.id]:
                     self._kill(job)
 
-    def _settle(self, job: Job) -> None:
+    def _settle(self, job: JobRecord) -> None:
         self._kill(job)
         was_watched, was_told = self._runners.pop(job.id, None), self._deadlines.pop(job.id, None)
         outcome = runner.read_exit(self.folder(job))
@@ -98,7 +98,7 @@ class Scheduler:
                 partial = [other.id for other in others if other.status == "stopped"]
                 return self._start(job, [f"Its data is from the job {name}, which stopped early." for name in partial])
 
-    def _start(self, job: Job, warnings: list[str]) -> None:
+    def _start(self, job: JobRecord, warnings: list[str]) -> None:
         folder, count = self.folder(job), self._config.processes if job.kind == "train" else 1
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"] * (count > 1)
         command = [sys.executable, *launcher, "-m", "trl_ext", *job.arguments, "--json"]
@@ -118,11 +118,11 @@ class Scheduler:
         except OSError as error:
             self._store.save(job, status="failed", error=f"It could not start: {error}")
 
-    def _processes(self, job: Job) -> list[psutil.Process]:
+    def _processes(self, job: JobRecord) -> list[psutil.Process]:
         everyone = psutil.process_iter(["environ"])
         return [it for it in everyone if (it.info["environ"] or {}).get(MARK) == str(self.folder(job))]
 
-    def _kill(self, job: Job) -> None:
+    def _kill(self, job: JobRecord) -> None:
         for process in self._processes(job):
             with suppress(psutil.Error):
                 process.kill()

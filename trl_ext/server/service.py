@@ -14,7 +14,7 @@ from trl_ext.server.needs import readers_of, why_needed
 from trl_ext.server.outcomes import ending_of, has_output
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.scheduler import Scheduler
-from trl_ext.server.store import ACTIVE, RESUMABLE, UNFINISHED, Job, Store, Upload, new_id
+from trl_ext.server.store import ACTIVE, RESUMABLE, UNFINISHED, JobRecord, JobStore, Upload, new_id
 
 EXTENSIONS = (
     *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".jsonl.gz", ".json.gz", ".csv.gz"),
@@ -26,7 +26,7 @@ DEEPEST = 16
 
 class Service:
     def __init__(self, config: ServerConfig, root: Path) -> None:
-        self.config, self.root, self.store = config, root, Store(root / "jobs.sqlite")
+        self.config, self.root, self.store = config, root, JobStore(root / "jobs.sqlite")
         self.store.upgrade(lambda job: ending_of(job, root))
         self.scheduler = Scheduler(config, root, self.store)
         self.checker, self.talker = Helper(root, idle=1800, patience=900), Helper(root, idle=120, patience=900)
@@ -34,12 +34,12 @@ class Service:
         for name in ("uploads", "inputs", "jobs"):
             (root / name).mkdir(exist_ok=True)
 
-    def job(self, job_id: str) -> Job:
+    def job(self, job_id: str) -> JobRecord:
         if (job := self.store.job(job_id)) is None:
             raise HTTPException(404, "Job not found")
         return job
 
-    async def admitted(self, job: Job, config: dict[str, Any]) -> dict[str, Any]:
+    async def admitted(self, job: JobRecord, config: dict[str, Any]) -> dict[str, Any]:
         """What the job's fields would be with this config."""
         for name, value in config.items():
             if _is_deeper(value, DEEPEST):
@@ -55,18 +55,18 @@ class Service:
                 raise Refusal(400, "invalid_config", f"There is no {path}.")
         return fields
 
-    def cancel(self, job: Job) -> Job:
+    def cancel(self, job: JobRecord) -> JobRecord:
         if job.status not in UNFINISHED:
             raise Refusal(400, "cannot_cancel", f"The job is {job.status} already.")
         return self.store.save(job, status="cancelling" if job.status in ACTIVE else "cancelled")
 
-    async def resume(self, job: Job, changes: dict[str, Any]) -> Job:
+    async def resume(self, job: JobRecord, changes: dict[str, Any]) -> JobRecord:
         self._check_resumable(job, changes)
         fields = await self.admitted(job, job.config | changes) if changes else {}
         self._check_resumable(job := self.job(job.id), changes)  # another request may have come meanwhile
         return self.store.save(job, status="queued", error=None, warnings=[], **fields)
 
-    def _check_resumable(self, job: Job, changes: dict[str, Any]) -> None:
+    def _check_resumable(self, job: JobRecord, changes: dict[str, Any]) -> None:
         if job.status not in RESUMABLE:
             raise Refusal(400, "invalid_state", f"The job is {job.status}, so there is nothing to resume.")
         if changes and job.kind != "synth":
@@ -81,14 +81,14 @@ class Service:
                 message = f"The job {other.id} has begun on these rows, which would change. Finish or delete it first."
                 raise Refusal(409, "in_use", message)
 
-    async def delete(self, item: Job | Upload) -> None:
-        path = f"jobs/{item.id}" if isinstance(item, Job) else item.path
-        if isinstance(item, Job) and item.status in ACTIVE:
+    async def delete(self, item: JobRecord | Upload) -> None:
+        path = f"jobs/{item.id}" if isinstance(item, JobRecord) else item.path
+        if isinstance(item, JobRecord) and item.status in ACTIVE:
             raise Refusal(409, "in_use", "The job is running. Cancel it first.")
         if reason := why_needed(path, self.store.all_jobs(), self.root):
             raise Refusal(409, "in_use", reason)
         self.store.delete(item)
-        if isinstance(item, Job):
+        if isinstance(item, JobRecord):
             await run_in_threadpool(shutil.rmtree, self.root / path, ignore_errors=True)
         else:
             (self.root / path).unlink(missing_ok=True)
@@ -108,7 +108,7 @@ class Service:
         self.store.add_upload(upload := Upload(upload_id, name, f"uploads/{path.name}", path.stat().st_size))
         return upload
 
-    async def push(self, job: Job, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
+    async def push(self, job: JobRecord, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
         """The token goes to the helper through a pipe, and is kept nowhere."""
         if not has_output(job, self.root) or job.kind not in ("train", "export", "synth"):
             raise Refusal(400, "job_not_completed", "Only a completed training, export or synthesis can be pushed.")
@@ -128,8 +128,8 @@ async def _service(request: Request) -> Service:
 TheService = Annotated[Service, Depends(_service)]
 
 
-async def _job(job_id: str, service: TheService) -> Job:
+async def _job(job_id: str, service: TheService) -> JobRecord:
     return service.job(job_id)
 
 
-TheJob = Annotated[Job, Depends(_job)]
+TheJob = Annotated[JobRecord, Depends(_job)]

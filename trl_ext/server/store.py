@@ -33,7 +33,7 @@ def new_id() -> str:
 
 
 @dataclass
-class Job:
+class JobRecord:
     id: str
     kind: Kind
     method: str | None
@@ -66,7 +66,7 @@ class Upload:
     created: str = field(default_factory=now)
 
 
-class Store:
+class JobStore:
     def __init__(self, path: Path) -> None:
         try:
             self._database = sqlite3.connect(path, isolation_level=None)
@@ -79,7 +79,7 @@ class Store:
         except sqlite3.Error as error:
             raise InputError(f"Cannot use {path}: {error}. Restore it, or choose another `workspace`.") from None
 
-    def upgrade(self, changes: Callable[[Job], dict[str, Any]]) -> None:
+    def upgrade(self, changes: Callable[[JobRecord], dict[str, Any]]) -> None:
         """Version 1 has no `warnings`, and calls a synthesis `completed` that ran out of tokens."""
         if self._database.execute("PRAGMA user_version").fetchone()[0] == 1:
             with self._database:
@@ -88,29 +88,30 @@ class Store:
                     self.save(job, updated=job.updated, **changes(job))
                 self._database.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
 
-    def save(self, job: Job, **changes: Any) -> Job:
+    def save(self, job: JobRecord, **changes: Any) -> JobRecord:
         vars(job).update({"updated": now()} | changes)
         query = "INSERT INTO jobs VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET status = ?2, record = ?3"
         self._database.execute(query, (job.id, job.status, json.dumps(vars(job))))
         return job
 
-    def job(self, job_id: str) -> Job | None:
+    def job(self, job_id: str) -> JobRecord | None:
         return next(iter(self._jobs("WHERE id = ?", job_id)), None)
 
-    def all_jobs(self) -> list[Job]:
+    def all_jobs(self) -> list[JobRecord]:
         return self._jobs("ORDER BY rowid")
 
-    def with_status(self, *statuses: Status) -> list[Job]:
+    def with_status(self, *statuses: Status) -> list[JobRecord]:
         """The oldest first."""
         return self._jobs("WHERE status IN (SELECT value FROM json_each(?)) ORDER BY rowid", json.dumps(statuses))
 
-    def newest(self, status: Status | None, limit: int, offset: int) -> tuple[list[Job], int]:
+    def newest(self, status: Status | None, limit: int, offset: int) -> tuple[list[JobRecord], int]:
         matching = "WHERE ?1 IS NULL OR status = ?1"
         (total,) = self._database.execute(f"SELECT count(*) FROM jobs {matching}", [status]).fetchone()
         return self._jobs(f"{matching} ORDER BY rowid DESC LIMIT ?2 OFFSET ?3", status, limit, offset), total
 
-    def delete(self, item: Job | Upload) -> None:
-        self._database.execute(f"DELETE FROM {'jobs' if isinstance(item, Job) else 'uploads'} WHERE id = ?", [item.id])
+    def delete(self, item: JobRecord | Upload) -> None:
+        table = "jobs" if isinstance(item, JobRecord) else "uploads"
+        self._database.execute(f"DELETE FROM {table} WHERE id = ?", [item.id])
 
     def add_upload(self, upload: Upload) -> None:
         self._database.execute("INSERT INTO uploads VALUES (?, ?)", (upload.id, json.dumps(vars(upload))))
@@ -119,6 +120,6 @@ class Store:
         records = self._database.execute("SELECT record FROM uploads ORDER BY rowid DESC")
         return [Upload(**json.loads(record)) for (record,) in records]
 
-    def _jobs(self, clauses: str, *values: Any) -> list[Job]:
+    def _jobs(self, clauses: str, *values: Any) -> list[JobRecord]:
         records = self._database.execute(f"SELECT record FROM jobs {clauses}", values)
-        return [Job(**json.loads(record)) for (record,) in records]
+        return [JobRecord(**json.loads(record)) for (record,) in records]

@@ -6,26 +6,26 @@ from typing import Any
 from fastapi import HTTPException, UploadFile
 
 from trl_ext.server.service import Service
-from trl_ext.server.store import Job, Upload
+from trl_ext.server.store import JobRecord, Upload
 
 STATUSES = {"held": "pending", "queued": "running", "cancelling": "running", "stopped": "cancelled"}
 LAST_EVENTS = {"completed": "complete", "failed": "error"}
 
 
-def their_job(service: Service, job_id: str, kind: str) -> tuple[Job, dict[str, Any]]:
+def their_job(service: Service, job_id: str, kind: str) -> tuple[JobRecord, dict[str, Any]]:
     job = service.job(job_id)
     if job.dataarc is None or job.kind != kind:
         raise HTTPException(404, "Job not found")
     return job, job.dataarc
 
 
-def common_fields(job: Job) -> dict[str, Any]:
+def common_fields(job: JobRecord) -> dict[str, Any]:
     error = {"code": "job_failed", "message": job.error} if job.error else None
     times = {"created_at": job.created, "updated_at": job.updated}
     return {"job_id": job.id, "status": STATUSES.get(job.status, job.status), "error": error} | times
 
 
-async def cancelled(service: Service, job: Job) -> Job:
+async def cancelled(service: Service, job: JobRecord) -> JobRecord:
     """DataArc answers once the job has stopped."""
     job = service.cancel(job)
     while job.status == "cancelling":

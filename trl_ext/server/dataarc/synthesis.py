@@ -19,7 +19,7 @@ from trl_ext.server.routes.results import Download
 from trl_ext.server.runner import read_exit
 from trl_ext.server.schemas import SENDS_EVENTS, EventStream
 from trl_ext.server.service import Service, TheService
-from trl_ext.server.store import UNFINISHED, Job, new_id
+from trl_ext.server.store import UNFINISHED, JobRecord, new_id
 from trl_ext.server.watching import read_progress
 
 LEVELS = ("solved", "learnable", "unsolved")
@@ -36,7 +36,7 @@ async def create_synthesis(
     demo_examples: UploadFile | None = None,
 ) -> dict[str, Any]:
     theirs = Theirs(config)
-    job = Job(new_id(), "synth", None, theirs.text("task.name", "unnamed")[:200], status="held")
+    job = JobRecord(new_id(), "synth", None, theirs.text("task.name", "unnamed")[:200], status="held")
     given = {"documents": documents or [], "images": images or [], "examples": [demo_examples] if demo_examples else []}
     async with uploading(service) as keep:
         files = {name: [await keep(file) for file in some] for name, some in given.items()}
@@ -88,20 +88,20 @@ async def download_rows(job_id: str, file_type: str, service: TheService) -> Dow
     return Download(chain([first], rest), f"{job.id}_{file_type}.jsonl")
 
 
-def _in_state(service: Service, job_id: str, wanted: str) -> tuple[Job, dict[str, Any]]:
+def _in_state(service: Service, job_id: str, wanted: str) -> tuple[JobRecord, dict[str, Any]]:
     job, dataarc = their_job(service, job_id, "synth")
     if (status := _view(service, job)["status"]) != wanted:
         raise Refusal(400, "invalid_state", f"The job must be {wanted}, and is {status}.")
     return job, dataarc
 
 
-async def _frames(service: Service, job: Job) -> AsyncIterator[str]:
+async def _frames(service: Service, job: JobRecord) -> AsyncIterator[str]:
     async for now, _ in follow(service, job, 0):
         view = _view(service, job := now or job)
         yield frame("progress" if job.status in UNFINISHED else LAST_EVENTS.get(view["status"], view["status"]), view)
 
 
-def _view(service: Service, job: Job) -> dict[str, Any]:
+def _view(service: Service, job: JobRecord) -> dict[str, Any]:
     view, dataarc, folder = common_fields(job), job.dataarc or {}, service.scheduler.folder(job)
     phase, progress = dataarc["phase"], read_progress(folder) or {}
     result = read_exit(folder).get("result", {}) if job.status == "completed" else {}

@@ -11,7 +11,7 @@ from trl_ext.server.refusals import Refusal
 from trl_ext.server.routes.jobs import follow
 from trl_ext.server.schemas import REPOSITORY, SENDS_EVENTS, AsciiResponse, EventStream
 from trl_ext.server.service import TheService
-from trl_ext.server.store import UNFINISHED, Job, new_id
+from trl_ext.server.store import UNFINISHED, JobRecord, new_id
 
 OR_JSON: dict[str, Any] = {"responses": {"200": {"content": {"application/json": {}}}}}
 
@@ -32,7 +32,7 @@ async def create_training(
     theirs = Theirs(config)
     if (method := theirs.text("method")) not in FOR_METHOD:
         raise Refusal(400, "invalid_method" if method else "missing_method", "`method` must be sft or grpo.")
-    job = Job(new_id(), "train", method, theirs.text("trainer.experiment_name")[:200], status="held", dataarc={})
+    job = JobRecord(new_id(), "train", method, theirs.text("trainer.experiment_name")[:200], status="held", dataarc={})
     ours = training_config(theirs, method)
     async with uploading(service) as keep:
         ours["dataset_name"] = await keep(train_file)

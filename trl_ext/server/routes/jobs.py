@@ -12,7 +12,7 @@ from trl_ext.server.outcomes import warnings_of
 from trl_ext.server.runner import read_exit
 from trl_ext.server.schemas import SENDS_EVENTS, EventStream, JobDetail, JobList, JobSummary, NewJob, Resumption
 from trl_ext.server.service import Service, TheJob, TheService
-from trl_ext.server.store import ACTIVE, UNFINISHED, Job, Kind, Status, new_id
+from trl_ext.server.store import ACTIVE, UNFINISHED, JobRecord, Kind, Status, new_id
 from trl_ext.server.watching import read_progress
 
 LOOK_EVERY, KEEP_ALIVE = 0.25, 15
@@ -40,7 +40,7 @@ async def list_options(kind: Kind, service: TheService, method: str = "dpo") -> 
 @router.post("/jobs", status_code=201)
 async def create_job(request: NewJob, service: TheService) -> JobDetail:
     """Check the config and the data, and queue it. A job that names another's output waits for it."""
-    job = Job(new_id(), request.kind, request.method, request.name)
+    job = JobRecord(new_id(), request.kind, request.method, request.name)
     return _detail(service.store.save(job, **await service.admitted(job, request.config)), service)
 
 
@@ -101,7 +101,9 @@ async def stream_events(
     return EventStream(frames())
 
 
-async def follow(service: Service, job: Job, place: int) -> AsyncIterator[tuple[Job | None, list[tuple[int, Any]]]]:
+async def follow(
+    service: Service, job: JobRecord, place: int
+) -> AsyncIterator[tuple[JobRecord | None, list[tuple[int, Any]]]]:
     """Batches of events, and the job whenever its status changes. Now and then there is neither, as a sign of life."""
     path, status, spoke = service.scheduler.folder(job) / EVENTS, None, time.monotonic()
     while now := service.store.job(job.id):
@@ -117,12 +119,12 @@ async def follow(service: Service, job: Job, place: int) -> AsyncIterator[tuple[
         await asyncio.sleep(LOOK_EVERY)
 
 
-def _fields(job: Job, service: Service) -> dict[str, Any]:
+def _fields(job: JobRecord, service: Service) -> dict[str, Any]:
     warnings = warnings_of(job, service.root) if job.status in ACTIVE else job.warnings
     return vars(job) | {"output": job.output, "warnings": warnings}
 
 
-def _detail(job: Job, service: Service) -> JobDetail:
+def _detail(job: JobRecord, service: Service) -> JobDetail:
     folder = service.scheduler.folder(job)
     return JobDetail(
         **_fields(job, service),
