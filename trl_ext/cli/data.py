@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.cli import data_text
-from trl_ext.cli.flags import options_of, parse
+from trl_ext.cli.flags import leading, options_of, parse
 from trl_ext.cli.reading import Reading
 from trl_ext.data.audit import audit
 from trl_ext.data.convert import checked_rows, convert
@@ -152,10 +152,9 @@ def main(argv: list[str]) -> None:
     if name not in COMMANDS:
         raise InputError(f"There is no command `data {name}`.{did_you_mean(name, COMMANDS)} See `trl-ext data --help`.")
     command, subject = COMMANDS[name], f"{{{','.join(RECIPES)}}}" if name == "prepare" else "FILE"
-    target = words.pop(0) if words and not words[0].startswith("-") else None
-    if target is None and not {"-h", "--help"} & set(words):
-        raise InputError(f"Write `trl-ext data {name} {subject}`, and then any options.")
+    usage = f"trl-ext data {name} {subject}"
+    target, words = leading(words, "the recipe" if name == "prepare" else "the data", usage)
     if words and not words[0].startswith("-"):
         raise InputError("Give one file, a folder, or a glob in quotes.")
-    values = parse({name: options_of(command)}, words, f"trl-ext data {name} {subject}", command.__doc__ or "")
+    values = parse({name: options_of(command)}, words, usage, command.__doc__ or "")
     command(**values).run(target)

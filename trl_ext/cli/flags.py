@@ -52,6 +52,7 @@ class Option:
         return next((kind for kind in (bool, int, float) if self.allows(kind) and not self.allows(str)), str)
 
     def for_tyro(self) -> tuple[str, Any, Any]:
+        """This option as a field for `make_dataclass`."""
         kind, default = self.kind, self.default
         if kind is float and default is not None:
             default = float(default)
@@ -72,7 +73,7 @@ def options_of(cls: type) -> dict[str, Option]:
 
 
 def leading(argv: list[str], what: str, usage: str) -> tuple[str, list[str]]:
-    """The word that a command works on, and the flags after it."""
+    """Split off the positional argument that a command works on. Returns it and the flags after it."""
     if argv and not argv[0].startswith("-"):
         return argv[0], argv[1:]
     if {"-h", "--help"} & set(argv):
@@ -81,15 +82,9 @@ def leading(argv: list[str], what: str, usage: str) -> tuple[str, list[str]]:
 
 
 def peek(argv: list[str], name: str) -> list[str]:
-    """The words of one option, from the flags or their YAML file, where it decides which others there are."""
-    words: Words = {}
-    current: list[str] = []
-    for word in argv:
-        if word.startswith("--"):
-            flag, equals, first = word[2:].partition("=")
-            current = words[flag.replace("-", "_")] = [first] if equals else []
-        else:
-            current.append(word)
+    """Read one option ahead of parsing, from the flags or their YAML file, because it decides which others exist."""
+    _, flags = _split_flags(argv)
+    words = {flag.replace("-", "_"): values for flag, values in flags}
     if name not in words and len(words.get("config", ())) == 1:
         value = load_yaml(Path(words["config"][0])).get(name) or []
         return list(map(str, value if isinstance(value, list) else [value]))
@@ -121,13 +116,12 @@ def parse(
         title: make_dataclass(title, [option.for_tyro() for option in group.values()], namespace={"__doc__": " "})
         for title, group in groups.items()
     }
+    spelt = [word for name in words for word in _spell(name, words[name], options[name])]
     parsed: Any = tyro.cli(
         make_dataclass("Options", list(sections.items())),
         prog=prog,
         description=f"{description}\n\n--config FILE.yaml reads options from a file. Flags override it.",
-        args=["--help"]
-        if wants_help
-        else [word for name in words for word in _spell(name, words[name], options[name])],
+        args=["--help"] if wants_help else spelt,
         use_underscores=True,
         config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff),
     )
@@ -137,21 +131,33 @@ def parse(
     return {name: _from_json(name, value) if options[name].takes_json else value for name, value in values.items()}
 
 
-def _read_flags(argv: list[str], options: dict[str, Option]) -> Words:
-    words: Words = {}
-    name = None
+def _split_flags(argv: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    """The words before the first flag, and each flag's name as it was typed with the words that follow it."""
+    positional: list[str] = []
+    flags = []
+    values = positional
     for word in argv:
-        if not word.startswith("--"):
-            if name is None:
-                raise InputError(f"`{word}` follows no flag. Write `--name value`.")
-            words[name].append(word)
-            continue
-        flag, equals, value = word[2:].partition("=")
+        if word.startswith("--"):
+            flag, equals, first = word[2:].partition("=")
+            values = [first] if equals else []
+            flags.append((flag, values))
+        else:
+            values.append(word)
+    return positional, flags
+
+
+def _read_flags(argv: list[str], options: dict[str, Option]) -> Words:
+    positional, flags = _split_flags(argv)
+    if positional:
+        raise InputError(f"`{positional[0]}` follows no flag. Write `--name value`.")
+    words: Words = {}
+    for flag, values in flags:
         name = flag.replace("-", "_")
-        if name not in options and name.startswith("no_") and name[3:] in options and options[name[3:]].allows(bool):
-            words[name := name[3:]] = ["False"]
-        elif name in options or name == "config":
-            words[name] = [value] if equals else []
+        negated = name.removeprefix("no_")
+        if name in options or name == "config":
+            words[name] = values
+        elif negated in options and options[negated].allows(bool):
+            words[negated] = ["False", *values]
         elif name in LAUNCHER_FLAGS:
             raise InputError(f"`--{flag}` is for the launcher: accelerate launch --{flag} ... -m trl_ext METHOD ...")
         else:
@@ -160,7 +166,10 @@ def _read_flags(argv: list[str], options: dict[str, Option]) -> Words:
 
 
 def _read_yaml(path: Path, options: dict[str, Option], method: str | None) -> Words:
-    """As words, so that a file's values pass the same checks as flags. YAML also reads `5e-7` as text."""
+    """Read a file's values as command-line words, so that they pass the same checks as flags.
+
+    This also repairs numbers such as `5e-7`, which YAML reads as text.
+    """
     settings = load_yaml(path)
     if oxrl.is_oxrl(settings):
         settings = oxrl.translate(settings, method, options, str(path))
@@ -177,6 +186,7 @@ def _read_yaml(path: Path, options: dict[str, Option], method: str | None) -> Wo
 
 
 def _spell(name: str, words: list[str], option: Option) -> list[str]:
+    """Write one option as tyro expects it, given the looser spellings of booleans and null that TRL takes."""
     if option.allows(bool) or name == "resume_from_checkpoint":
         words = [BOOLEANS.get(word.lower(), word) for word in words] or ["True"]
     if option.allows(types.NoneType) and not option.allows(str):

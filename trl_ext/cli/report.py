@@ -20,7 +20,7 @@ class Options(Printing):
 
 
 def main(argv: list[str]) -> None:
-    if argv[:1] == ["--bug"]:
+    if argv[:1] == ["--bug"]:  # `report --bug RUN` is the usual spelling
         argv = [*argv[1:], "--bug"]
     name, flags = leading(argv, "the run's folder", "trl-ext report RUN")
     options = Options(**parse({"options": options_of(Options)}, flags, "trl-ext report RUN", SUMMARY))
@@ -30,7 +30,8 @@ def main(argv: list[str]) -> None:
     if options.bug:
         from trl_ext.automation.bug_report import bug_report
 
-        write_whole(path := output or folder / "bug_report.md", bug_report(folder))
+        path = output or folder / "bug_report.md"
+        write_whole(path, bug_report(folder))
         show({"output": path}, options.json, f"Wrote {path}. Read it before you pass it on.")
     else:
         from trl_ext.evaluation.report import write_report

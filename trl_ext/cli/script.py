@@ -34,10 +34,13 @@ def command_line(
         yield configure(config_class, training_flags(config_class, argv, prog or Path(sys.argv[0]).name))
 
 
-def training_flags(config_class: type[RunConfig], argv: list[str], prog: str) -> dict[str, Any]:
+def training_flags(
+    config_class: type[RunConfig], argv: list[str], prog: str, **more_groups: dict[str, Option]
+) -> dict[str, Any]:
+    """Parse the options of a config, its data and its model. `more_groups` are further sections of options."""
     summary = (inspect.getdoc(config_class) or "").partition("\n")[0]
-    method = next((name for name, it in METHODS.items() if f"{it.stem}Config" == config_class.__name__), None)
-    return parse(training_groups(config_class), argv, prog, summary, method)
+    method = next((name for name, entry in METHODS.items() if f"{entry.stem}Config" == config_class.__name__), None)
+    return parse(training_groups(config_class) | more_groups, argv, prog, summary, method)
 
 
 def shared_options(methods: list[str]) -> dict[str, Option]:

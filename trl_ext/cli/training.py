@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from trl_ext.cli.output import logs_apart, show
+from trl_ext.cli.flags import options_of
+from trl_ext.cli.output import Printing, logs_apart, show
 from trl_ext.cli.script import training_flags
 from trl_ext.trainers.settings import build_trainer, finish, trainer_class
 
 
 def train(method: str, argv: list[str]) -> None:
-    values = training_flags(
-        trainer_class(method).config_class, [it for it in argv if it != "--json"], f"trl-ext {method}"
-    )
-    run(method, values, "--json" in argv)
+    values = training_flags(trainer_class(method).config_class, argv, f"trl-ext {method}", output=options_of(Printing))
+    as_json = values.pop("json", False)
+    run(method, values, as_json)
 
 
 def run(method: str, values: dict[str, Any], as_json: bool, when_built: Callable[[], None] = lambda: None) -> None:
