@@ -33,7 +33,7 @@ class Options:
 
 
 class Session:
-    """Each model remembers its own replies."""
+    """An interactive conversation with one or two models. Each model's history holds only its own replies."""
 
     def __init__(self, models: list[LocalModel], settings: ChatSettings) -> None:
         self.models, self.settings = models, settings
@@ -41,17 +41,20 @@ class Session:
         self.attached: list[Slot] = []
 
     def ask(self, question: str) -> None:
-        turns, message = [], say("user", question) | ({SLOTS: tuple(self.attached)} if self.attached else {})
+        message = say("user", question)
+        if self.attached:
+            message[SLOTS] = tuple(self.attached)
+        histories = []  # kept apart until all have answered, so that an interrupted turn is forgotten
         for model, history in zip(self.models, self.histories, strict=True):
             if len(self.models) > 1:
                 print(f"[{model.name}]")
             asked = [*history, message]
             answer = stream_reply(model, asked, self.settings, lambda text: print(printable(text), end="", flush=True))
-            print(" [cut short]" * (answer.stop_reason == "length") + "\n")
-            turns.append([*asked, model.text.message(answer.text)])
-        self.histories, self.attached = turns, []
+            print(" [cut short]\n" if answer.stop_reason == "length" else "\n")
+            histories.append([*asked, model.text.message(answer.text)])
+        self.histories, self.attached = histories, []
 
-    def obey(self, line: str) -> None:
+    def run_command(self, line: str) -> None:
         command, _, rest = line.partition(" ")
         if command == "/reset":
             self.histories, self.attached = [[] for _ in self.models], []
@@ -62,12 +65,11 @@ class Session:
         elif command == "/set" and len(words := rest.replace("=", " ").split()) == 2:
             self.settings = replace(self.settings, **_setting(*words))
         elif command == "/save":
-            with (path := Path(rest.strip() or "chats.jsonl").expanduser()).open("a", encoding="utf-8") as file:
+            path = Path(rest.strip() or "chats.jsonl").expanduser()
+            with path.open("a", encoding="utf-8") as file:
                 for model, history in zip(self.models, self.histories, strict=True):
-                    file.write(
-                        json.dumps(for_a_file({"messages": with_system(history, self.settings), "model": model.name}))
-                        + "\n"
-                    )
+                    row = {"messages": with_system(history, self.settings), "model": model.name}
+                    file.write(json.dumps(for_a_file(row)) + "\n")
             print(f"Added to {path}.", file=sys.stderr)
         else:
             print(HELP, file=sys.stderr)
@@ -97,23 +99,27 @@ def main(argv: list[str]) -> None:
     options, settings = Options(**take(Options, given)), ChatSettings(**take(ChatSettings, given))
     check_options(options)
     names = filter(None, [name, options.against])
-    session = Session([LocalModel(it, None, options.precision, options.trust_remote_code) for it in names], settings)
+    models = [LocalModel(name, None, options.precision, options.trust_remote_code) for name in names]
+    session = Session(models, settings)
     for model in session.models:
-        model.stop_tokens(is_chat=True)  # loads it, before the user has typed anything
-    if is_typed := sys.stdin.isatty():
+        model.stop_tokens(is_chat=True)  # loads the model now, instead of after the first question
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
         print(HELP, file=sys.stderr)
         with suppress(ImportError):
             import_module("readline")  # gives `input` its history and editing
     with suppress(EOFError):
-        while (line := input("> " * is_typed).strip()) != "/exit":
+        while (line := input("> " if is_interactive else "").strip()) != "/exit":
             try:
-                if line:
-                    (session.obey if line.startswith("/") else session.ask)(line)
+                if line.startswith("/"):
+                    session.run_command(line)
+                elif line:
+                    session.ask(line)
             except (InputError, OSError) as error:
-                if not is_typed:
+                if not is_interactive:
                     raise
                 print(f"error: {printable(str(error))}", file=sys.stderr)
             except KeyboardInterrupt as interrupt:
-                if interrupt.args or not is_typed:
+                if interrupt.args or not is_interactive:  # only SIGTERM's has a message, and it ends the program
                     raise
                 print("\nThat turn is forgotten.", file=sys.stderr)

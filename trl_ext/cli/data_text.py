@@ -32,9 +32,8 @@ def describe_audit(report: dict[str, Any]) -> str:
         if found := report.get(key):
             examples = "; ".join(found["examples"]).replace(f"{report['source']}, ", "")
             more = "; ..." if found["count"] > len(found["examples"]) else ""
-            facts[key.replace("_", " ").capitalize()] = f"{found['count']:,}" + (
-                f" ({examples}{more})" if examples else ""
-            )
+            listed = f" ({examples}{more})" if examples else ""
+            facts[key.replace("_", " ").capitalize()] = f"{found['count']:,}{listed}"
     if "longer_answer_wins" in report:
         facts["Longer answer wins"] = f"{report['longer_answer_wins']:.0%} of pairs of unequal length"
     if "saved_by_sharing" in report:
@@ -63,7 +62,7 @@ def show_rows(rows: list[tuple[CheckedRow, Any]], tokenizer: Any, colour: bool) 
 
 
 def titles_of(row: CheckedRow, encoded: Any) -> list[str]:
-    """For each of its sequences."""
+    """A title for each sequence of an encoded row, such as `chosen` and `rejected`."""
     if "chosen" in row.values:
         return ["chosen", "rejected"]
     if len(encoded.sequences) > 1:
@@ -72,7 +71,10 @@ def titles_of(row: CheckedRow, encoded: Any) -> list[str]:
 
 
 def token_runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    """Text, and whether it carries loss. Decodes growing prefixes, since a piece alone may lose its leading space."""
+    """Yield the sequence's text in runs, each with whether it carries loss.
+
+    Growing prefixes are decoded, because a run that is decoded alone may lose its leading space.
+    """
     end = done = 0
     for (is_scored, summary), run in groupby(zip(sequence.scored, _summaries(sequence), strict=True)):
         end += len(list(run))
@@ -83,7 +85,7 @@ def token_runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, b
 
 
 def _summaries(sequence: TokenSequence) -> list[str]:
-    """For each token of an image or a clip, the few words that stand for them all."""
+    """For each token, a short description of the image or clip that it belongs to, or "" for a text token."""
     summaries = [""] * len(sequence)
     for number, (start, end, item) in enumerate(sequence.media, 1):
         first, second = item.shape

@@ -12,7 +12,10 @@ SUMMARY = "Check this installation, and change nothing. Exits with 1 on a fault;
 def main(argv: list[str]) -> None:
     options = Printing(**parse({"options": options_of(Printing)}, argv, "trl-ext doctor", SUMMARY))
     findings = list(examine())
-    rows = [[it.subject, it.status, it.detail + f". Run: {it.fix}" * bool(it.fix)] for it in findings]
+    rows = [
+        [finding.subject, finding.status, f"{finding.detail}. Run: {finding.fix}" if finding.fix else finding.detail]
+        for finding in findings
+    ]
     show([finding._asdict() for finding in findings], options.json, columns(rows))
     if any(finding.status == "fault" for finding in findings):
         sys.exit(1)

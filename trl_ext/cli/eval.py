@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trl_ext.cli.flags import Option, leading, options_of, parse
-from trl_ext.cli.output import Printing, columns, logs_apart, show
+from trl_ext.cli.output import Printing, columns, logs_to_stderr, show
 from trl_ext.cli.reading import Reading
 from trl_ext.data.folders import NoSuchSplit
 from trl_ext.data.sources import Source, has_splits
@@ -45,9 +45,9 @@ def main(argv: list[str]) -> None:
 
     source, task = open_held_out(reading, options.dataset_name)
     run = Path(model).expanduser()
-    usual = run / IN_A_RUN if (run / "run.json").exists() else Path("outputs", f"{run.name}-evaluation")
-    folder = Path(options.output_dir or usual).expanduser()
-    with logs_apart():
+    default_folder = run / IN_A_RUN if (run / "run.json").exists() else Path("outputs", f"{run.name}-evaluation")
+    folder = Path(options.output_dir or default_folder).expanduser()
+    with logs_to_stderr():
         summary = evaluate(Evaluator(options.base or base_of(model), config), model, source, folder, task)
         page, warnings = write_report(folder)
     outcomes = ", ".join(f"{count} {name}" for name, count in summary.get("outcomes", {}).items())

@@ -25,7 +25,7 @@ def clean_exit() -> Iterator[None]:
 
 @contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """As Ctrl-C does, so that work is saved and child processes end."""
+    """Treat SIGTERM like Ctrl-C, so that work is saved and child processes end."""
 
     def interrupt(*_: object) -> None:
         raise KeyboardInterrupt("Stopped by SIGTERM.")

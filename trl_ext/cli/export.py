@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trl_ext.cli.flags import leading, options_of, parse
-from trl_ext.cli.output import logs_apart, show
+from trl_ext.cli.output import logs_to_stderr, show
 from trl_ext.errors import InputError
 from trl_ext.options import option, required
 
@@ -34,8 +34,9 @@ def main(argv: list[str]) -> None:
         raise InputError("`--private` needs `--push_to_hub`.")
     from trl_ext.runs.export import export, push
 
-    with logs_apart():
+    with logs_to_stderr():
         output = Path(options.output).expanduser()
         result = vars(export(Path(run).expanduser(), output, options.dtype, options.trust_remote_code))
-        result |= {"url": push(output, options.push_to_hub, options.private)} if options.push_to_hub else {}
+        if options.push_to_hub:
+            result["url"] = push(output, options.push_to_hub, options.private)
     show(result, options.json)

@@ -9,7 +9,7 @@ from trl_ext.cli.exits import clean_exit, stopping_on_sigterm
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.methods import ALIASES, ALL_METHODS
 
-# Each has a module of its name here, with a function `main`.
+# The commands that are not training methods. Each is a module of this package, with a function `main`.
 TOOLS = {
     "methods": "List all training methods. Each is a command like those three.",
     "train": "Choose a method and its settings for a task or a file, and train",
@@ -25,7 +25,7 @@ TOOLS = {
     "onboard": "Try whether models train, and mend what can be",
     "doctor": "Check this installation",
 }
-ELSEWHERE = {"serve": "trl_ext.server.command"}  # it runs the other commands, so it stands above them
+OTHER_MODULES = {"serve": "trl_ext.server.command"}  # the server runs commands, so it is a layer above the CLI
 COMMANDS = {
     "sft": "Supervised fine-tuning on text, completions or conversations",
     "dpo": "Direct preference optimisation on chosen and rejected answers",
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
             print(__version__)
         elif command in TOOLS:
             with stopping_on_sigterm():
-                import_module(ELSEWHERE.get(command, f"trl_ext.cli.{command}")).main(flags)
+                import_module(OTHER_MODULES.get(command, f"trl_ext.cli.{command}")).main(flags)
         elif (method := ALIASES.get(command, command.replace("-", "_"))) in ALL_METHODS:
             from trl_ext.cli.training import train
 

@@ -11,11 +11,8 @@ def main(flags: list[str]) -> None:
         print("usage: trl-ext methods [--json]")
     elif flags == ["--json"]:
         keys = ("data", "reference", "paper", "aliases")
-        print(
-            json.dumps(
-                [{"name": name} | {key: getattr(method, key) for key in keys} for name, method in ALL_METHODS.items()]
-            )
-        )
+        rows = [{"name": name} | {key: getattr(method, key) for key in keys} for name, method in ALL_METHODS.items()]
+        print(json.dumps(rows))
     elif flags:
         raise InputError("`trl-ext methods` takes only `--json`.")
     else:

@@ -19,7 +19,7 @@ def main(argv: list[str]) -> None:
     given = parse(groups, argv[len(models) :], "trl-ext onboard MODEL...", SUMMARY)
     config = OnboardConfig(**take(OnboardConfig, given))
     table = onboard(models, config)
-    rows = [[model, it["status"], _details(it, Path(config.output_dir))] for model, it in table.items()]
+    rows = [[model, entry["status"], _details(entry, Path(config.output_dir))] for model, entry in table.items()]
     show(table, given.get("json", False), columns([["Model", "Status", "Details"], *rows]))
     if any(entry["status"] == "failed" for entry in table.values()):
         sys.exit(1)
@@ -30,5 +30,6 @@ def _details(entry: dict[str, Any], folder: Path) -> str:
         cause = entry["error"].splitlines()[0][:120]
         return f"{entry['failure']}, at {entry['stage']}: {cause} See {folder / entry['log']}"
     notes = [*(f"Needs {remedy}." for remedy in entry["remedies"]), *entry["notes"]]
-    notes += ["It runs on padded rows."] * (not entry["shares_prefixes"])
+    if not entry["shares_prefixes"]:
+        notes.append("It runs on padded rows.")
     return " ".join([str(folder / entry["config"]), *notes])

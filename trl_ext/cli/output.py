@@ -15,12 +15,13 @@ class Printing:
     json: bool = option(False, "Print the result as JSON.")
 
 
-def logs_apart() -> AbstractContextManager[Any]:
-    """transformers prints its logs to standard output."""
+def logs_to_stderr() -> AbstractContextManager[Any]:
+    """Keep standard output for the result. Without this, transformers prints its logs there."""
     return redirect_stdout(sys.stderr)
 
 
 def show(result: Any, as_json: bool, text: str | None = None) -> None:
+    """Print a command's result: as JSON, as the given `text`, or else as one `name: value` line for each entry."""
     if as_json:
         print(to_json(result))
     elif text is not None:
@@ -31,5 +32,6 @@ def show(result: Any, as_json: bool, text: str | None = None) -> None:
 
 
 def columns(rows: list[list[str]]) -> str:
+    """Lay out a table as text, with each column padded to its widest cell."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

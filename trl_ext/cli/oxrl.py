@@ -53,7 +53,7 @@ LORA = {
     "lora_dropout": "lora_dropout",
     "target_modules": "lora_target_modules",
 }
-# A method's own settings are `<alg_name>_<our option>`, but for these.
+# oxRL names a method's own settings `<alg_name>_<our option>`. These are the exceptions.
 OWN_SETTINGS = {
     **dict.fromkeys(("cpo_alpha", "cposimpo_alpha", "dpnll_alpha"), "nll_weight"),
     **dict.fromkeys(("dpop_lambda", "c2dpo_lambda"), "penalty_weight"),
@@ -75,10 +75,14 @@ def is_oxrl(settings: Settings) -> bool:
 
 
 def translate(settings: Settings, method: str | None, options: Collection[str], file: str) -> Settings:
-    """Warns of each key that has no counterpart among `options`."""
-    left = {key: value for key, value in _flatten(settings).items() if value not in (None, "")}
-    algorithm = str(left.pop("train.alg_name", "")).lower()
-    if (meant := ALIASES.get(algorithm, algorithm)) not in METHODS:
+    """Translate oxRL's settings to our options, and warn of each key that has no counterpart among `options`.
+
+    Each helper below removes the keys that it translates from `unread`.
+    """
+    unread = {key: value for key, value in _flatten(settings).items() if value not in (None, "")}
+    algorithm = str(unread.pop("train.alg_name", "")).lower()
+    meant = ALIASES.get(algorithm, algorithm)
+    if meant not in METHODS:
         hint = did_you_mean(algorithm, [*METHODS, *ALIASES])
         raise InputError(
             printable(f"The `alg_name` of {file}, {algorithm!r}, is no method.{hint} See `trl-ext methods`.")
@@ -88,19 +92,21 @@ def translate(settings: Settings, method: str | None, options: Collection[str], 
             printable(f"{file} is for `{algorithm}`. Run `trl-ext {algorithm}`, or change its `alg_name`.")
         )
     try:
-        ours = _rounds(left, algorithm) if "num_generations" in options else {}
-        ours |= _schedule(left) | _columns(left) | _adapter(left) | _reference(left, options)
-        ours |= _method(left, algorithm, options)
+        translated = _rounds(unread, algorithm) if "num_generations" in options else {}
+        translated |= _schedule(unread) | _columns(unread) | _adapter(unread) | _reference(unread, options)
+        translated |= _method(unread, algorithm, options)
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"{file} has a number of steps, `betas` or a ratio that cannot be read: {error}") from None
-    ours |= {
-        name: left.pop(key) for key, name in RENAMED.items() if key in left and name in options and name not in ours
+    translated |= {
+        name: unread.pop(key)
+        for key, name in RENAMED.items()
+        if key in unread and name in options and name not in translated
     }
-    if left.get("model.trust_remote_code") is False:
-        del left["model.trust_remote_code"]
-    if left:
-        logger.warning(printable(f"These keys of {file} have no counterpart, and are not used: {', '.join(left)}."))
-    return ours
+    if unread.get("model.trust_remote_code") is False:
+        del unread["model.trust_remote_code"]
+    if unread:
+        logger.warning(printable(f"These keys of {file} have no counterpart, and are not used: {', '.join(unread)}."))
+    return translated
 
 
 def _flatten(settings: Settings, prefix: str = "") -> Settings:
@@ -110,70 +116,74 @@ def _flatten(settings: Settings, prefix: str = "") -> Settings:
     return flat
 
 
-def _rounds(left: Settings, algorithm: str) -> Settings:
+def _rounds(unread: Settings, algorithm: str) -> Settings:
     """oxRL's round is the whole data set. Ours is one of its batches of prompts, with a step for each pass."""
-    # Its CISPO is given a distance from 1, and ours, like TRL's, the largest ratio.
+    # oxRL's CISPO takes the clip as a distance from 1. Ours, like TRL's, takes the largest ratio.
     skipped = ("train.clip_low",) if algorithm == "cispo" else ()
-    ours = {name: left.pop(key) for key, name in ONLINE.items() if key in left and key not in skipped}
-    if skipped and "epsilon_high" in ours:
-        ours["epsilon_high"] = 1 + float(ours["epsilon_high"])
-    if ours.get("top_k") == -1:
-        ours["top_k"] = 0
-    if ours.get("reward_funcs") == "rm_reward_func":
-        del ours["reward_funcs"]
-    samples, prompts = left.pop("rollout.n_samples", 8), left.pop("rollout.rollout_batch_size_per_gpu", 2)
+    translated = {name: unread.pop(key) for key, name in ONLINE.items() if key in unread and key not in skipped}
+    if skipped and "epsilon_high" in translated:
+        translated["epsilon_high"] = 1 + float(translated["epsilon_high"])
+    if translated.get("top_k") == -1:
+        translated["top_k"] = 0
+    if translated.get("reward_funcs") == "rm_reward_func":
+        del translated["reward_funcs"]
+    samples, prompts = unread.pop("rollout.n_samples", 8), unread.pop("rollout.rollout_batch_size_per_gpu", 2)
     sizes = {"num_generations": samples, "per_device_train_batch_size": samples, "gradient_accumulation_steps": prompts}
-    return ours | sizes
+    return translated | sizes
 
 
-def _schedule(left: Settings) -> Settings:
+def _schedule(unread: Settings) -> Settings:
     """oxRL's epoch is a fixed number of steps, and ends with a checkpoint and an evaluation."""
-    ours: Settings = {}
-    steps = left.pop("train.train_steps_per_epoch", None)
-    if "train.micro_batches_per_epoch" in left:
-        steps = int(left.pop("train.micro_batches_per_epoch")) // int(left.get("train.gradient_accumulation_steps", 1))
+    translated: Settings = {}
+    steps = unread.pop("train.train_steps_per_epoch", None)
+    if "train.micro_batches_per_epoch" in unread:
+        steps = int(unread.pop("train.micro_batches_per_epoch")) // int(
+            unread.get("train.gradient_accumulation_steps", 1)
+        )
     if steps is not None:
-        ours["max_steps"] = int(steps) * int(left.pop("train.total_number_of_epochs", 1))
-        ours["save_steps"] = int(steps) * int(left.pop("run.checkpoint_every_n_epochs", 1))
-        if "data.val_files_path" in left:
-            ours |= {"eval_strategy": "steps", "eval_steps": steps}
-    elif "train.total_number_of_epochs" in left:
-        ours["num_train_epochs"] = left.pop("train.total_number_of_epochs")
-    if "train.betas" in left:
-        ours["adam_beta1"], ours["adam_beta2"] = left.pop("train.betas")
-    if str(left.get("train.lr_scheduler")) in SCHEDULES:
-        ours["lr_scheduler_type"] = SCHEDULES[left.pop("train.lr_scheduler")]
-    if str(left.get("train.optimizer_name")).lower() == "adamw":
-        del left["train.optimizer_name"]
-    return ours
+        translated["max_steps"] = int(steps) * int(unread.pop("train.total_number_of_epochs", 1))
+        translated["save_steps"] = int(steps) * int(unread.pop("run.checkpoint_every_n_epochs", 1))
+        if "data.val_files_path" in unread:
+            translated |= {"eval_strategy": "steps", "eval_steps": steps}
+    elif "train.total_number_of_epochs" in unread:
+        translated["num_train_epochs"] = unread.pop("train.total_number_of_epochs")
+    if "train.betas" in unread:
+        translated["adam_beta1"], translated["adam_beta2"] = unread.pop("train.betas")
+    if str(unread.get("train.lr_scheduler")) in SCHEDULES:
+        translated["lr_scheduler_type"] = SCHEDULES[unread.pop("train.lr_scheduler")]
+    if str(unread.get("train.optimizer_name")).lower() == "adamw":
+        del unread["train.optimizer_name"]
+    return translated
 
 
-def _columns(left: Settings) -> Settings:
-    columns = {field: left.pop(f"data.{field}_key", field) for field in ("prompt", "answer", "chosen", "rejected")}
+def _columns(unread: Settings) -> Settings:
+    columns = {field: unread.pop(f"data.{field}_key", field) for field in ("prompt", "answer", "chosen", "rejected")}
     columns = {field: column for field, column in columns.items() if column != field}
     return {"columns": columns} if columns else {}
 
 
-def _adapter(left: Settings) -> Settings:
-    values = {name: left.pop(f"lora.{key}") for key, name in LORA.items() if f"lora.{key}" in left}
-    return {"use_peft": True, **values} if left.pop("lora.enabled", False) else {}
+def _adapter(unread: Settings) -> Settings:
+    values = {name: unread.pop(f"lora.{key}") for key, name in LORA.items() if f"lora.{key}" in unread}
+    return {"use_peft": True, **values} if unread.pop("lora.enabled", False) else {}
 
 
-def _reference(left: Settings, options: Collection[str]) -> Settings:
+def _reference(unread: Settings, options: Collection[str]) -> Settings:
     name = next((name for name in ("teacher_model_name_or_path", "ref_model_name_or_path") if name in options), None)
-    if name is None or "model.ref_model" not in left:
+    if name is None or "model.ref_model" not in unread:
         return {}
-    reference = left.pop("model.ref_model")
-    return {} if reference == left.get("model.name") and name.startswith("ref") else {name: reference}
+    reference = unread.pop("model.ref_model")
+    return {} if reference == unread.get("model.name") and name.startswith("ref") else {name: reference}
 
 
-def _method(left: Settings, algorithm: str, options: Collection[str]) -> Settings:
-    ours: Settings = {"paired": False} if algorithm == "aot" else {}
-    if algorithm == "alpha_dpo" and "train.alpha_dpo_gamma_beta_ratio" in left:
-        ours["gamma"] = float(left.pop("train.alpha_dpo_gamma_beta_ratio")) * float(left.get("train.beta", 2.0))
-    for key in [key for key in left if key.startswith(f"train.{algorithm}_")]:
+def _method(unread: Settings, algorithm: str, options: Collection[str]) -> Settings:
+    translated: Settings = {"paired": False} if algorithm == "aot" else {}
+    if algorithm == "alpha_dpo" and "train.alpha_dpo_gamma_beta_ratio" in unread:
+        translated["gamma"] = float(unread.pop("train.alpha_dpo_gamma_beta_ratio")) * float(
+            unread.get("train.beta", 2.0)
+        )
+    for key in [key for key in unread if key.startswith(f"train.{algorithm}_")]:
         setting = key.removeprefix("train.")
         if (name := OWN_SETTINGS.get(setting, setting.removeprefix(f"{algorithm}_"))) in options:
-            value = left.pop(key)
-            ours[name] = value.removesuffix("_divergence") if isinstance(value, str) else value
-    return ours
+            value = unread.pop(key)
+            translated[name] = value.removesuffix("_divergence") if isinstance(value, str) else value
+    return translated

@@ -36,6 +36,8 @@ class Reading:
             allow_media_urls=self.allow_media_urls,
             encoding=self.encoding,
         )
-        if (task := self.task) is None:
-            logger.info(f"Reading {name} as `--task {(task := guess_task(source))}`.")
+        task = self.task
+        if task is None:
+            task = guess_task(source)
+            logger.info(f"Reading {name} as `--task {task}`.")
         return source, task

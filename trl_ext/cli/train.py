@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trl_ext.automation.training import METHOD_FOR_LAYOUT, TASKS, choose, note_choice
 from trl_ext.cli.flags import leading, options_of, parse, peek
-from trl_ext.cli.output import Printing, logs_apart, show
+from trl_ext.cli.output import Printing, logs_to_stderr, show
 from trl_ext.cli.script import shared_options
 from trl_ext.cli.training import run
 from trl_ext.methods import method_named
@@ -24,12 +24,13 @@ class Options(Printing):
 
 def main(argv: list[str]) -> None:
     model, flags = leading(argv, "the model", "trl-ext train MODEL --task math")
-    own, methods = options_of(Options), [*map(method_named, peek(flags, "method"))] or [*METHOD_FOR_LAYOUT.values()]
+    own = options_of(Options)
+    methods = [method_named(name) for name in peek(flags, "method")] or list(METHOD_FOR_LAYOUT.values())
     taken = {*own, "model_name_or_path", "datasets"}
-    training = {name: it for name, it in shared_options(methods).items() if name not in taken}
+    training = {name: item for name, item in shared_options(methods).items() if name not in taken}
     given = parse({"options": own, "training": training}, flags, "trl-ext train MODEL", SUMMARY)
     options, overrides = Options(**take(Options, given)), {name: given[name] for name in given if name in training}
-    with logs_apart():
+    with logs_to_stderr():
         method, settings = choose(model, options.task, options.dataset_name, options.method, overrides)
     if options.dry_run:
         show({"method": method, **without_secrets(settings)}, options.json)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trl_ext.cli.flags import options_of
-from trl_ext.cli.output import Printing, logs_apart, show
+from trl_ext.cli.output import Printing, logs_to_stderr, show
 from trl_ext.cli.script import training_flags
 from trl_ext.trainers.settings import build_trainer, finish, trainer_class
 
@@ -16,7 +16,7 @@ def train(method: str, argv: list[str]) -> None:
 
 
 def run(method: str, values: dict[str, Any], as_json: bool, when_built: Callable[[], None] = lambda: None) -> None:
-    with logs_apart():
+    with logs_to_stderr():
         trainer = build_trainer(method, values)
         when_built()
         result = finish(trainer)
