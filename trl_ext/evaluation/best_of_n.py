@@ -21,7 +21,10 @@ Ranked = list[dict[str, Any]]
 
 
 class BestOfN:
-    """Its `prompts` are a data set, whose other columns go to the rewards, or a list of questions or conversations.
+    """Samples `n` answers to each prompt, and ranks them by reward.
+
+    The `prompts` of each method are a data set, whose other columns go to the rewards, or a list of questions or
+    conversations.
 
     Args:
         model: A name, a folder, or a loaded model.
@@ -49,11 +52,12 @@ class BestOfN:
             )
         self._model = LocalModel(model, processing_class, batch_size=batch_size)
         self._scorer = Scorer(RewardSet(reward_funcs if isinstance(reward_funcs, list) else [reward_funcs], Runtime()))
-        self._settings = n, Sampling(temperature, top_p), max_new_tokens, seed
+        self._n, self._max_new_tokens, self._seed = n, max_new_tokens, seed
+        self._sampling = Sampling(temperature, top_p)
 
     def __call__(self, prompts: Any) -> list[str | None]:
         """The best answer to each prompt, or None where no reward gave a score."""
-        return [it[0]["text"] if it[0]["reward"] is not None else None for it in self.rank(prompts)]
+        return [best["text"] if best["reward"] is not None else None for best, *_ in self.rank(prompts)]
 
     def rank(self, prompts: Any) -> list[Ranked]:
         """All answers to each prompt, best first, each with its `text`, `reward` and `stop_reason`."""
@@ -67,7 +71,7 @@ class BestOfN:
         min_reward: float | None = None,
         overwrite: bool = False,
     ) -> int:
-        """Write JSONL, and return its number of rows. Answers that were cut short are not taught.
+        """Write JSONL, and return its number of rows. Answers that were cut short are never written as the best.
 
         Args:
             task: `sft` for the best answer, or `preference` for the best against the worst.
@@ -82,9 +86,11 @@ class BestOfN:
 
         def rows() -> Iterator[dict[str, Any]]:
             for case, ranked in self._sample(prompts):
-                scored = [it for it in ranked if it["reward"] is not None]
-                best = next((it for it in scored if it["stop_reason"] == "stop" and it["text"].strip()), None)
-                worst = next((it for it in reversed(scored) if it["text"].strip()), None)
+                scored = [answer for answer in ranked if answer["reward"] is not None]
+                best = next(
+                    (answer for answer in scored if answer["stop_reason"] == "stop" and answer["text"].strip()), None
+                )
+                worst = next((answer for answer in reversed(scored) if answer["text"].strip()), None)
                 row: dict[str, Any] = {
                     name: case.values[name]
                     for name in ("prompt", "tools", "chat_template_kwargs")
@@ -93,10 +99,10 @@ class BestOfN:
                 if not (best and worst) or (min_reward is not None and best["reward"] < min_reward):
                     left_out.append(f"{case.where} has no whole answer that is good enough")
                 elif task == "sft":
-                    yield row | {"completion": self._as_taught(case, best["text"])}
+                    yield row | {"completion": self._as_completion(case, best["text"])}
                 elif best["reward"] > worst["reward"] and best["text"] != worst["text"]:
-                    for side, it in (("chosen", best), ("rejected", worst)):
-                        row |= {side: self._as_taught(case, it["text"]), f"score_{side}": it["reward"]}
+                    for side, answer in (("chosen", best), ("rejected", worst)):
+                        row |= {side: self._as_completion(case, answer["text"]), f"score_{side}": answer["reward"]}
                     yield row
                 else:
                     left_out.append(f"{case.where} has no worse answer to pair its best with")
@@ -107,16 +113,18 @@ class BestOfN:
             logger.warning(f"Left out {count_rows(len(left_out))}: {'; '.join(left_out[:10])}.")
         return written
 
-    def _as_taught(self, case: Case, text: str) -> Any:
+    def _as_completion(self, case: Case, text: str) -> Any:
         return text if isinstance(case.values["prompt"], str) else [self._model.text.message(text)]
 
     def _sample(self, prompts: Any) -> Iterator[tuple[Case, Ranked]]:
         cases = read_prompts(prompts, self._model.encoder)
-        for some in batched(tqdm(cases, "Sampling", delay=1), max(1, self._model.batch_size // self._settings[0])):
-            groups = self._model.sample([case.values for case in some], *self._settings)
-            for case, group, scores in zip(some, groups, self._scorer(some, groups), strict=True):
+        prompts_per_batch = max(1, self._model.batch_size // self._n)
+        for batch in batched(tqdm(cases, "Sampling", delay=1), prompts_per_batch):
+            rows = [case.values for case in batch]
+            groups = self._model.sample(rows, self._n, self._sampling, self._max_new_tokens, self._seed)
+            for case, group, scores in zip(batch, groups, self._scorer(batch, groups), strict=True):
                 ranked: Ranked = [
-                    {"text": it.text, "reward": total(rewards), "stop_reason": it.stop_reason}
-                    for it, rewards in zip(group, scores, strict=True)
+                    {"text": answer.text, "reward": total(rewards), "stop_reason": answer.stop_reason}
+                    for answer, rewards in zip(group, scores, strict=True)
                 ]
-                yield case, sorted(ranked, key=lambda it: (it["reward"] is None, -(it["reward"] or 0)))
+                yield case, sorted(ranked, key=lambda answer: (answer["reward"] is None, -(answer["reward"] or 0)))

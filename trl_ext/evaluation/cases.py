@@ -39,9 +39,9 @@ def read_cases(
     skip_bad_rows: bool | None,
     trained: TrainedRows | None = None,
 ) -> tuple[list[Case], int]:
-    """The rows that all these encoders take, and the number that were left out as `trained`.
+    """Read the rows that all these encoders accept. Also returns how many were left out because they are `trained`.
 
-    Training's rule on bad rows applies. With `None` for `skip_bad_rows`, any stops it.
+    Bad rows are handled as in training, except that with `skip_bad_rows=None` a single one is an error.
     """
     source, bad_rows = as_source(dataset, "the data"), BadRows(bool(skip_bad_rows))
     rows = checked_rows(task or guess_task(source), source, bad_rows)
@@ -55,10 +55,10 @@ def read_cases(
                 continue
             case = _case_of(row)
             encoded = [encoder.encode([case.values])[0] for encoder in encoders]
-            if error := next((it for it in encoded if isinstance(it, RowError)), None):
+            if error := next((result for result in encoded if isinstance(result, RowError)), None):
                 bad_rows.add(case.where, error)
             else:
-                cut.update(case.where for it in encoded if not isinstance(it, RowError) and it.tokens_cut)
+                cut.update(case.where for result in encoded if not isinstance(result, RowError) and result.tokens_cut)
                 yield case
 
     cases = list(islice(usable(), max_rows))
@@ -80,13 +80,15 @@ def read_cases(
 def read_prompts(
     prompts: Any, encoder: Encoder, max_rows: int | None = None, trained: TrainedRows | None = None
 ) -> list[Case]:
-    """From any data set, or from a list of questions or of conversations."""
+    """Read prompts from any data set, or from a list of questions or of conversations."""
     if isinstance(prompts, list) and all(isinstance(prompt, str | list) for prompt in prompts):
         source = as_source([{"prompt": prompt} for prompt in prompts], "the prompts")
         prompts = replace(source, as_chat=bool(encoder.tokenizer.chat_template))
     source = as_source(prompts, "the prompts")
     task = "preference" if guess_task(source) == "preference" else "prompt"
-    return read_cases(source, [encoder], task, max_rows, None, trained)[0]  # results must line up with the prompts
+    # No bad row may be dropped, since the caller's results must line up with its prompts.
+    cases, _ = read_cases(source, [encoder], task, max_rows, skip_bad_rows=None, trained=trained)
+    return cases
 
 
 def _case_of(row: CheckedRow) -> Case:

@@ -19,7 +19,7 @@ CURVES = (
 
 @dataclass(frozen=True)
 class Axis:
-    """Runs from `start` to `end` on the page."""
+    """Maps values from `low` to `high` onto page coordinates from `start` to `end`."""
 
     low: float
     high: float
@@ -29,7 +29,8 @@ class Axis:
     @classmethod
     def over(cls, values: list[float], start: float, end: float) -> "Axis":
         low, high = min(values), max(values)
-        margin = 0 if high - low > 1e-9 * abs(high) else abs(low) / 10 or 1
+        has_range = high - low > 1e-9 * abs(high)
+        margin = 0 if has_range else (abs(low) / 10 or 1)
         return cls(low - margin, high + margin, start, end)
 
     def place(self, value: float) -> float:
@@ -37,7 +38,8 @@ class Axis:
 
     def ticks(self, least_step: float = 0) -> list[tuple[float, str]]:
         rough = max(least_step, (self.high - self.low) / 5)
-        step = next(it for factor in (1, 2, 5, 10) if (it := factor * 10 ** math.floor(math.log10(rough))) >= rough)
+        magnitude = 10 ** math.floor(math.log10(rough))
+        step = next(factor * magnitude for factor in (1, 2, 5, 10) if factor * magnitude >= rough)
         values = (number * step for number in range(math.ceil(self.low / step), math.floor(self.high / step) + 1))
         return [(self.place(value), f"{value:.5g}") for value in values]
 
@@ -46,23 +48,33 @@ def curves(runs: list[Lines]) -> list[dict[str, Any]]:
     """A chart for each metric that any run has, with a line for each such run."""
     charts = []
     for key in CURVES:
-        lines = {number: _thinned(points) for number, lines in enumerate(runs) if (points := series(lines, key))}
-        if every := [point for line in lines.values() for point in line]:
-            x, y = Axis.over([it[0] for it in every], LEFT, RIGHT), Axis.over([it[1] for it in every], BOTTOM, TOP)
-            drawn = {n: " ".join(f"{x.place(a)},{y.place(b)}" for a, b in line[:1] + line) for n, line in lines.items()}
-            charts.append({"title": key, "x": x.ticks(least_step=1), "y": y.ticks(), "lines": drawn})
+        lines = {number: _downsampled(points) for number, run in enumerate(runs) if (points := series(run, key))}
+        if not lines:
+            continue
+        x = Axis.over([step for line in lines.values() for step, _ in line], LEFT, RIGHT)
+        y = Axis.over([value for line in lines.values() for _, value in line], BOTTOM, TOP)
+        # The first point is repeated, so that a line of one point is still drawn.
+        drawn = {
+            number: " ".join(f"{x.place(step)},{y.place(value)}" for step, value in [line[0], *line])
+            for number, line in lines.items()
+        }
+        charts.append({"title": key, "x": x.ticks(least_step=1), "y": y.ticks(), "lines": drawn})
     return charts
 
 
 def intervals(figures: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
     """Means with their intervals, one below the other."""
-    ends = {label: [it["low"], it["mean"], it["high"]] for label, it in figures.items() if it["low"] is not None}
+    ends = {
+        label: [figure["low"], figure["mean"], figure["high"]]
+        for label, figure in figures.items()
+        if figure["low"] is not None
+    }
     if not ends:
         return None
-    axis = Axis.over([value for three in ends.values() for value in three], 20 + 7 * max(map(len, ends)), 620)
-    return {"x": axis.ticks(), "bars": {label: list(map(axis.place, three)) for label, three in ends.items()}}
+    axis = Axis.over([value for values in ends.values() for value in values], 20 + 7 * max(map(len, ends)), 620)
+    return {"x": axis.ticks(), "bars": {label: list(map(axis.place, values)) for label, values in ends.items()}}
 
 
-def _thinned(points: list[tuple[int, float]]) -> list[tuple[float, float]]:
+def _downsampled(points: list[tuple[int, float]]) -> list[tuple[float, float]]:
     parts = batched(points, math.ceil(len(points) / MOST_POINTS))
     return [(part[-1][0], fmean(value for _, value in part)) for part in parts]

@@ -36,8 +36,8 @@ from trl_ext.yaml_files import read_yaml
 
 HELD_OUT = 0.1
 NEEDED_FOR = {"win_rate": "judge", "rubric": "criteria", "reward": "reward_funcs", "pass": "reward_funcs"}
-# A run that failed may be tried again with these changed.
-LEAVE_THE_RESULT = ("max_tokens_per_pack", "activation_checkpointing", "save_steps", "logging_steps", "disable_tqdm")
+# These options do not affect a run's result, so a run that failed may be tried again with other values.
+MAY_CHANGE = ("max_tokens_per_pack", "activation_checkpointing", "save_steps", "logging_steps", "disable_tqdm")
 
 
 @dataclass
@@ -50,7 +50,10 @@ class CompareConfig:
 
 
 class Comparison:
-    """`training` holds options of any of the methods, with the model and the data."""
+    """Trains each variant with each seed, evaluates the runs, and ranks the variants.
+
+    `training` holds the model, the data, and options of any of the methods.
+    """
 
     def __init__(self, config: CompareConfig, measuring: EvalConfig, training: dict[str, Any]) -> None:
         self.config, self.measuring, self.folder = config, measuring, Path(config.output_dir).expanduser()
@@ -61,7 +64,8 @@ class Comparison:
         if len(set(config.seeds)) < max(1, len(config.seeds)):
             raise InputError("`seeds` must be one or more different numbers.")
         choose_measure(list(MEASURES), config.rank_by and stem_of(config.rank_by))
-        if (needed := NEEDED_FOR.get(stem_of(config.rank_by or ""))) and not getattr(measuring, needed):
+        needed = NEEDED_FOR.get(stem_of(config.rank_by or ""))
+        if needed and not getattr(measuring, needed):
             raise InputError(f"`rank_by` {config.rank_by} needs `{needed}`.")
         if without_secrets(training) != training or without_secrets(config.grid) != config.grid:
             raise InputError("Each run's settings are saved, so they may hold no token. Set HF_TOKEN instead.")
@@ -71,13 +75,13 @@ class Comparison:
         if not methods:
             raise InputError("`methods` names none. Write it as dpo,simpo,kto.")
         self.variants = variants_of(methods, shared, config.grid or {})
-        for variant in self.variants:  # so that a wrong value stops it before any has trained
+        for variant in self.variants:  # check every config now, before any training
             try:
                 configure(trainer_class(variant.method).config_class, self._values(variant, config.seeds[0], "sft"))
             except (InputError, TypeError) as error:
                 raise InputError(f"For {variant.label}: {error}") from None
         self._test = self.folder / "data" / "test.jsonl"
-        self._names: list[str] = []  # of the measures
+        self._measure_names: list[str] = []
         self.base = training["model_name_or_path"]
 
     def run(self) -> dict[str, Any]:
@@ -89,8 +93,8 @@ class Comparison:
             evaluator = Evaluator(self.base, self.measuring)
             work = [(variant, seed) for seed in self.config.seeds for variant in self.variants]
             runs = [
-                {"label": it.label, "seed": seed, "folder": f"runs/{it.folder(seed)}", "status": "waiting"}
-                for it, seed in work
+                {"label": variant.label, "seed": seed, "folder": f"runs/{variant.folder(seed)}", "status": "waiting"}
+                for variant, seed in work
             ]
             self._record: dict[str, Any] = {"base": self.base, "seeds": self.config.seeds, "runs": runs}
             if split.is_as_asked:
@@ -99,49 +103,48 @@ class Comparison:
                 self._write_config(variant.method, self._values(variant, seed, split.task), run)
             self._check_old_runs(evaluator, runs)
             (self.folder / "ranking.md").unlink(missing_ok=True)
-            # All train first, so that no model held here takes their memory.
+            # All training comes before any evaluation, so that no model loaded here takes memory from a run.
             for number, (run, (variant, _)) in enumerate(zip(runs, work, strict=True), 1):
                 logger.info(f"Run {number} of {len(runs)}: {run['label']}, seed {run['seed']}.")
                 self._train(variant.method, run)
             results = self._measure(evaluator, [run for run in runs if run["status"] == "trained"], split)
             if results:
-                measure = choose_measure(self._names, self.config.rank_by)
+                measure = choose_measure(self._measure_names, self.config.rank_by)
                 self._record |= {"rank_by": measure, "ranking": rank(results, measure)}
             self._save("completed" if results else "failed")
         return self._record
 
     def _values(self, variant: Variant, seed: int, task: str) -> dict[str, Any]:
         is_supervised = METHODS[variant.method].data == "sft" and task in ("preference", "unpaired")
-        return (
-            {"logging_steps": 1, "save_total_limit": 1, "resume_from_checkpoint": "auto"}
-            | variant.values
-            | {
-                "dataset_name": [
-                    str(self.folder.absolute() / "data" / ("good.jsonl" if is_supervised else "train.jsonl"))
-                ],
-                "output_dir": str(self.folder.absolute() / "runs" / variant.folder(seed)),
-                "seed": seed,
-            }
-        )
+        home = self.folder.absolute()
+        defaults = {"logging_steps": 1, "save_total_limit": 1, "resume_from_checkpoint": "auto"}
+        fixed = {
+            "dataset_name": [str(home / "data" / ("good.jsonl" if is_supervised else "train.jsonl"))],
+            "output_dir": str(home / "runs" / variant.folder(seed)),
+            "seed": seed,
+        }
+        return defaults | variant.values | fixed
 
     def _write_split(self, may_differ: bool) -> Split:
-        if isinstance(train := self._data.load_train(), Mixture) or train.is_stream:
+        train = self._data.load_train()
+        if isinstance(train, Mixture) or train.is_stream:
             raise InputError("A comparison takes one data set, and no stream. Join them with `trl-ext data convert`.")
         test, share = self._data.load_named_eval(), self._share or HELD_OUT
         return write_split(train, test, share, self.folder / "data", self.measuring.skip_bad_rows, may_differ)
 
     def _write_config(self, method: str, values: dict[str, Any], run: dict[str, Any]) -> None:
         folder, values = self.folder / run["folder"], json.loads(to_json(values))
-        if (path := folder / "settings.yaml").exists() and _has_begun(folder):
-            then, free = read_yaml(path), (*LEAVE_THE_RESULT, "dataset_name", "output_dir")
-            if changed := [it for it in then | values if then.get(it) != values.get(it) and it not in free]:
+        path = folder / "settings.yaml"
+        if path.exists() and _has_begun(folder):
+            saved, free = read_yaml(path), (*MAY_CHANGE, "dataset_name", "output_dir")
+            if changed := [name for name in saved | values if saved.get(name) != values.get(name) and name not in free]:
                 raise InputError(f"{folder} was trained with another `{changed[0]}`. Choose another `output_dir`.")
             inputs.check(folder)
         with new_file(path) as file:
             file.write(f"# trl-ext {method} --config settings.yaml\n{yaml.safe_dump(values)}")
 
     def _check_old_runs(self, evaluator: Evaluator, runs: list[dict[str, Any]]) -> None:
-        """Those of the first release, which kept no hashes of their inputs."""
+        """Check the base model of runs made by the first release, which kept no hashes of their inputs."""
         base = Observer(evaluator.load(self.base), self.measuring)
         for run in runs:
             folder = self.folder / run["folder"]
@@ -158,17 +161,19 @@ class Comparison:
             self._save("running")
             inputs.note(folder)
             status = run_module(["trl_ext", method, "--config", str(folder / "settings.yaml")], folder / "log.txt")
-            inputs.note(folder, only_new=True)  # what it had to download
+            inputs.note(folder, only_new=True)  # adds the models that the run had to download
             if not _is_trained(folder):
                 return self._fail(run, why_it_failed(status or 0, folder / "log.txt"))
-        for checkpoint in checkpoints.in_order(folder):  # they were for resuming, and are thrice the model's size
+        # The run is complete, so its checkpoints, each three times the model's size, are no longer needed.
+        for checkpoint in checkpoints.in_order(folder):
             checkpoints.discard(checkpoint)
         run["status"] = "trained"
 
     def _measure(self, evaluator: Evaluator, runs: list[dict[str, Any]], split: Split) -> dict[str, Any]:
         results: dict[str, Any] = {}
         if runs and evaluator.base:
-            _ = evaluator.base.model.model  # loading it fetches any newer one from the Hub, which the check must see
+            # Load the base now. That fetches any newer revision from the Hub, which `inputs.check` must see.
+            _ = evaluator.base.model.model
         for run in runs:
             self._save("running")
             folder = self.folder / run["folder"]
@@ -181,7 +186,7 @@ class Comparison:
             finally:
                 gc.collect()
                 clear_device_cache()
-            run["status"], self._names = "measured", list(summary["measures"])
+            run["status"], self._measure_names = "measured", list(summary["measures"])
             self._record |= {name: summary[name] for name in ("trained_rows_left_out", "known_held_out")}
             results.setdefault(run["label"], []).append(list(read_lines(folder / IN_A_RUN / ROWS)))
         if len({tuple(row["row"] for row in rows) for seeds in results.values() for rows in seeds}) > 1:

@@ -9,7 +9,11 @@ from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, optio
 
 @dataclass
 class EvalConfig:
-    """Likelihoods are measured wherever the data has answers. Rewards and a judge add measures of the model's own."""
+    """What an evaluation measures.
+
+    Likelihoods are measured wherever the data has answers. With rewards or a judge, the model also generates answers,
+    and those are scored.
+    """
 
     reward_funcs: list[str] | None = option(None, "Built-in rewards, reward models, or file.py:function. They add up.")
     judge: str | None = option(None, "A model at `judge_url`; or else a local language model, or any reward.")
@@ -41,7 +45,9 @@ class EvalConfig:
         if self.samples > 1 and self.sampling_temperature == 0:
             raise InputError("Greedy `samples` would all be the same. Raise `sampling_temperature`.")
         criteria = self.criteria or {}
-        if not isinstance(criteria, dict) or not all(isinstance(it, str) and it.strip() for it in criteria.values()):
+        if not isinstance(criteria, dict) or not all(
+            isinstance(text, str) and text.strip() for text in criteria.values()
+        ):
             raise InputError("""Write `criteria` as '{"brief": "It says no more than it must."}'.""")
 
     @property
@@ -54,4 +60,6 @@ class EvalConfig:
 
     @property
     def temperature(self) -> float:
-        return float(self.samples > 1) if self.sampling_temperature is None else self.sampling_temperature
+        if self.sampling_temperature is not None:
+            return self.sampling_temperature
+        return 1.0 if self.samples > 1 else 0.0

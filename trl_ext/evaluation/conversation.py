@@ -36,7 +36,7 @@ def with_system(messages: list[dict[str, Any]], settings: ChatSettings) -> list[
 def stream_reply(
     model: LocalModel, messages: list[dict[str, Any]], settings: ChatSettings, write: Callable[[str], None]
 ) -> Answer:
-    """`write` is given the reply piece by piece."""
+    """Generate the next turn, and pass its text to `write` piece by piece as it comes."""
     seed = secrets.randbits(62) if settings.seed is None else settings.seed % 2**63
     try:
         prompt = model.prompt({"prompt": with_system(messages, settings)}, seed, settings.max_new_tokens)

@@ -23,7 +23,8 @@ from trl_ext.runs.record import read_run
 from trl_ext.runs.trained_rows import TrainedRows
 from trl_ext.sequences import batched
 
-HOW_TO_RUN = ("generation_rows", "judge_key_env", "skip_bad_rows", "trust_remote_code", "max_rows")
+# The settings that do not change a row's result, and so are no part of the fingerprint.
+NOT_IN_FINGERPRINT = ("generation_rows", "judge_key_env", "skip_bad_rows", "trust_remote_code", "max_rows")
 
 
 def evaluate(
@@ -34,15 +35,16 @@ def evaluate(
     task: str | None = None,
     trained: TrainedRows | None = None,
 ) -> dict[str, Any]:
-    """Returns the summary. Rows that `folder` holds from the same models, data and settings are not measured again.
+    """Evaluate a model, write the results into `folder`, and return the summary.
 
-    Rows that the model or its base was trained on are left out. `trained` has any that the caller knows of.
+    Rows that `folder` already holds for the same models, data and settings are not measured again. Rows that the model
+    or its base was trained on are left out, and `trained` adds any more that the caller knows of.
     """
     check_writable(folder)
     config, observer = evaluator.config, Observer(evaluator.load(model), evaluator.config)
     observers = [observer, *filter(None, [evaluator.base])]
     trained, is_held_out = _trained_rows(observers, trained)
-    encoders = [it.model.encoder for it in observers]
+    encoders = [each.model.encoder for each in observers]
     cases, left_out = read_cases(dataset, encoders, task, config.max_rows, config.skip_bad_rows, trained)
     if config.needs_answers and "prompt" not in cases[0].values:
         raise InputError("Rewards and judges need prompts, and the data is plain text.")
@@ -64,21 +66,22 @@ def evaluate(
     with locked(folder):
         rows = _earlier_rows(folder, record["fingerprint"], evaluator, observer, cases)
         write_versioned(folder / SUMMARY, FORMAT_VERSION, record | {"status": "running"})
-        write_whole(folder / ROWS, "".join(to_json(row) + "\n" for row in rows))  # less a last line that was cut short
+        # Rewriting the file drops a last line that an interruption cut short.
+        write_whole(folder / ROWS, "".join(to_json(row) + "\n" for row in rows))
         with tqdm(desc="Evaluating", total=len(cases), initial=len(rows), unit=" rows", delay=1) as bar:
-            for some in batched(cases[len(rows) :], config.rows_at_once):
-                results = evaluator.measure(observer, some, answered - len(rows), kl_base)
+            for batch in batched(cases[len(rows) :], config.rows_at_once):
+                results = evaluator.measure(observer, batch, answered - len(rows), kl_base)
                 with (folder / ROWS).open("a", encoding="utf-8") as file:
                     file.writelines(to_json(result) + "\n" for result in results)
                 rows += json.loads(to_json(results))
-                bar.update(len(some))
+                bar.update(len(batch))
         record |= {"status": "completed"} | summarise(rows)
         write_versioned(folder / SUMMARY, FORMAT_VERSION, record)
     return record
 
 
 def _trained_rows(observers: list[Observer], known: TrainedRows | None) -> tuple[TrainedRows, bool]:
-    """Those of the model and of its base, and whether all of the model's are known."""
+    """The rows that the model or its base was trained on, and whether the model's record of them is complete."""
     own, *others = (TrainedRows.read(Path(observer.model.home)) for observer in observers)
     is_known = bool(own) and not own.has_gaps
     if known and not own:
@@ -98,8 +101,8 @@ def _earlier_rows(
     stored = list(read_lines(folder / ROWS))
     rows = deepcopy(stored) if earlier.get("fingerprint") == fingerprint else []
     if evaluator.scores_may_change:
-        for some in batched(zip(cases, rows, strict=False), evaluator.config.rows_at_once):
-            evaluator.score_again(model, [case for case, _ in some], [row for _, row in some])
+        for batch in batched(zip(cases, rows, strict=False), evaluator.config.rows_at_once):
+            evaluator.score_again(model, [case for case, _ in batch], [row for _, row in batch])
         rows = json.loads(to_json(rows))
     if earlier and (earlier["fingerprint"] != fingerprint or rows != stored):
         aside = set_aside(folder, [folder / ROWS, folder / "report.html", folder / SUMMARY])
@@ -108,8 +111,8 @@ def _earlier_rows(
 
 
 def _fingerprint(observers: list[Observer], cases: list[Case], settings: dict[str, Any], judge: Judge | None) -> str:
-    deciding = {name: value for name, value in settings.items() if name not in HOW_TO_RUN}
-    facts = [[it.fingerprint for it in observers], deciding, judge and judge.identity()]
+    deciding = {name: value for name, value in settings.items() if name not in NOT_IN_FINGERPRINT}
+    facts = [[observer.fingerprint for observer in observers], deciding, judge and judge.identity()]
     digest = xxhash.xxh3_128(ascii(facts).encode())
     for case in cases:
         digest.update(ascii((case.values, case.columns)).encode())

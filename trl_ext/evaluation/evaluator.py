@@ -44,24 +44,31 @@ class Evaluator:
         return LocalModel(model, None, config.precision, config.trust_remote_code, config.generation_rows)
 
     def comparable_base(self, model: LocalModel) -> LocalModel | None:
-        """The base, if its logits are for the same tokens."""
+        """The base model, if it has the same vocabulary as `model`, so that KL divergence is defined."""
         if self.base is None:
             return None
-        pair = model, self.base.model
-        ours, theirs = ((it.encoder.options.vocabulary, it.tokenizer.get_vocab()) for it in pair)
+        ours, theirs = (
+            (each.encoder.options.vocabulary, each.tokenizer.get_vocab()) for each in (model, self.base.model)
+        )
         if ours != theirs:
             logger.info("The base has other tokens, so drift from it is not measured.")
             return None
-        if model.encoder.media and self.base.model.encoder.media:  # it must make the same tokens of an image
+        if model.encoder.media and self.base.model.encoder.media:
+            # Use the model's processor for the base too, so that both turn an image into the same tokens.
             return LocalModel(self.base.model.model, model.encoder.media.processor, self.config.precision)
         return self.base.model
 
     def measure(self, model: Observer, cases: list[Case], answered: int, kl_base: LocalModel | None) -> list[Any]:
-        """A result for each case. The first `answered` of them are answered too."""
+        """A row of results for each case. Answers are generated for the first `answered` cases only."""
         rows: list[dict[str, Any]] = [
-            {"row": it.where, "prompt": it.values.get("prompt"), "reference": it.columns.get("answer")}
-            | {"measures": {}, "base_measures": {}}
-            for it in cases
+            {
+                "row": case.where,
+                "prompt": case.values.get("prompt"),
+                "reference": case.columns.get("answer"),
+                "measures": {},
+                "base_measures": {},
+            }
+            for case in cases
         ]
         if cases[0].has_answers:
             ours = model.likelihoods(cases, kl_base)
@@ -69,55 +76,74 @@ class Evaluator:
             for row, case, own, other in zip(rows, cases, ours, theirs, strict=True):
                 row["measures"] |= likelihood_measures(case, own)
                 if other:
-                    row["measures"] |= _movement(case, own, other)
+                    row["measures"] |= _measures_against_base(case, own, other)
                     row["base_measures"] |= likelihood_measures(case, other)
                 if kl_base:
-                    row["measures"]["kl_from_base"] = sum(it["kl"] for it in own) / sum(it["tokens"] for it in own)
-        if (some := cases[: max(0, answered)]) and "prompt" in cases[0].values:
-            self._judge(some, rows, self._answer(model, some, rows))
+                    tokens = sum(answer["tokens"] for answer in own)
+                    row["measures"]["kl_from_base"] = sum(answer["kl"] for answer in own) / tokens
+        to_answer = cases[: max(0, answered)]
+        if to_answer and "prompt" in cases[0].values:
+            self._judge(to_answer, rows, self._answer(model, to_answer, rows))
         return rows
 
     @property
     def scores_may_change(self) -> bool:
-        """Nobody can tell all that a user's function reads. A judge with an `identity` says what it depends on."""
-        are_built_in = all(isinstance(it, str) and it in BUILT_IN for it in self.config.reward_funcs or ())
+        """Whether stored answers must be scored again.
+
+        A user's reward function may depend on anything. A judge's `identity` says what its verdicts depend on.
+        """
+        are_built_in = all(isinstance(reward, str) and reward in BUILT_IN for reward in self.config.reward_funcs or ())
         return not are_built_in or (self.judge is not None and self.judge.identity() is None)
 
     def score_again(self, model: Observer, cases: list[Case], rows: list[dict[str, Any]]) -> None:
-        """Brings the rewards in `rows` up to date. A known judge, who may be paid, is asked only of new answers."""
+        """Bring the scores in `rows` up to date.
+
+        A judge with an `identity`, whose calls may cost money, is asked again only if the answers have changed.
+        """
         before = list(map(_texts, rows))
-        firsts = self._answer(model, cases, rows)
+        first_answers = self._answer(model, cases, rows)
         if self.judge and (self.judge.identity() is None or list(map(_texts, rows)) != before):
-            self._judge(cases, rows, firsts)
+            self._judge(cases, rows, first_answers)
 
     def _answer(self, model: Observer, cases: list[Case], rows: list[dict[str, Any]]) -> dict[str, list[Answer]]:
-        """Adds the answers of the model and the base to `rows`, with their rewards. Returns each one's first ones."""
-        firsts = {}
-        for side, observer in ({"": model} | ({"base_": self.base} if self.base else {})).items():
+        """Add the answers of the model and of the base to `rows`, with their rewards.
+
+        Returns each case's first answer, under "" for the model and "base_" for the base: the prefixes of a row's keys.
+        """
+        first_answers = {}
+        observers = {"": model, "base_": self.base} if self.base else {"": model}
+        for prefix, observer in observers.items():
             groups = observer.answers(cases)
-            firsts[side] = [group[0] for group in groups]
+            first_answers[prefix] = [group[0] for group in groups]
             scores = self.scorer(cases, groups) if self.scorer else [[[] for _ in group] for group in groups]
             for row, group, scored in zip(rows, groups, scores, strict=False):
-                row[f"{side}answers"] = [
-                    {"text": it.text, "tokens": len(it.tokens), "stop_reason": it.stop_reason, "reward": total(rewards)}
-                    for it, rewards in zip(group, scored, strict=True)
+                row[f"{prefix}answers"] = [
+                    {
+                        "text": answer.text,
+                        "tokens": len(answer.tokens),
+                        "stop_reason": answer.stop_reason,
+                        "reward": total(rewards),
+                    }
+                    for answer, rewards in zip(group, scored, strict=True)
                 ]
-                row[f"{side}measures"] |= {
-                    "answer_tokens": fmean(len(it.tokens) for it in group),
-                    "answers_cut": fmean(it.stop_reason == "length" for it in group),
+                row[f"{prefix}measures"] |= {
+                    "answer_tokens": fmean(len(answer.tokens) for answer in group),
+                    "answers_cut": fmean(answer.stop_reason == "length" for answer in group),
                     **self._reward_measures(scored),
                 }
-        return firsts
+        return first_answers
 
-    def _judge(self, cases: list[Case], rows: list[dict[str, Any]], firsts: dict[str, list[Answer]]) -> None:
+    def _judge(self, cases: list[Case], rows: list[dict[str, Any]], first_answers: dict[str, list[Answer]]) -> None:
         if not self.judge:
             return
-        for side, answers in firsts.items():
+        for prefix, answers in first_answers.items():
             for name, rubric in self.criteria.items():
                 for row, grade in zip(rows, self.judge.grades(cases, answers, rubric), strict=False):
-                    row[f"{side}measures"][f"rubric/{name}"] = grade
+                    row[f"{prefix}measures"][f"rubric/{name}"] = grade
         if self.base:
-            for row, outcome in zip(rows, self.judge.outcomes(cases, firsts[""], firsts["base_"]), strict=False):
+            for row, outcome in zip(
+                rows, self.judge.outcomes(cases, first_answers[""], first_answers["base_"]), strict=False
+            ):
                 row["measures"]["win_rate"] = outcome
 
     def _reward_measures(self, scored: list[list[float | None]]) -> Measured:
@@ -126,30 +152,32 @@ class Evaluator:
         measures, names = {"reward": mean_of_known(list(map(total, scored)))}, self.scorer.rewards.names
         if len(names) > 1:
             measures |= {
-                f"reward/{name}": mean_of_known([it[place] for it in scored]) for place, name in enumerate(names)
+                f"reward/{name}": mean_of_known([rewards[column] for rewards in scored])
+                for column, name in enumerate(names)
             }
-        if not self.scorer.rewards.starts_with_model:  # its scores have no level that means right
-            count, firsts = len(scored), [it[0] for it in scored if it[0] is not None]
-            passed = sum(score >= self.config.pass_reward for score in firsts)
-            for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
-                measures[f"pass@{k}"] = pass_at(k, passed, len(firsts)) if k <= len(firsts) else None
+        if not self.scorer.rewards.starts_with_model:  # a reward model's scores have no level that means "correct"
+            count, first_rewards = len(scored), [rewards[0] for rewards in scored if rewards[0] is not None]
+            passed = sum(score >= self.config.pass_reward for score in first_rewards)
+            powers_of_two = [2**power for power in range(count.bit_length())]
+            for k in sorted({count, *powers_of_two}):
+                measures[f"pass@{k}"] = pass_at(k, passed, len(first_rewards)) if k <= len(first_rewards) else None
         return measures
 
 
 def _texts(row: dict[str, Any]) -> list[str]:
-    return [answer["text"] for side in ("answers", "base_answers") for answer in row.get(side, ())]
+    return [answer["text"] for key in ("answers", "base_answers") for answer in row.get(key, ())]
 
 
 def likelihood_measures(case: Case, answers: Likelihoods) -> Measured:
-    per_token = [it["logp"] / it["tokens"] for it in answers]
+    per_token = [answer["logp"] / answer["tokens"] for answer in answers]
     if "chosen" not in case.values:
-        nll = -sum(it["logp"] for it in answers) / sum(it["tokens"] for it in answers)
+        nll = -sum(answer["logp"] for answer in answers) / sum(answer["tokens"] for answer in answers)
         return {"nll": nll} if case.values.get("label", True) else {}
     accuracy = _is_positive(answers[0]["logp"] - answers[1]["logp"])
     return {"accuracy": accuracy, "accuracy_per_token": _is_positive(per_token[0] - per_token[1]), "nll": -per_token[0]}
 
 
-def _movement(case: Case, ours: Likelihoods, theirs: Likelihoods) -> Measured:
+def _measures_against_base(case: Case, ours: Likelihoods, theirs: Likelihoods) -> Measured:
     gains = [own["logp"] - other["logp"] for own, other in zip(ours, theirs, strict=False)]
     if "chosen" in case.values:
         return {"accuracy_over_base": _is_positive(gains[0] - gains[1])}
@@ -159,5 +187,5 @@ def _movement(case: Case, ours: Likelihoods, theirs: Likelihoods) -> Measured:
 
 
 def _is_positive(margin: float) -> float:
-    """A margin within rounding is a tie."""
+    """1 for a positive margin and 0 for a negative one. A margin within rounding error is a tie, 0.5."""
     return 0.5 if abs(margin) < 1e-4 else float(margin > 0)

@@ -19,37 +19,45 @@ from trl_ext.runs.files import read_lines, read_versioned, write_versioned
 from trl_ext.runs.origin import folders_needed
 
 CHANGED = "What `{}` names has changed since {} was trained. Restore it, or choose another `output_dir`."
-ROUNDING_OF_NLL = 0.015  # between devices and precisions
-NAMING = ("_model", "_path", "_funcs", "_func", "_factory", "judge", "tools")  # the ends of options' names
+ROUNDING_OF_NLL = 0.015  # how far the loss of one model may differ between devices and precisions
+FILE_OPTION_SUFFIXES = ("_model", "_path", "_funcs", "_func", "_factory", "judge", "tools")
 BESIDE_WEIGHTS = ("*config.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "chat_template*")
 
 
 def note(run: Path, only_new: bool = False) -> None:
+    """Record the hashes of a run's inputs. With `only_new`, those already recorded stay as they are."""
     write_versioned(run / INPUTS, FORMAT_VERSION, {"hashes": _hashes(run) | (_noted(run) if only_new else {})})
 
 
 def check(run: Path) -> None:
-    then = _noted(run)
-    if changed := [option for option, now in _hashes(run).items() if then.get(option, now) != now]:
+    """Refuse a run whose inputs have changed since they were recorded."""
+    recorded = _noted(run)
+    if changed := [option for option, now in _hashes(run).items() if recorded.get(option, now) != now]:
         raise InputError(CHANGED.format(changed[0], run))
 
 
 def recognise_base(run: Path, base: Observer, test: Path) -> bool:
-    """By the losses that it had on the test rows, for a run without hashes. Returns whether it could tell."""
-    then = {_number(row["row"]): row["base_measures"] for row in read_lines(run / IN_A_RUN / ROWS)}
+    """Check the base of a run that has no hashes, by the losses that the base had on the test rows.
+
+    Returns whether the check was possible, and raises if the base has changed.
+    """
+    recorded = {_row_number(row["row"]): row["base_measures"] for row in read_lines(run / IN_A_RUN / ROWS)}
     cases, _ = read_cases(test, [base.model.encoder], None, None, skip_bad_rows=True)
-    cases = [case for case in cases if "nll" in then.get(_number(case.where), ())]
-    if not cases or "known_held_out" in read_evaluation(run / IN_A_RUN):  # losses taken since then prove nothing
+    cases = [case for case in cases if "nll" in recorded.get(_row_number(case.where), ())]
+    # Only a later release writes `known_held_out`. Its losses may already be those of a changed base.
+    if not cases or "known_held_out" in read_evaluation(run / IN_A_RUN):
         return False
     now = map(likelihood_measures, cases, base.likelihoods(cases))
-    gaps = [abs(found["nll"] - then[_number(case.where)]["nll"]) for case, found in zip(cases, now, strict=True)]
+    gaps = [
+        abs(found["nll"] - recorded[_row_number(case.where)]["nll"]) for case, found in zip(cases, now, strict=True)
+    ]
     if median(gaps) > ROUNDING_OF_NLL:
         raise InputError(CHANGED.format("model_name_or_path", run))
     note(run)
     return True
 
 
-def _number(where: str) -> str:
+def _row_number(where: str) -> str:
     return where.rpartition(" ")[2]
 
 
@@ -58,11 +66,11 @@ def _noted(run: Path) -> dict[str, str]:
 
 
 def _hashes(run: Path) -> dict[str, str]:
-    """By option. A model of the Hub has one once it has been downloaded."""
+    """A hash of the files that each option of the run names. A Hub model has one only once it is downloaded."""
     hashes = {}
     for option, value in yaml.safe_load((run / "settings.yaml").read_bytes()).items():
         names = [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
-        files = [file for name in names for file in _files(name)] if option.endswith(NAMING) else []
+        files = [file for name in names for file in _files(name)] if option.endswith(FILE_OPTION_SUFFIXES) else []
         if files:
             facts = [_checksum(file.absolute(), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
             hashes[option] = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
@@ -84,5 +92,5 @@ def _beside_weights(folder: Path) -> list[Path]:
 
 @cache
 def _checksum(file: Path, *_stamp: int) -> dict[str, str]:
-    """The size and the time are for the cache, as all runs of a comparison name the same base."""
+    """`_stamp` is the file's size and time, which key the cache. All runs of a comparison name the same base."""
     return checksums(file.parent, [file])

@@ -17,7 +17,7 @@ class Measure(NamedTuple):
     sign: int = 0  # 1 if more is better, -1 if less is, and 0 if neither
 
 
-# In the order in which they serve to rank models. A name may go on after a slash or an at sign.
+# The first of these that is measured and has a sign ranks the models. A name may have a suffix, as in `pass@4`.
 MEASURES = {
     "win_rate": Measure("The judge prefers it to the base; a tie counts half", True, 1),
     "answer_tokens": Measure("The length of its answers"),
@@ -67,10 +67,15 @@ def are_tied(first: float | None, second: float | None) -> bool:
 
 
 def decimals_for(values: Iterable[float | None]) -> int:
-    """The usual number, or as many more as keep any two values that differ from looking the same."""
+    """How many decimals to print: enough for the values' size, and to tell any two that differ apart."""
     known = sorted(value for value in values if value is not None)
     size = max(map(abs, known), default=0)
-    decimals = 1 if size >= 10 else 4 if 0 < size < 0.01 else 3
+    if size >= 10:
+        decimals = 1
+    elif 0 < size < 0.01:
+        decimals = 4
+    else:
+        decimals = 3
     apart = [(low, high) for low, high in pairwise(known) if not are_tied(low, high)]
     while any(round(low, decimals) == round(high, decimals) for low, high in apart):
         decimals += 1
@@ -78,7 +83,7 @@ def decimals_for(values: Iterable[float | None]) -> int:
 
 
 def describe_all(figures: Sequence[Figure | None], signed: bool = False, intervals: bool = True) -> list[str]:
-    """Figures that are read against each other, each as `0.620 (0.480 to 0.740)`. Signed ones are read against 0."""
+    """Format figures with the same decimals, as `0.620 (0.480 to 0.740)`. `signed` ones must also differ from 0."""
     means = [figure["mean"] for figure in figures if figure]
     form = f"{'+' if signed else ''}z.{decimals_for([*means, 0.0] if signed else means)}f"
 
@@ -93,7 +98,7 @@ def describe_all(figures: Sequence[Figure | None], signed: bool = False, interva
 
 
 def describe_gap(gap: Figure | None, first: float | None, second: float | None, intervals: bool = True) -> str:
-    """`gap` lies between these two means."""
+    """Format `gap`, which is the difference between the means `first` and `second`."""
     if not gap or are_tied(first, second):
         return "tie" if gap else ""
     (words,) = describe_all([gap], signed=True, intervals=intervals)
@@ -102,12 +107,13 @@ def describe_gap(gap: Figure | None, first: float | None, second: float | None, 
 
 def measure_table(summary: dict[str, Any]) -> list[list[str]]:
     table = [["Measure", "Model", "Base", "Change", "Rows"]]
-    for name, it in summary["measures"].items():
-        change = describe_gap(it.get("change"), it["mean"], it.get("base", {}).get("mean"))
-        rows = f"{it['rows']}, and {it['missing']} with no score" if it["missing"] else str(it["rows"])
-        table.append([name, *describe_all([it, it.get("base")]), change, rows])
+    for name, figure in summary["measures"].items():
+        change = describe_gap(figure.get("change"), figure["mean"], figure.get("base", {}).get("mean"))
+        rows = f"{figure['rows']}, and {figure['missing']} with no score" if figure["missing"] else str(figure["rows"])
+        table.append([name, *describe_all([figure, figure.get("base")]), change, rows])
     return table if summary["base"] else [[*row[:2], row[4]] for row in table]
 
 
 def stem_of(name: str) -> str:
+    """A measure's name without its suffix: `pass` for `pass@4`, and `rubric` for `rubric/brief`."""
     return name.partition("/")[0].partition("@")[0]

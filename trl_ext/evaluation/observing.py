@@ -19,7 +19,11 @@ from trl_ext.models import weights
 
 
 class Observer:
-    """Results are kept on disk, so that a base is run once for all its offspring, and answers can be scored again."""
+    """Runs one model on held-out rows.
+
+    Results are cached on disk, so a base is run once for all the models that were trained from it, and answers can be
+    scored again without generating them again.
+    """
 
     def __init__(self, model: LocalModel, config: EvalConfig) -> None:
         self.model, self._config = model, config
@@ -35,14 +39,14 @@ class Observer:
         """For each answer of each case: its log-probability, its tokens, and their KL divergence from `base`."""
         if base:
             return self._likelihoods(cases, base)
-        return self._cached("likelihoods", cases, lambda some: self._likelihoods(some, None))
+        return self._cached("likelihoods", cases, lambda batch: self._likelihoods(batch, None))
 
     def answers(self, cases: list[Case]) -> list[list[Answer]]:
         config = self._config
         settings = config.samples, Sampling(config.temperature), config.max_new_tokens, config.sampling_seed
 
-        def sample(some: list[Case]) -> list[Any]:
-            return [list(map(asdict, group)) for group in self.model.sample([it.values for it in some], *settings)]
+        def sample(batch: list[Case]) -> list[Any]:
+            return [list(map(asdict, group)) for group in self.model.sample([case.values for case in batch], *settings)]
 
         return [[Answer(**answer) for answer in group] for group in self._cached(str(settings), cases, sample)]
 
@@ -58,7 +62,7 @@ class Observer:
 
     def _cached(self, what: str, cases: list[Case], compute: Callable[[list[Case]], list[Any]]) -> list[Any]:
         store, keys = Store("evaluation", self.fingerprint), [ascii((what, case.values)).encode() for case in cases]
-        if missing := [place for place, found in enumerate(store.get(keys)) if found is None]:
-            results = compute([cases[place] for place in missing])
-            store.put([keys[place] for place in missing], [json.dumps(result).encode() for result in results])
+        if missing := [index for index, found in enumerate(store.get(keys)) if found is None]:
+            results = compute([cases[index] for index in missing])
+            store.put([keys[index] for index in missing], [json.dumps(result).encode() for result in results])
         return [json.loads(found or b"") for found in store.get(keys)]

@@ -9,7 +9,7 @@ from trl_ext.evaluation.statistics import difference, estimate, mean_of_known, s
 
 Runs = list[list[dict[str, Any]]]  # for each seed, its rows
 BASE = "base"
-BESIDE = ("answer_tokens", "nll", "kl_from_base")
+EXTRA_COLUMNS = ("answer_tokens", "nll", "kl_from_base")
 
 
 def choose_measure(names: list[str], wanted: str | None) -> str:
@@ -23,10 +23,11 @@ def rank(results: dict[str, Runs], measure: str) -> list[dict[str, Any]]:
     """Best first, with the base among them. A row's value is its mean over the seeds."""
     first = next(iter(results.values()))[0]
     # Against itself, the base ties and has not drifted.
-    given = {"win_rate": 0.5, "accuracy_over_base": 0.5, "kl_from_base": 0.0}
-    base = [
-        it | {"measures": {k: v for k, v in given.items() if k in it["measures"]} | it["base_measures"]} for it in first
-    ]
+    neutral = {"win_rate": 0.5, "accuracy_over_base": 0.5, "kl_from_base": 0.0}
+    base = []
+    for row in first:
+        measures = {name: value for name, value in neutral.items() if name in row["measures"]}
+        base.append(row | {"measures": measures | row["base_measures"]})
     results = results | {BASE: [base]}
     names = list(dict.fromkeys(name for runs in results.values() for row in runs[0] for name in row["measures"]))
     entries: dict[str, Any] = {
@@ -46,25 +47,26 @@ def rank(results: dict[str, Runs], measure: str) -> list[dict[str, Any]]:
         found = difference(_by_row(results[label], measure), _by_row(results[other], measure), comparisons)
         found["within_noise"] |= are_tied(means[label], means[other])
         if not found["within_noise"]:
-            seeds = [[value for value in entries[it]["by_seed"] if value is not None] for it in (label, other)]
-            found["within_noise"] = abs(found["mean"]) <= math.hypot(
-                seed_margin(seeds), (found["high"] - found["low"]) / 2
-            )
+            seeds = [[value for value in entries[name]["by_seed"] if value is not None] for name in (label, other)]
+            row_margin = (found["high"] - found["low"]) / 2
+            found["within_noise"] = abs(found["mean"]) <= math.hypot(seed_margin(seeds), row_margin)
         return found
 
-    pairs = math.comb(len(order), 2)  # any of them could have come out as the best and another
+    pairs = math.comb(len(order), 2)  # the best is picked after the fact, so every pair counts as a comparison
     return [
-        entries[it] | {"against_best": gap(it, order[0], pairs), "against_base": gap(it, BASE, len(order) - 1)}
-        for it in order
+        entries[label] | {"against_best": gap(label, order[0], pairs), "against_base": gap(label, BASE, len(order) - 1)}
+        for label in order
     ]
 
 
 def _in_order(means: dict[str, float | None], sign: int) -> list[str]:
-    """Among tied ones the base comes first, and the others by name, so the order they were given in plays no part."""
+    """The labels, best first. In a tie the base comes first and the others follow by name."""
     levels: dict[str, float] = {}
     level = math.inf
     for score, label in sorted((math.inf if mean is None else -sign * mean, label) for label, mean in means.items()):
-        levels[label] = level = level if are_tied(score, level) else score
+        if not are_tied(score, level):
+            level = score
+        levels[label] = level
     return sorted(means, key=lambda label: (levels[label], label != BASE, label))
 
 
@@ -77,7 +79,7 @@ def ranking_table(comparison: dict[str, Any]) -> list[list[str]]:
             describe_gap(entry[f"against_{name}"], means[entry["label"]], means[other], intervals=False)
             for entry in ranking
         ]
-    for name in BESIDE:
+    for name in EXTRA_COLUMNS:
         if name in ranking[0]["measures"] and name != measure:
             columns[name] = describe_all([entry["measures"][name] for entry in ranking], intervals=False)
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
@@ -87,18 +89,23 @@ def verdict(comparison: dict[str, Any]) -> str:
     measure, ranking = comparison["rank_by"], comparison["ranking"]
     if (best := ranking[0]["measures"][measure]["mean"]) is None:
         return f"No row has a `{measure}`, so there is no ranking."
-    first = sorted(it["label"] for it in ranking if are_tied(it["measures"][measure]["mean"], best))
-    methods, others = [label for label in first if label != BASE], [it for it in ranking if it["label"] not in first]
-    if BASE not in first:
-        words = f"{_listed(methods)} {'tie for the lead' if methods[1:] else 'leads'} on {measure}"
+    leaders = sorted(entry["label"] for entry in ranking if are_tied(entry["measures"][measure]["mean"], best))
+    methods, others = (
+        [label for label in leaders if label != BASE],
+        [entry for entry in ranking if entry["label"] not in leaders],
+    )
+    if BASE not in leaders:
+        verb = "tie for the lead" if len(methods) > 1 else "leads"
+        words = f"{_listed(methods)} {verb} on {measure}"
     elif methods:
-        words = f"No method beat the base on {measure}: {_listed(methods)} {'tie' if methods[1:] else 'ties'} with it"
+        verb = "tie" if len(methods) > 1 else "ties"
+        words = f"No method beat the base on {measure}: {_listed(methods)} {verb} with it"
     else:
         words = f"No method beat the base on {measure}"
-    if close := [it["label"] for it in others if it["against_best"]["within_noise"]]:
+    if close := [entry["label"] for entry in others if entry["against_best"]["within_noise"]]:
         words += f", and the gap to {_listed(close)} is within noise"
     elif others:
-        words += f", and every {'other gap' if first[1:] else 'gap'} is beyond noise"
+        words += f", and every {'other gap' if len(leaders) > 1 else 'gap'} is beyond noise"
     one_seed = " With one seed, the noise of training is not counted." if len(comparison["seeds"]) == 1 else ""
     return f"{words}.{one_seed}"
 

@@ -33,11 +33,10 @@ def write_report(folder: Path, output: Path | None = None) -> tuple[Path, list[s
 
 
 def describe_folder(folder: Path) -> dict[str, Any]:
-    empty: dict[str, Any] = dict.fromkeys(("lead", "intervals")) | {
-        name: [] for name in ("tables", "charts", "legend", "answers")
-    }
+    """The values that the page's template takes, for a run, an evaluation or a comparison."""
+    empty: dict[str, Any] = {"lead": None, "intervals": None, "tables": [], "charts": [], "legend": [], "answers": []}
     if comparison := read_comparison(folder):
-        return empty | _of_comparison(folder, comparison)
+        return empty | _describe_comparison(folder, comparison)
     run = read_run(folder)
     evaluated = folder / IN_A_RUN if run else folder
     evaluation, lines = read_evaluation(evaluated), list(read_lines(folder / "metrics.jsonl"))
@@ -64,13 +63,18 @@ def describe_folder(folder: Path) -> dict[str, Any]:
     return content | {"meanings": _meanings(evaluation.get("measures", {}))}
 
 
-def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
+def _describe_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
     runs, warnings, shown = comparison["runs"], [], dict[str, Any]()
     for run in runs:
-        home, name = folder / run["folder"], run["label"] + f", seed {run['seed']}" * (len(comparison["seeds"]) > 1)
+        home, name = folder / run["folder"], run["label"]
+        if len(comparison["seeds"]) > 1:
+            name += f", seed {run['seed']}"
         lines = list(read_lines(home / "metrics.jsonl"))
-        found = [run["error"]] if "error" in run else diagnose(read_run(home), lines, read_evaluation(home / IN_A_RUN))
-        warnings += [f"{name}{' failed' * ('error' in run)}: {warning}" for warning in found]
+        if "error" in run:
+            warnings.append(f"{name} failed: {run['error']}")
+        else:
+            found = diagnose(read_run(home), lines, read_evaluation(home / IN_A_RUN))
+            warnings += [f"{name}: {warning}" for warning in found]
         if run.get("base_is_unchecked"):
             warnings.append(f"{name}: It has no record of its base, so that may have changed since.")
         if run["status"] == "measured":
@@ -86,10 +90,11 @@ def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
     if not (ranking := comparison.get("ranking")):
         return content | {"lead": "There is no ranking yet."}
     measure, names = comparison["rank_by"], list(ranking[0]["measures"])
-    columns = [describe_all([it["measures"][name] for it in ranking]) for name in names]
-    everything = [["Method", *names], *zip([it["label"] for it in ranking], *columns, strict=True)]
+    labels = [entry["label"] for entry in ranking]
+    columns = [describe_all([entry["measures"][name] for entry in ranking]) for name in names]
+    everything = [["Method", *names], *zip(labels, *columns, strict=True)]
     rows = "Held-out rows" if comparison.get("known_held_out") else "Rows"
-    content["facts"][rows] = max(it["rows"] for it in ranking[0]["measures"].values())
+    content["facts"][rows] = max(figure["rows"] for figure in ranking[0]["measures"].values())
     content["warnings"] += doubts_about_rows(comparison)
     tables = {
         "Ranking": ranking_table(comparison),
@@ -98,16 +103,16 @@ def _of_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:
     }
     return content | {
         "lead": verdict(comparison),
-        "intervals": charts.intervals({it["label"]: it["measures"][measure] for it in ranking}),
+        "intervals": charts.intervals({entry["label"]: entry["measures"][measure] for entry in ranking}),
         "tables": [(heading, table) for heading, table in tables.items() if table],
         "meanings": _meanings(names),
-        "answers": _side_by_side({it["label"]: shown[it["label"]][0] for it in ranking if it["label"] in shown}),
+        "answers": _side_by_side({label: shown[label][0] for label in labels if label in shown}),
     }
 
 
 def settings_table(folder: Path, comparison: dict[str, Any]) -> list[list[str]]:
-    """The settings that the ranked methods ran with, where they were not the same. Each has its own defaults."""
-    runs = {it["label"]: read_run(folder / it["folder"]) for it in comparison["runs"] if it["status"] == "measured"}
+    """The settings in which the ranked runs differed. Methods have their own defaults, so some always may."""
+    runs = {run["label"]: read_run(folder / run["folder"]) for run in comparison["runs"] if run["status"] == "measured"}
     settings = [run.get("config", {}) | {"steps": run.get("step")} for run in runs.values()]
     table = []
     for name in dict.fromkeys(name for own in settings for name in own if name not in OF_EACH_RUN):
@@ -151,5 +156,8 @@ def _last_samples(folder: Path) -> list[dict[str, Any]]:
 
 def _notes(answer: dict[str, Any], decimals: int) -> str:
     notes = [f"{answer['tokens']} tokens"] if "tokens" in answer else []
-    notes += ["cut short"] * (answer["stop_reason"] == "length")
-    return ", ".join(notes + ([] if answer["reward"] is None else [f"reward {answer['reward']:.{decimals}f}"]))
+    if answer["stop_reason"] == "length":
+        notes.append("cut short")
+    if answer["reward"] is not None:
+        notes.append(f"reward {answer['reward']:.{decimals}f}")
+    return ", ".join(notes)

@@ -21,6 +21,8 @@ from trl_ext.runtime import Runtime
 
 
 class Scorer:
+    """Scores generated answers with a `RewardSet`, giving the rewards the same arguments as in training."""
+
     def __init__(self, rewards: RewardSet) -> None:
         self.rewards = rewards
 
@@ -45,6 +47,7 @@ class Scorer:
 
 
 def total(scores: Scores) -> float | None:
+    """The sum of the rewards that apply, or `None` if none does."""
     known = [score for score in scores if score is not None]
     return sum(known) if known else None
 
@@ -77,7 +80,7 @@ class Judge:
             self._scorer = Scorer(RewardSet([judge], runtime, timeout=timeout, template_options=template_options))
 
     def identity(self) -> Any:
-        """What its verdicts depend on, or None where that cannot be told."""
+        """What the judge's verdicts depend on, or `None` if that is not known."""
         return self.judge.identity() if hasattr(self.judge, "identity") else None
 
     def outcomes(self, cases: list[Case], ours: list[Answer], theirs: list[Answer]) -> Scores:
@@ -88,17 +91,18 @@ class Judge:
         return [decided.get(row, 0.5) for row in range(len(cases))]
 
     def grades(self, cases: list[Case], answers: list[Answer], rubric: str) -> Scores:
-        _note_media(cases)
-        prompts, references = [it.values["prompt"] for it in cases], [it.columns.get("answer") for it in cases]
-        return self.judge.grade(prompts, _shown(answers), references, rubric)
+        _warn_if_media(cases)
+        prompts = [case.values["prompt"] for case in cases]
+        references = [case.columns.get("answer") for case in cases]
+        return self.judge.grade(prompts, _texts_for_judge(answers), references, rubric)
 
     def _decide(self, cases: list[Case], pairs: list[list[Answer]]) -> Scores:
         if self._scorer:
             scores = [(first[0], second[0]) for first, second in self._scorer(cases, pairs)]
-            return [None if a is None or b is None else (1 + (a > b) - (a < b)) / 2 for a, b in scores]
-        _note_media(cases)
-        # Both orders. A judge that goes by position contradicts itself, which makes a tie.
-        prompts, texts = [transcript(it.values["prompt"]) for it in cases] * 2, list(map(_shown, pairs))
+            return [_outcome(ours, theirs) for ours, theirs in scores]
+        _warn_if_media(cases)
+        # Ask about each pair in both orders. A judge that goes by position contradicts itself, which counts as a tie.
+        prompts, texts = [transcript(case.values["prompt"]) for case in cases] * 2, list(map(_texts_for_judge, pairs))
         texts += [pair[::-1] for pair in texts]
         if isinstance(self.judge, LLMJudge):
             verdicts = self.judge.judge(prompts, texts, [case.columns.get("answer") for case in cases] * 2)
@@ -106,11 +110,20 @@ class Judge:
             verdicts = ask_judge(self.judge.judge, prompts, texts)
         if odd := [verdict for verdict in verdicts if verdict not in (0, 1, -1, None)]:
             raise InputError(f"The judge's verdict is {odd[0]!r:.40}, and must be 0, 1, or None for none.")
+        # A verdict is the index of the better answer. Ours is at 0 in the first order, and at 1 in the second.
         both = zip(verdicts[: len(pairs)], verdicts[len(pairs) :], strict=True)
         return [None if a in (None, -1) or b in (None, -1) else (1 - a + b) / 2 for a, b in both]
 
 
-def _shown(answers: list[Answer]) -> list[str]:
+def _outcome(ours: float | None, theirs: float | None) -> float | None:
+    if ours is None or theirs is None:
+        return None
+    if ours == theirs:
+        return 0.5
+    return 1.0 if ours > theirs else 0.0
+
+
+def _texts_for_judge(answers: list[Answer]) -> list[str]:
     return for_judges([answer.text for answer in answers], [answer.prompt_text for answer in answers])
 
 
@@ -121,6 +134,6 @@ def _is_reward_model(name: str, runtime: Runtime) -> bool:
         return loading.is_classifier(AutoConfig.from_pretrained(name, trust_remote_code=runtime.trust_remote_code))
 
 
-def _note_media(cases: list[Case]) -> None:
+def _warn_if_media(cases: list[Case]) -> None:
     if any(row_media(case.values) for case in cases):
         warn_of_unseen_media("judge")

@@ -18,7 +18,7 @@ from trl_ext.runs.trained_rows import TrainedRows
 class Split(NamedTuple):
     task: str
     trained: TrainedRows
-    is_as_asked: bool
+    is_as_asked: bool  # false if an earlier split was kept in place of the one that `share` gives
 
 
 def write_split(
@@ -33,8 +33,8 @@ def write_split(
     is_as_asked = True
     if test is None:
         held = held_out_prompts(rows, share)
-        parts = {"train": [it for it in rows if prompt_key(it) not in held]}
-        parts["test"] = [it for it in rows if prompt_key(it) in held]
+        parts = {"train": [row for row in rows if prompt_key(row) not in held]}
+        parts["test"] = [row for row in rows if prompt_key(row) in held]
         if may_differ and (stored := _stored_split(rows, folder)) and stored != parts:
             logger.warning(f"Keeping the split in {folder}, which the runs there have trained on.")
             parts, is_as_asked = stored, False
@@ -60,8 +60,10 @@ def write_split(
 def _stored_split(rows: list[Row], folder: Path) -> dict[str, list[Row]] | None:
     if not (path := folder / "test.jsonl").exists():
         return None
-    write_rows(text := io.StringIO(), rows)
-    lines, held = text.getvalue().encode(errors="backslashreplace").splitlines(), set(path.read_bytes().splitlines())
+    text = io.StringIO()
+    write_rows(text, rows)
+    lines = text.getvalue().encode(errors="backslashreplace").splitlines()
+    held = set(path.read_bytes().splitlines())
     parts: dict[str, list[Row]] = {"train": [], "test": []}
     for row, line in zip(rows, lines, strict=True):
         parts["test" if line in held else "train"].append(row)

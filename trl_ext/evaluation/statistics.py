@@ -6,11 +6,17 @@ from typing import Any
 
 import numpy as np
 
-Z, ALPHA, RESAMPLES, BLOCK = 1.959964, 0.05, 4000, 100
+ALPHA = 0.05
+Z = 1.959964  # the normal quantile at 1 - ALPHA / 2
+RESAMPLES = 4000
+BLOCK = 100  # sign flips that are drawn at once, to bound memory
 
 
 def estimate(values: Sequence[float | None], is_share: bool = False) -> dict[str, Any]:
-    """Wilson's interval for values from 0 to 1, which holds at the ends too, and the bootstrap's for others."""
+    """The mean of the known values, with a 95% interval.
+
+    Values from 0 to 1 get Wilson's interval, which also holds near 0 and 1. Others get the bootstrap's.
+    """
     known = np.array([value for value in values if value is not None], dtype=float)
     count, result = len(known), dict.fromkeys(("mean", "low", "high"))
     if count:
@@ -27,23 +33,25 @@ def estimate(values: Sequence[float | None], is_share: bool = False) -> dict[str
 
 
 def difference(first: Sequence[float | None], second: Sequence[float | None], comparisons: int = 1) -> dict[str, Any]:
-    """Row by row, with a sign-flip test. With more `comparisons`, chance has more tries, and the bar is higher."""
+    """The mean of the paired differences, with a sign-flip test that is Bonferroni-corrected for `comparisons`."""
     gaps = [None if a is None or b is None else a - b for a, b in zip(first, second, strict=True)]
     known, rng = np.array([gap for gap in gaps if gap]), np.random.default_rng(0)
     blocks = max(RESAMPLES, 200 * comparisons) // BLOCK
     sums = np.concatenate([rng.choice((-1.0, 1.0), (BLOCK, len(known))) @ known for _ in range(blocks)])
-    flips, as_far = len(sums), (abs(sums) >= abs(known.sum()) * (1 - 1e-9)).sum()
-    p_value = float(as_far + 1) / (flips + 1)
+    flips, as_extreme = len(sums), (abs(sums) >= abs(known.sum()) * (1 - 1e-9)).sum()
+    p_value = float(as_extreme + 1) / (flips + 1)
     return estimate(gaps) | {"p_value": p_value, "within_noise": p_value > ALPHA / comparisons}
 
 
 def seed_margin(groups: list[list[float]]) -> float:
     """Half of Welch's interval for the gap between groups of runs. Few seeds make it wide."""
-    parts = [(float(np.var(it, ddof=1)) / len(it), len(it) - 1) for it in groups if len(it) > 1]
+    parts = [(float(np.var(group, ddof=1)) / len(group), len(group) - 1) for group in groups if len(group) > 1]
     if not (total := sum(variance for variance, _ in parts)):
         return 0.0
-    freedom = int(1e-9 + total**2 / sum(variance**2 / count for variance, count in parts))
-    t = {1: 12.706, 2: 4.303}.get(freedom, Z + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3)
+    df = int(1e-9 + total**2 / sum(variance**2 / count for variance, count in parts))
+    # Student's t quantile at 0.975: tabulated for 1 and 2 degrees of freedom, and from 3 on its Cornish-Fisher
+    # expansion around the normal quantile, in powers of 1 / df.
+    t = {1: 12.706, 2: 4.303}.get(df, Z + 2.372 / df + 2.822 / df**2 + 2.556 / df**3)
     return t * math.sqrt(total)
 
 

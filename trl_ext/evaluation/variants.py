@@ -33,11 +33,13 @@ def variants_of(methods: list[str], shared: dict[str, Any], grid: dict[str, Any]
     axes: dict[str, dict[str, list[Any]]] = {method: {} for method in known}
     for key in sorted(grid, key=lambda key: "." in key):  # so that a method's own values win
         owner, _, name = key.rpartition(".")
-        takers = [it for it in known if name in known[it] and (not owner or method_named(owner) == it)]
-        if not takers or name in FIXED:
-            hint = "" if takers else did_you_mean(name, set().union(*known.values()) - {name})
+        applies_to = [
+            method for method in known if name in known[method] and (not owner or method_named(owner) == method)
+        ]
+        if not applies_to or name in FIXED:
+            hint = "" if applies_to else did_you_mean(name, set().union(*known.values()) - {name})
             raise InputError(f"`grid` has `{key}`, which none of these methods can vary.{hint}")
-        for method in takers:
+        for method in applies_to:
             axes[method][name] = grid[key] if isinstance(grid[key], list) and grid[key] else [grid[key]]
     variants = []
     for method, names in known.items():
