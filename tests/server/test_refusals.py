@@ -109,7 +109,7 @@ def test_a_links_key_reads_one_jobs_results_and_soon_expires(server, monkeypatch
         assert holder.get(f"{own}/download").is_success and holder.get(f"{own}/files/config.json").is_success
         closed = [holder.get(it) for it in ("/jobs", "/uploads", own, f"{own}/events", f"/jobs/{other['id']}/download")]
         assert {it.status_code for it in (*closed, holder.delete(own), holder.post("/session"))} == {401}
-    monkeypatch.setattr(links, "LIFE", -1)
+    monkeypatch.setattr(links, "LIFETIME", -1)
     expired = links.link_key(server.token, job["id"])
     prolonged = f"{2**33}.{expired.partition('.')[2]}"
     for key in (expired, prolonged, "é"):

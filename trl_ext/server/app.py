@@ -34,7 +34,7 @@ def create_app(config: ServerConfig, root: Path, token: str) -> FastAPI:
         yield
         queue.cancel()
         service.checker.close()
-        service.talker.close()
+        service.chat_helper.close()
         await service.scheduler.close()
 
     app = FastAPI(
@@ -48,7 +48,7 @@ def create_app(config: ServerConfig, root: Path, token: str) -> FastAPI:
     )
     app.state.service = service
     app.add_middleware(Guard, config=config, token=token)
-    # The guard checks the token. This only says so in the spec.
+    # `Guard` checks the token. This dependency only declares it in the OpenAPI spec.
     guarded: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))]}
     guarded["responses"] = {"4XX": {"model": Problem, "content": {"application/json": {}}}}
     for routes in (data, jobs, results, synthesis, training):
@@ -73,6 +73,8 @@ def create_app(config: ServerConfig, root: Path, token: str) -> FastAPI:
 
 async def _refuse(_: Request, error: Any) -> Response:
     if isinstance(error, RequestValidationError):  # FastAPI's own answer would quote the values, and so any key
-        faults = (f"`{'.'.join(map(str, it['loc'][1:] or it['loc']))}`: {it['msg']}." for it in error.errors())
+        faults = (
+            f"`{'.'.join(map(str, fault['loc'][1:] or fault['loc']))}`: {fault['msg']}." for fault in error.errors()
+        )
         error = Refusal(422, "invalid_request", " ".join(faults))
     return AsciiResponse(error.body(), error.status)

@@ -12,7 +12,7 @@ from trl_ext.runs.folder import check_writable, locked
 from trl_ext.server.config import ServerConfig
 
 SUMMARY = "Serve a job queue, an API and a web page. TRL_EXT_TOKEN sets the token; otherwise each start makes one."
-LEAST_TOKEN = 16
+MIN_TOKEN_LENGTH = 16
 
 
 def main(argv: list[str]) -> None:
@@ -21,19 +21,21 @@ def main(argv: list[str]) -> None:
     from trl_ext.server.app import create_app
 
     token = os.environ.pop("TRL_EXT_TOKEN", None) or secrets.token_urlsafe(24)  # jobs are not to inherit it
-    if len(token) < LEAST_TOKEN or not (token.isascii() and token.replace("-", "").replace("_", "").isalnum()):
-        raise InputError(f"TRL_EXT_TOKEN needs at least {LEAST_TOKEN} characters, of letters, digits, - and _.")
+    if len(token) < MIN_TOKEN_LENGTH or not (token.isascii() and token.replace("-", "").replace("_", "").isalnum()):
+        raise InputError(f"TRL_EXT_TOKEN needs at least {MIN_TOKEN_LENGTH} characters, of letters, digits, - and _.")
     if not all(name is None or os.environ.get(str(name)) for name in (config.endpoints or {}).values()):
         raise InputError("Each of the `endpoints` needs null, or the name of an environment variable that is set.")
     for number, variable in enumerate(filter(None, (config.endpoints or {}).values())):
         os.environ[f"TRL_EXT_KEY_{number}"] = os.environ[variable]  # redaction knows a secret by its variable's name
-    check_writable(root := Path(config.workspace).expanduser().resolve(), "workspace")
+    root = Path(config.workspace).expanduser().resolve()
+    check_writable(root, "workspace")
     with (
         locked(root, "Another server is using {}. Stop it, or choose another `workspace`."),
         _listen(config) as listener,
     ):
         app = create_app(config, root, token)
-        name = [*config.allowed_hosts, f"[{config.host}]" if ":" in config.host else config.host][0]
+        address = f"[{config.host}]" if ":" in config.host else config.host
+        name = config.allowed_hosts[0] if config.allowed_hosts else address
         print(f"http://{name}:{listener.getsockname()[1]}/#token={token}", flush=True)
         settings = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1)
         with suppress(KeyboardInterrupt):

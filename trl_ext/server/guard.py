@@ -40,25 +40,27 @@ class Guard:
         async def receive_within_limit() -> Message:
             nonlocal size
             message = await receive()
-            if (size := size + len(message.get("body", b""))) > limit:
+            size += len(message.get("body", b""))
+            if size > limit:
                 raise HTTPException(too_large.status, too_large.body()["detail"])
             return message
 
         async def send_with_headers(message: Any) -> None:
             if message["type"] == "http.response.start":
                 own = dict(message["headers"])
-                message["headers"] = [*message["headers"], *(it for it in HEADERS.items() if it[0] not in own)]
+                defaults = [(name, value) for name, value in HEADERS.items() if name not in own]
+                message["headers"] = [*message["headers"], *defaults]
             await send(message)
 
-        refusal = self._refusal(request) or (
-            too_large if int(request.headers.get("content-length", 0)) > limit else None
-        )
+        refusal = self._refusal(request)
+        if not refusal and int(request.headers.get("content-length", 0)) > limit:
+            refusal = too_large
         app = Response(json.dumps(refusal.body()), refusal.status, None, "application/json") if refusal else self._app
         await app(scope, receive_within_limit, send_with_headers)
 
     def _refusal(self, request: HTTPConnection) -> Refusal | None:
         host, origin, path = request.headers.get("host", ""), request.headers.get("origin"), request.scope["path"]
-        if _name_in(host) not in self._hosts:
+        if _host_name(host) not in self._hosts:
             return Refusal(403, "foreign_host", "The operator has not listed this name in `--allowed_hosts`.")
         if origin not in (None, f"http://{host}", f"https://{host}"):
             return Refusal(403, "foreign_origin", "Requests from other origins are refused.")
@@ -78,7 +80,7 @@ class Guard:
         return None
 
 
-def _name_in(host: str) -> str | None:
+def _host_name(host: str) -> str | None:
     try:
         parts = urlsplit(f"//{host}")
         return parts.hostname if parts.netloc == host and "@" not in host and parts.port != 0 else None

@@ -17,8 +17,8 @@ LONGEST_LINE = 2**27
 class Helper:
     """Calls the functions of `server.work`, one at a time. Its process ends after `idle` seconds without a call."""
 
-    def __init__(self, root: Path, idle: float, patience: float | None) -> None:
-        self._root, self._idle, self._patience = root, idle, patience
+    def __init__(self, root: Path, idle: float, timeout: float | None) -> None:
+        self._root, self._idle, self._timeout = root, idle, timeout
         self._lock = asyncio.Lock()
         self._process: asyncio.subprocess.Process | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -27,21 +27,23 @@ class Helper:
         return [message async for message in self.messages(function, **arguments)][-1]["result"]
 
     async def messages(self, function: str, **arguments: Any) -> AsyncGenerator[dict[str, Any], None]:
-        """Any number of `piece`s, and then the `result`."""
+        """Call a function, and yield its messages: any number with a `piece`, and then one with the `result`."""
         async with self._lock:
             process, message = await self._started(), {"piece": None}
             try:
                 process.stdin.write(json.dumps([function, arguments]).encode() + b"\n")
                 while "piece" in message:
-                    if not (line := await asyncio.wait_for(process.stdout.readline(), self._patience)):
+                    line = await asyncio.wait_for(process.stdout.readline(), self._timeout)
+                    if not line:
                         raise Refusal(500, "crashed", "The process that did this ended, perhaps for want of memory.")
-                    if "refusal" in (message := json.loads(line)):
+                    message = json.loads(line)
+                    if "refusal" in message:
                         raise Refusal(*message["refusal"])
                     yield message
             except TimeoutError:
-                raise Refusal(408, "timeout", f"This took over {self._patience:g} seconds.") from None
+                raise Refusal(408, "timeout", f"This took over {self._timeout:g} seconds.") from None
             finally:
-                if "piece" in message:  # it is still at work, and nobody is listening
+                if "piece" in message:  # the process is still working on a call whose caller has gone
                     self.close()
                 self._timer = asyncio.get_running_loop().call_later(self._idle, self.close)
 

@@ -4,16 +4,17 @@ import hmac
 import re
 import time
 
-LIFE = 600  # seconds. An open page renews its key.
+LIFETIME = 600  # seconds. An open page renews its key.
 LINKED = re.compile(r"/api/jobs/(\w+)/(?:download|report|files/.+)", re.ASCII)
 
 
 def link_key(token: str, job_id: str) -> str:
-    """It lets its holder read this job's results, for a while."""
-    return _signed(token, job_id, int(time.time()) + LIFE)
+    """A signed key that lets its holder read this job's results for `LIFETIME` seconds."""
+    return _signed(token, job_id, int(time.time()) + LIFETIME)
 
 
 def opens(key: str, path: str, token: str) -> bool:
+    """Whether `key` is valid, has not expired, and is for the job that `path` belongs to."""
     linked, parts = LINKED.fullmatch(path), re.fullmatch(r"([0-9]{1,12})\.[0-9a-f]+", key)
     if not (linked and parts) or int(parts[1]) < time.time():
         return False

@@ -35,7 +35,7 @@ def _still_to_read(job: JobRecord) -> list[str]:
 
 
 def _adapter_on(folder: Path, root: Path) -> Path | None:
-    """A saved adapter, be it the operator's, that loads something from `folder`."""
+    """The folder of a saved adapter, a job's or the operator's, that loads something from `folder`."""
     adapters = [config.parent for pattern in ADAPTERS for config in root.glob(pattern)]
     with chdir(root):  # where jobs run, and so where a base's relative path starts
         for adapter in (adapter for adapter in adapters if not adapter.is_relative_to(folder)):

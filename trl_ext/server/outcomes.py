@@ -28,12 +28,12 @@ def ending_of(job: JobRecord, root: Path) -> dict[str, Any]:
 
 
 def has_output(job: JobRecord, root: Path) -> bool:
-    """Whether it has made what another job can take."""
+    """Whether the job has made output that another job can use."""
     return job.status == "completed" or (job.status == "stopped" and bool(result_of(job, root).get("kept")))
 
 
 def warnings_of(job: JobRecord, root: Path) -> list[str]:
-    """Those that it has already, and those in its records."""
+    """The warnings that the job already has, and those in the records that its command wrote."""
     found, result = list(job.warnings), result_of(job, root)
     if job.kind == "train":
         with suppress(InputError):  # a damaged record must not hold up the queue

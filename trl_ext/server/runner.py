@@ -17,7 +17,7 @@ from trl_ext.server.events import EventWriter
 from trl_ext.server.watching import FORMAT_VERSION, Watcher
 
 EXIT, LOG = "exit.json", "log.txt"
-LOOK_EVERY, LONGEST_LINE = 0.5, 10_000
+POLL_INTERVAL, LONGEST_LINE = 0.5, 10_000
 
 
 def run(folder: Path, command: list[str]) -> None:
@@ -32,7 +32,9 @@ def run(folder: Path, command: list[str]) -> None:
 
     def keep_log(stream: IO[bytes]) -> None:
         for raw in stream:
-            if line := redact(raw.decode(errors="replace"), secrets).rstrip().rpartition("\r")[2][:LONGEST_LINE]:
+            text = redact(raw.decode(errors="replace"), secrets).rstrip()
+            line = text.rpartition("\r")[2][:LONGEST_LINE]  # of a progress bar, only its last state
+            if line:
                 with suppress(OSError), (folder / LOG).open("a", encoding="utf-8") as log:
                     log.write(line + "\n")
                     events.write("log", line)
@@ -47,15 +49,16 @@ def run(folder: Path, command: list[str]) -> None:
     status = None
     while status is None:
         with suppress(subprocess.TimeoutExpired):
-            status = process.wait(LOOK_EVERY)
+            status = process.wait(POLL_INTERVAL)
         with suppress(OSError, InputError, ValueError):  # a full disk, or a file set aside, must not end the job
-            watcher.look()
+            watcher.poll()
     for reader in readers:
         reader.join(5)  # a child of the command may still hold the pipe
     outcome: dict[str, Any] = {"status": status, "was_stopped": is_stopped.is_set()}
     if status:
         outcome["error"] = why_it_failed(status, folder / LOG)
-    for line in printed:  # NCCL, for one, prints there too
+    # The result is the last JSON object on standard output. Libraries such as NCCL print there too.
+    for line in printed:
         with suppress(ValueError):
             outcome["result"] = json.loads(line) if line.startswith(b"{") else outcome.get("result")
     write_versioned(folder / EXIT, FORMAT_VERSION, outcome)

@@ -1,4 +1,4 @@
-"""Start, stop and settle jobs. What is running is read from the system, so a new server finds it too."""
+"""Start and stop jobs. Running jobs are found among the system's processes, so a restarted server takes them over."""
 
 import asyncio
 import math
@@ -17,13 +17,13 @@ from trl_ext.server.config import ServerConfig
 from trl_ext.server.outcomes import ending_of, has_output, ran_out_of_tokens, warnings_of
 from trl_ext.server.store import ACTIVE, UNFINISHED, JobRecord, JobStore
 
-MARK = "TRL_EXT_JOB"  # in the environment of all of a job's processes, wherever their parent has gone
+JOB_VARIABLE = "TRL_EXT_JOB"  # every process of a job inherits it, so that even orphans can be found
 ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 TICK = 0.1
 
 
 def environment_in(root: Path) -> dict[str, str]:
-    """Uploaded rows may name images, which must not be those of the rest of the machine."""
+    """The environment of a job or a helper. Uploaded rows may name image files, so media are confined to `root`."""
     return os.environ | ENVIRONMENT | {"TRL_EXT_MEDIA_ROOT": str(root.resolve())}
 
 
@@ -44,7 +44,7 @@ class Scheduler:
     async def run(self) -> None:
         while True:
             try:
-                self._tend(is_closing=False)
+                self._supervise(is_closing=False)
                 self._start_next()
             except Exception:  # such as a full disk, which may pass
                 logger.exception("The queue is held up.")
@@ -52,17 +52,18 @@ class Scheduler:
             await asyncio.sleep(TICK)
 
     async def close(self) -> None:
-        """Running jobs save, and go back into the queue."""
+        """Have the running jobs save and stop, and put them back into the queue."""
         if self._runners:
             logger.info("Waiting for the running jobs to save. They go on when the server starts again.")
         while self._store.with_status(*ACTIVE):
-            self._tend(is_closing=True)
+            self._supervise(is_closing=True)
             await asyncio.sleep(TICK)
 
-    def _tend(self, is_closing: bool) -> None:
+    def _supervise(self, is_closing: bool) -> None:
         for job in self._store.with_status(*ACTIVE):
-            if not _is_alive(process := self._runners.get(job.id)):
-                self._settle(job)
+            process = self._runners.get(job.id)
+            if not _is_alive(process):
+                self._record_exit(job)
             elif process and (is_closing or job.status == "cancelling"):
                 if job.id not in self._deadlines:
                     self._deadlines[job.id] = time.monotonic() + self._config.stop_seconds
@@ -71,9 +72,9 @@ class Scheduler:
                 elif time.monotonic() > self._deadlines[job.id]:
                     self._kill(job)
 
-    def _settle(self, job: JobRecord) -> None:
+    def _record_exit(self, job: JobRecord) -> None:
         self._kill(job)
-        was_watched, was_told = self._runners.pop(job.id, None), self._deadlines.pop(job.id, None)
+        was_watched, was_terminated = self._runners.pop(job.id, None), self._deadlines.pop(job.id, None)
         outcome = runner.read_exit(self.folder(job))
         # An export appears whole, and cannot be made a second time.
         is_exported = job.kind == "export" and (self._root / job.output).exists()
@@ -81,14 +82,17 @@ class Scheduler:
             self._store.save(job, **ending_of(job, self._root))
         elif job.status == "cancelling":
             self._store.save(job, status="cancelled", warnings=warnings_of(job, self._root))
-        elif was_told or outcome.get("was_stopped") or not (outcome or was_watched):  # the machine may have restarted
+        elif was_terminated or outcome.get("was_stopped") or not (outcome or was_watched):
+            # The job was stopped from outside, or vanished while no server ran, as when the machine restarts.
             self._store.save(job, status="queued")
         else:
             error = outcome.get("error", "Its process was killed.")
             self._store.save(job, status="failed", error=error, warnings=warnings_of(job, self._root))
 
     def _start_next(self) -> None:
-        for job in self._store.with_status("queued") if len(self._runners) < self._config.parallel_jobs else ():
+        if len(self._runners) >= self._config.parallel_jobs:
+            return
+        for job in self._store.with_status("queued"):
             others = [other for other in map(self._store.job, job.needs) if other]
             ready = [other.id for other in others if has_output(other, self._root)]
             awaited = [other.id for other in others if other.status in UNFINISHED]
@@ -96,13 +100,14 @@ class Scheduler:
                 self._store.save(job, status="failed", error=f"It needs the job {lost[0]}, which did not complete.")
             elif not awaited:
                 partial = [other.id for other in others if other.status == "stopped"]
-                return self._start(job, [f"Its data is from the job {name}, which stopped early." for name in partial])
+                self._start(job, [f"Its data is from the job {name}, which stopped early." for name in partial])
+                return
 
     def _start(self, job: JobRecord, warnings: list[str]) -> None:
         folder, count = self.folder(job), self._config.processes if job.kind == "train" else 1
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"] * (count > 1)
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"] if count > 1 else []
         command = [sys.executable, *launcher, "-m", "trl_ext", *job.arguments, "--json"]
-        patience = str(math.ceil(self._config.stop_seconds))
+        stop_seconds = str(math.ceil(self._config.stop_seconds))
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / runner.EXIT).unlink(missing_ok=True)
@@ -110,7 +115,8 @@ class Scheduler:
             self._runners[job.id] = psutil.Popen(
                 [sys.executable, "-m", runner.__name__, str(folder), *command],
                 cwd=self._root,
-                env=environment_in(self._root) | {MARK: str(folder), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": patience},
+                env=environment_in(self._root)
+                | {JOB_VARIABLE: str(folder), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": stop_seconds},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
@@ -119,8 +125,8 @@ class Scheduler:
             self._store.save(job, status="failed", error=f"It could not start: {error}")
 
     def _processes(self, job: JobRecord) -> list[psutil.Process]:
-        everyone = psutil.process_iter(["environ"])
-        return [it for it in everyone if (it.info["environ"] or {}).get(MARK) == str(self.folder(job))]
+        processes, folder = psutil.process_iter(["environ"]), str(self.folder(job))
+        return [process for process in processes if (process.info["environ"] or {}).get(JOB_VARIABLE) == folder]
 
     def _kill(self, job: JobRecord) -> None:
         for process in self._processes(job):

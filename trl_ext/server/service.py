@@ -21,7 +21,7 @@ EXTENSIONS = (
     *(".txt", ".md", ".markdown", ".rst", ".pdf", ".docx", ".html", ".htm", ".jinja"),
     *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
 )
-DEEPEST = 16
+MAX_NESTING = 16
 
 
 class Service:
@@ -29,7 +29,8 @@ class Service:
         self.config, self.root, self.store = config, root, JobStore(root / "jobs.sqlite")
         self.store.upgrade(lambda job: ending_of(job, root))
         self.scheduler = Scheduler(config, root, self.store)
-        self.checker, self.talker = Helper(root, idle=1800, patience=900), Helper(root, idle=120, patience=900)
+        self.checker = Helper(root, idle=1800, timeout=900)
+        self.chat_helper = Helper(root, idle=120, timeout=900)  # holds a model, so it is released sooner
         self.forms: dict[tuple[str, str], Any] = {}
         for name in ("uploads", "inputs", "jobs"):
             (root / name).mkdir(exist_ok=True)
@@ -40,9 +41,9 @@ class Service:
         return job
 
     async def admitted(self, job: JobRecord, config: dict[str, Any]) -> dict[str, Any]:
-        """What the job's fields would be with this config."""
+        """Check a config for this job, and return the job's fields that follow from it."""
         for name, value in config.items():
-            if _is_deeper(value, DEEPEST):
+            if _is_deeper(value, MAX_NESTING):
                 raise Refusal(400, "invalid_config", f"`{name}` is nested too deeply.")
         request = {"kind": job.kind, "method": job.method, "config": config, "output": job.output}
         fields = await self.checker.call("admit", **request, endpoints=self.config.endpoints or {})
@@ -63,7 +64,8 @@ class Service:
     async def resume(self, job: JobRecord, changes: dict[str, Any]) -> JobRecord:
         self._check_resumable(job, changes)
         fields = await self.admitted(job, job.config | changes) if changes else {}
-        self._check_resumable(job := self.job(job.id), changes)  # another request may have come meanwhile
+        job = self.job(job.id)  # another request may have changed the job during the check
+        self._check_resumable(job, changes)
         return self.store.save(job, status="queued", error=None, warnings=[], **fields)
 
     def _check_resumable(self, job: JobRecord, changes: dict[str, Any]) -> None:
@@ -94,9 +96,10 @@ class Service:
             (self.root / path).unlink(missing_ok=True)
 
     async def upload(self, file: UploadFile) -> Upload:
-        """The user's name for it is only ever shown."""
+        """Store a file under a new name. The name that the user gave is only displayed, never used as a path."""
         name, upload_id = (file.filename or "")[-200:], new_id()
-        if not (extension := next((it for it in EXTENSIONS if name.lower().endswith(it)), None)):
+        extension = next(filter(name.lower().endswith, EXTENSIONS), None)
+        if not extension:
             raise Refusal(400, "invalid_file", f"A file's name must end in one of {', '.join(EXTENSIONS)}.")
         path = self.root / "uploads" / f"{upload_id}{extension}"
         try:
@@ -105,7 +108,8 @@ class Service:
         except OSError as error:
             path.unlink(missing_ok=True)
             raise Refusal(507, "cannot_write", f"The upload could not be saved: {error.strerror}.") from None
-        self.store.add_upload(upload := Upload(upload_id, name, f"uploads/{path.name}", path.stat().st_size))
+        upload = Upload(upload_id, name, f"uploads/{path.name}", path.stat().st_size)
+        self.store.add_upload(upload)
         return upload
 
     async def push(self, job: JobRecord, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
@@ -117,8 +121,10 @@ class Service:
 
 
 def _is_deeper(value: Any, depth: int) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(not depth or _is_deeper(it, depth - 1) for it in inner)
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return any(depth == 0 or _is_deeper(item, depth - 1) for item in items)
 
 
 async def _service(request: Request) -> Service:

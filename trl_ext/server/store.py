@@ -80,7 +80,10 @@ class JobStore:
             raise InputError(f"Cannot use {path}: {error}. Restore it, or choose another `workspace`.") from None
 
     def upgrade(self, changes: Callable[[JobRecord], dict[str, Any]]) -> None:
-        """Version 1 has no `warnings`, and calls a synthesis `completed` that ran out of tokens."""
+        """Migrate a database of version 1, applying `changes` to each completed job.
+
+        That version has no `warnings`, and calls a synthesis `completed` that ran out of tokens.
+        """
         if self._database.execute("PRAGMA user_version").fetchone()[0] == 1:
             with self._database:
                 self._database.execute("BEGIN")

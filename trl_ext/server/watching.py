@@ -14,18 +14,18 @@ PROGRESS, FORMAT_VERSION = "progress.json", 1
 class Watcher:
     def __init__(self, folder: Path, events: EventWriter) -> None:
         self._folder, self._output, self._events = folder, folder / "output", events
-        self._places: dict[tuple[Path, int], int] = {}
+        self._offsets: dict[tuple[Path, int], int] = {}
         self._step, self._last = 0, dict[str, Any]()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         for path in [*self._output.glob("metrics.jsonl"), *sorted(self._output.glob("runs/*/metrics.jsonl"))]:
-            file = path, path.stat().st_ino  # a resumed run replaces it
-            while lines := lines_after(path, self._places.get(file, 0)):
+            file = path, path.stat().st_ino  # a resumed run replaces the file, so the inode is part of the key
+            while lines := lines_after(path, self._offsets.get(file, 0)):
                 for _, line in lines:
                     self._events.write_metrics(
-                        line | ({} if path.parent == self._output else {"run": path.parent.name})
+                        line if path.parent == self._output else line | {"run": path.parent.name}
                     )
-                self._places[file], self._step = lines[-1][0], lines[-1][1].get("step", 0)
+                self._offsets[file], self._step = lines[-1][0], lines[-1][1].get("step", 0)
         if (progress := self._progress()) != self._last:
             self._last = progress
             write_versioned(self._folder / PROGRESS, FORMAT_VERSION, {"progress": progress})

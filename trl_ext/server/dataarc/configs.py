@@ -1,4 +1,4 @@
-"""DataArc's configs, as ours. What has no counterpart here is named to the client, and kept nowhere."""
+"""Translate DataArc's configs to ours. Keys that have no counterpart are reported to the client, and not stored."""
 
 import json
 from typing import Any
@@ -29,34 +29,35 @@ FOR_METHOD = {
 }
 
 
-class Theirs:
-    """A nested config, which remembers what has not been asked for."""
+class DataArcConfig:
+    """A nested config, read by dotted keys. Each key can be read once, and those never read are `ignored`."""
 
     def __init__(self, text: str) -> None:
         try:
             self._nested = json.loads(text)
-            self._left = _flat(self._nested)
+            self._unread = _flat(self._nested)
         except (ValueError, RecursionError, AttributeError):
             raise Refusal(400, "invalid_json", "`config` must be a JSON object.") from None
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._left.pop(key, default)
+        return self._unread.pop(key, default)
 
     def text(self, key: str, default: str = "") -> str:
         return str(self.get(key, default))
 
     def pick(self, names: dict[str, str]) -> Values:
-        return {ours: self.get(key) for ours, key in names.items() if key in self._left}
+        """Given our option names with DataArc's key for each, the values of the keys that are set."""
+        return {ours: self.get(key) for ours, key in names.items() if key in self._unread}
 
     def section(self, parent: str, names: Any) -> str | None:
-        """The first of these that it has, even if empty."""
+        """The first of `names` that is a section under `parent`, even an empty one."""
         found: Any = self._nested
         for part in parent.split("."):
             found = found.get(part) if isinstance(found, dict) else None
         return next((name for name in names if isinstance(found, dict) and found.get(name) is not None), None)
 
     def ignored(self) -> list[str]:
-        return sorted(self._left)
+        return sorted(self._unread)
 
 
 def _flat(nested: Values, prefix: str = "") -> Values:
@@ -69,8 +70,10 @@ def _flat(nested: Values, prefix: str = "") -> Values:
     return flat
 
 
-def synthesis_configs(theirs: Theirs, files: dict[str, list[str]], endpoints: list[str]) -> tuple[str, Values, Values]:
-    """The type of task, and the configs of its two phases."""
+def synthesis_configs(
+    theirs: DataArcConfig, files: dict[str, list[str]], endpoints: list[str]
+) -> tuple[str, Values, Values]:
+    """The type of task, our config for the generation phase, and our config for both phases together."""
     config = theirs.pick(SYNTHESIS) | _teacher(theirs, endpoints) | {"test_share": 0}
     task_type = _add_source(config, theirs, files)
     if theirs.get("answer_extraction.enabled", True):
@@ -81,37 +84,53 @@ def synthesis_configs(theirs: Theirs, files: dict[str, list[str]], endpoints: li
     if "majority_voting" in theirs.text("postprocess.methods"):
         votes = theirs.get("postprocess.majority_voting.n") or theirs.get("postprocess.majority_voting.n_voting", 8)
         stages.append({"vote": {"votes": votes}})
-    stages += ["ground"] * ("documents" in config)
-    first, scoring = config | {"stages": stages}, {"samples": "evaluation.scoring.n"}
-    later = theirs.pick({"student": "base_model.path"})
-    checks = [{"difficulty": theirs.pick(scoring | {"temperature": "evaluation.scoring.temperature"})}] * bool(later)
-    if later and theirs.section("rewrite", ["difficulty_adjust"]):
-        heats = {name: f"rewrite.difficulty_adjust.{name}" for name in ("easier_temperature", "harder_temperature")}
-        checks += [{"rewrite": theirs.pick(heats)}, *stages, *checks]
-    if (language := theirs.text("translation.language", "english")).lower() != "english":
-        later |= {"language": language} | theirs.pick({"translator": "translation.model_path"})
-        checks.append("translate")  # type: ignore[arg-type]
-    # One way of comparing serves both voting and difficulty here.
-    voting, grading = (
-        theirs.section(it, MATCHES) for it in ("postprocess.majority_voting", "evaluation.answer_comparison")
-    )
-    matching = {"match": MATCHES[voting or grading or "exact_match"]} if voting or grading else {}
-    has_votes = any(isinstance(stage, dict) for stage in stages)
-    whole = first | later | {"stages": [*stages, *checks]} | (matching if has_votes or "student" in later else {})
-    return task_type, first | (matching if has_votes else {}), whole
+    if "documents" in config:
+        stages.append("ground")
+    generation = config | {"stages": stages}
+    options, later_stages = _refinement(theirs, stages)
+    whole = generation | options | {"stages": [*stages, *later_stages]}
+    # DataArc compares answers in one way for voting and in another for difficulty. Our `match` serves both.
+    voting = theirs.section("postprocess.majority_voting", MATCHES)
+    if comparison := voting or theirs.section("evaluation.answer_comparison", MATCHES):
+        has_votes = any(isinstance(stage, dict) for stage in stages)
+        if has_votes:
+            generation["match"] = MATCHES[comparison]
+        if has_votes or "student" in options:
+            whole["match"] = MATCHES[comparison]
+    return task_type, generation, whole
 
 
-def _teacher(theirs: Theirs, endpoints: list[str]) -> Values:
+def _refinement(theirs: DataArcConfig, generation_stages: list[Any]) -> tuple[Values, list[Any]]:
+    """The options and the stages that the refinement phase adds."""
+    options = theirs.pick({"student": "base_model.path"})
+    stages: list[Any] = []
+    if options:
+        scoring = theirs.pick({"samples": "evaluation.scoring.n", "temperature": "evaluation.scoring.temperature"})
+        stages.append({"difficulty": scoring})
+        if theirs.section("rewrite", ["difficulty_adjust"]):
+            keys = {name: f"rewrite.difficulty_adjust.{name}" for name in ("easier_temperature", "harder_temperature")}
+            # A rewritten row passes through all the earlier checks again.
+            stages += [{"rewrite": theirs.pick(keys)}, *generation_stages, {"difficulty": scoring}]
+    language = theirs.text("translation.language", "english")
+    if language.lower() != "english":
+        options |= {"language": language} | theirs.pick({"translator": "translation.model_path"})
+        stages.append("translate")
+    return options, stages
+
+
+def _teacher(theirs: DataArcConfig, endpoints: list[str]) -> Values:
     provider = theirs.text("llm.provider", "openai")
     if provider == "local":
         return theirs.pick({"teacher": "llm.path"})
-    usual = endpoints[0] if len(endpoints) == 1 else PROVIDERS.get(provider, provider)
+    default_url = endpoints[0] if len(endpoints) == 1 else PROVIDERS.get(provider, provider)
     api = {"teacher_api": "anthropic"} if provider == "anthropic" else {}
-    return {"teacher_url": theirs.get("llm.base_url", usual)} | api
+    return {"teacher_url": theirs.get("llm.base_url", default_url)} | api
 
 
-def _add_source(config: Values, theirs: Theirs, files: dict[str, list[str]]) -> str:
-    config |= {"examples": files["examples"][0]} if files["examples"] else {}
+def _add_source(config: Values, theirs: DataArcConfig, files: dict[str, list[str]]) -> str:
+    """Add the options for the source of the rows to `config`, and return DataArc's name for the type of task."""
+    if files["examples"]:
+        config["examples"] = files["examples"][0]
     words = theirs.text("task.domain").replace(",", " ").split()
     if theirs.section("task.image", ["web"]):
         raise Refusal(400, "invalid_config", "`task.image.web` is not supported. Upload the images.")
@@ -120,7 +139,8 @@ def _add_source(config: Values, theirs: Theirs, files: dict[str, list[str]]) -> 
         config |= theirs.pick({"temperature": "task.image.local.generation.temperature"})
     elif (kind := theirs.section("task.text", ["local", "web", "distill"])) == "local":
         name, paths = "documents", files["documents"]
-        config |= {"keywords": words} if words else {}
+        if words:
+            config["keywords"] = words
         config |= theirs.pick({"temperature": "task.text.local.generation.temperature"})
         config |= theirs.pick({"max_passages": "task.text.local.retrieval.top_k"})
     elif kind == "web" and words:
@@ -128,9 +148,8 @@ def _add_source(config: Values, theirs: Theirs, files: dict[str, list[str]]) -> 
         return kind
     elif kind == "distill":
         config |= theirs.pick({"temperature": "task.text.distill.temperature"})
-        config |= (
-            {"question_style": f"{config.get('question_style', '')} The field: {' '.join(words)}."} if words else {}
-        )
+        if words:
+            config["question_style"] = f"{config.get('question_style', '')} The field: {' '.join(words)}."
         return kind
     else:
         raise Refusal(400, "invalid_config", "`task.text` needs `local`, `distill`, or `web` with a `task.domain`.")
@@ -140,7 +159,7 @@ def _add_source(config: Values, theirs: Theirs, files: dict[str, list[str]]) -> 
     return "local"
 
 
-def training_config(theirs: Theirs, method: str) -> Values:
+def training_config(theirs: DataArcConfig, method: str) -> Values:
     config = theirs.pick(TRAINING | FOR_METHOD[method])
     prompt, response = theirs.text("data.prompt_key", "input"), theirs.text("data.response_key", "output")
     config |= {"columns": {"prompt": prompt, "completion" if method == "sft" else "answer": response}, "as_chat": True}
@@ -156,7 +175,7 @@ def training_config(theirs: Theirs, method: str) -> Values:
     return config | _online(theirs, config) if method == "grpo" else config
 
 
-def _online(theirs: Theirs, config: Values) -> Values:
+def _online(theirs: DataArcConfig, config: Values) -> Values:
     source = theirs.text("reward.data_source").lower()
     if theirs.get("reward.custom_reward_function.path"):
         raise Refusal(400, "invalid_config", "`reward.custom_reward_function` is refused: the server imports no file.")

@@ -26,7 +26,7 @@ def common_fields(job: JobRecord) -> dict[str, Any]:
 
 
 async def cancelled(service: Service, job: JobRecord) -> JobRecord:
-    """DataArc answers once the job has stopped."""
+    """Cancel a job and wait until it has stopped, as DataArc does before it answers."""
     job = service.cancel(job)
     while job.status == "cancelling":
         await asyncio.sleep(0.1)
@@ -36,11 +36,12 @@ async def cancelled(service: Service, job: JobRecord) -> JobRecord:
 
 @asynccontextmanager
 async def uploading(service: Service) -> AsyncIterator[Callable[[UploadFile], Awaitable[str]]]:
-    """The files of a request that is refused are not kept."""
+    """Yield a function that stores an upload and returns its path. If the block fails, the uploads are deleted."""
     kept: list[Upload] = []
 
     async def keep(file: UploadFile) -> str:
-        kept.append(upload := await service.upload(file))
+        upload = await service.upload(file)
+        kept.append(upload)
         return upload.path
 
     try:

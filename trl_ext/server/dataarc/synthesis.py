@@ -1,4 +1,4 @@
-"""Its two phases are two runs in one folder. The second finds the first one's calls saved."""
+"""DataArc's synthesis routes. Generation and refinement are two runs in one folder, which share their saved calls."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from fastapi import APIRouter, Form, HTTPException, UploadFile
 from fastapi.concurrency import run_in_threadpool
 
 from trl_ext.runs.files import read_lines
-from trl_ext.server.dataarc.configs import Theirs, synthesis_configs
+from trl_ext.server.dataarc.configs import DataArcConfig, synthesis_configs
 from trl_ext.server.dataarc.shared import LAST_EVENTS, cancelled, common_fields, their_job, uploading
 from trl_ext.server.events import frame
 from trl_ext.server.refusals import Refusal
@@ -35,11 +35,11 @@ async def create_synthesis(
     images: list[UploadFile] | None = None,
     demo_examples: UploadFile | None = None,
 ) -> dict[str, Any]:
-    theirs = Theirs(config)
+    theirs = DataArcConfig(config)
     job = JobRecord(new_id(), "synth", None, theirs.text("task.name", "unnamed")[:200], status="held")
     given = {"documents": documents or [], "images": images or [], "examples": [demo_examples] if demo_examples else []}
     async with uploading(service) as keep:
-        files = {name: [await keep(file) for file in some] for name, some in given.items()}
+        files = {name: [await keep(file) for file in uploads] for name, uploads in given.items()}
         task_type, first, whole = synthesis_configs(theirs, files, list(service.config.endpoints or ()))
         dataarc = {"task_type": task_type, "phase": "generation", "refinement": await service.admitted(job, whole)}
         service.store.save(job, dataarc=dataarc, **await service.admitted(job, first))
@@ -83,7 +83,9 @@ async def download_rows(job_id: str, file_type: str, service: TheService) -> Dow
                 theirs["score"] = row.get("solve_rate")
                 yield json.dumps({key: value for key, value in theirs.items() if value is not None}) + "\n"
 
-    if (first := await run_in_threadpool(next, rest := lines(), None)) is None:
+    rest = lines()
+    first = await run_in_threadpool(next, rest, None)
+    if first is None:
         raise HTTPException(404, f"There are no {file_type} rows")
     return Download(chain([first], rest), f"{job.id}_{file_type}.jsonl")
 
@@ -96,18 +98,21 @@ def _in_state(service: Service, job_id: str, wanted: str) -> tuple[JobRecord, di
 
 
 async def _frames(service: Service, job: JobRecord) -> AsyncIterator[str]:
-    async for now, _ in follow(service, job, 0):
-        view = _view(service, job := now or job)
-        yield frame("progress" if job.status in UNFINISHED else LAST_EVENTS.get(view["status"], view["status"]), view)
+    async for update, _ in follow(service, job, 0):
+        job = update or job
+        view = _view(service, job)
+        event = "progress" if job.status in UNFINISHED else LAST_EVENTS.get(view["status"], view["status"])
+        yield frame(event, view)
 
 
 def _view(service: Service, job: JobRecord) -> dict[str, Any]:
+    """The job in the shape that DataArc's clients expect."""
     view, dataarc, folder = common_fields(job), job.dataarc or {}, service.scheduler.folder(job)
     phase, progress = dataarc["phase"], read_progress(folder) or {}
     result = read_exit(folder).get("result", {}) if job.status == "completed" else {}
     counts = {"raw": dataarc.get("raw_rows", result.get("kept"))}
-    counts |= {it: result["levels"].get(it, 0) if result and phase == "refinement" else None for it in LEVELS}
-    links = {it: f"/api/sdg/{job.id}/download/{it}" if count else None for it, count in counts.items()}
+    counts |= {level: result["levels"].get(level, 0) if result and phase == "refinement" else None for level in LEVELS}
+    links = {level: f"/api/sdg/{job.id}/download/{level}" if count else None for level, count in counts.items()}
     step = {
         "id": phase,
         "name": phase.capitalize(),
@@ -120,12 +125,12 @@ def _view(service: Service, job: JobRecord) -> dict[str, Any]:
             "estimated_remaining_time": progress.get("seconds_left"),
         },
     } | dict.fromkeys(("message", "batch", "current_item", "result"))
-    place = {"id": phase, "name": step["name"], "current_step_index": 1, "total_steps": 1}
+    phase_fields = {"id": phase, "name": step["name"], "current_step_index": 1, "total_steps": 1}
     return view | {
         "task_type": dataarc["task_type"],
         "task_name": job.name,
         "status": "generation_complete" if (job.status, phase) == ("completed", "generation") else view["status"],
-        "phase": place | {"status": "failed" if job.status == "cancelled" else view["status"]},
+        "phase": phase_fields | {"status": "failed" if job.status == "cancelled" else view["status"]},
         "step": step,
         "output": {"raw_dataset": links.pop("raw"), **links, "counts": counts},
     }

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Form, Response, UploadFile
 from pydantic import BaseModel, Field
 
-from trl_ext.server.dataarc.configs import FOR_METHOD, Theirs, training_config
+from trl_ext.server.dataarc.configs import FOR_METHOD, DataArcConfig, training_config
 from trl_ext.server.dataarc.shared import LAST_EVENTS, cancelled, common_fields, their_job, uploading
 from trl_ext.server.events import frame
 from trl_ext.server.refusals import Refusal
@@ -29,14 +29,15 @@ class HubUpload(BaseModel):
 async def create_training(
     config: Annotated[str, Form()], train_file: UploadFile, service: TheService, val_file: UploadFile | None = None
 ) -> dict[str, Any]:
-    theirs = Theirs(config)
+    theirs = DataArcConfig(config)
     if (method := theirs.text("method")) not in FOR_METHOD:
         raise Refusal(400, "invalid_method" if method else "missing_method", "`method` must be sft or grpo.")
     job = JobRecord(new_id(), "train", method, theirs.text("trainer.experiment_name")[:200], status="held", dataarc={})
     ours = training_config(theirs, method)
     async with uploading(service) as keep:
         ours["dataset_name"] = await keep(train_file)
-        ours |= {"eval_dataset_name": await keep(val_file)} if val_file else {}
+        if val_file:
+            ours["eval_dataset_name"] = await keep(val_file)
         service.store.save(job, **await service.admitted(job, ours))
     return {"job_id": job.id, "ignored": theirs.ignored()}
 
@@ -52,12 +53,13 @@ async def start_training(job_id: str, service: TheService) -> Response:
         service.store.save(job, status="queued")
 
     async def frames() -> AsyncIterator[str]:
-        async for now, events in follow(service, job, 0):
-            if now and now.status not in UNFINISHED:
-                own = {"method": now.method, "config": now.config, "output_dir": now.output, "wandb_url": None}
-                yield frame(LAST_EVENTS.get(now.status, now.status), common_fields(now) | own)
+        async for update, events in follow(service, job, 0):
+            if update and update.status not in UNFINISHED:
+                own = {"method": update.method, "config": update.config, "output_dir": update.output, "wandb_url": None}
+                yield frame(LAST_EVENTS.get(update.status, update.status), common_fields(update) | own)
             else:
-                yield "".join(frame("log", it["data"]) for _, it in events if it["event"] == "log") or ": alive\n\n"
+                logs = [frame("log", event["data"]) for _, event in events if event["event"] == "log"]
+                yield "".join(logs) or ": alive\n\n"
 
     return EventStream(frames())
 

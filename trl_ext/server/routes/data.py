@@ -22,7 +22,7 @@ async def list_uploads(service: TheService) -> list[Upload]:
 
 @router.delete("/uploads/{upload_id}", status_code=204)
 async def delete_upload(upload_id: str, service: TheService) -> None:
-    if not (found := [it for it in service.store.uploads() if it.id == upload_id]):
+    if not (found := [stored for stored in service.store.uploads() if stored.id == upload_id]):
         raise HTTPException(404, "Upload not found")
     await service.delete(found[0])
 

@@ -15,7 +15,7 @@ from trl_ext.server.service import Service, TheJob, TheService
 from trl_ext.server.store import ACTIVE, UNFINISHED, JobRecord, Kind, Status, new_id
 from trl_ext.server.watching import read_progress
 
-LOOK_EVERY, KEEP_ALIVE = 0.25, 15
+POLL_INTERVAL, KEEP_ALIVE = 0.25, 15  # seconds
 
 router = APIRouter(tags=["jobs"])
 
@@ -24,7 +24,7 @@ router = APIRouter(tags=["jobs"])
 async def describe_server(service: TheService) -> dict[str, Any]:
     """The training methods, and the endpoints that jobs may name."""
     return {
-        "methods": {name: it.data for name, it in METHODS.items()},
+        "methods": {name: method.data for name, method in METHODS.items()},
         "endpoints": list(service.config.endpoints or ()),
     }
 
@@ -92,31 +92,36 @@ async def stream_events(
 
     async def frames() -> AsyncIterator[str]:
         status = None
-        async for now, events in follow(service, job, last_event_id or after):
-            text = "".join(frame(it["event"], it["data"], place) for place, it in events)
-            if now and now.status != status:
-                text += frame("status", {"status": (status := now.status), "error": now.error})
+        async for update, events in follow(service, job, last_event_id or after):
+            text = "".join(frame(event["event"], event["data"], offset) for offset, event in events)
+            if update and update.status != status:
+                status = update.status
+                text += frame("status", {"status": status, "error": update.error})
             yield text or ": alive\n\n"
 
     return EventStream(frames())
 
 
 async def follow(
-    service: Service, job: JobRecord, place: int
+    service: Service, job: JobRecord, offset: int
 ) -> AsyncIterator[tuple[JobRecord | None, list[tuple[int, Any]]]]:
-    """Batches of events, and the job whenever its status changes. Now and then there is neither, as a sign of life."""
-    path, status, spoke = service.scheduler.folder(job) / EVENTS, None, time.monotonic()
-    while now := service.store.job(job.id):
-        while events := lines_after(path, place):  # after the status was read, so that a finished job's are all here
-            place, spoke = events[-1][0], time.monotonic()
+    """Yield `(None, events)` for new events after `offset`, and `(job, [])` when the job's status changes.
+
+    The job is also yielded after `KEEP_ALIVE` seconds of silence. This ends when the job does.
+    """
+    path, status, last_yield = service.scheduler.folder(job) / EVENTS, None, time.monotonic()
+    while update := service.store.job(job.id):
+        # The events are read after the status, so that none of a finished job's can be missed.
+        while events := lines_after(path, offset):
+            offset, last_yield = events[-1][0], time.monotonic()
             yield None, events
             await asyncio.sleep(0)
-        if now.status != status or time.monotonic() - spoke > KEEP_ALIVE:
-            status, spoke = now.status, time.monotonic()
-            yield now, []
+        if update.status != status or time.monotonic() - last_yield > KEEP_ALIVE:
+            status, last_yield = update.status, time.monotonic()
+            yield update, []
         if status not in UNFINISHED:
             return
-        await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(POLL_INTERVAL)
 
 
 def _fields(job: JobRecord, service: Service) -> dict[str, Any]:

@@ -38,7 +38,8 @@ async def list_files(job: TheJob, service: TheService) -> dict[str, int]:
 
 @router.get("/files/{name:path}", response_class=Download)
 async def download_file(name: str, job: TheJob, service: TheService) -> FileResponse:
-    if name not in await run_in_threadpool(_files, folder := service.root / job.output):
+    folder = service.root / job.output
+    if name not in await run_in_threadpool(_files, folder):
         raise HTTPException(404, "File not found")
     return FileResponse(folder / name, media_type=Download.media_type, filename=Path(name).name)
 
@@ -46,8 +47,10 @@ async def download_file(name: str, job: TheJob, service: TheService) -> FileResp
 @router.get("/download", response_class=Download)
 async def download_all(job: TheJob, service: TheService) -> Download:
     """Its output as a zip file, without checkpoints."""
-    files = await run_in_threadpool(_files, folder := service.root / job.output)
-    if not (names := [it for it in files if not any(part.startswith(ONLY_FOR_RESUMING) for part in it.split("/"))]):
+    folder = service.root / job.output
+    files = await run_in_threadpool(_files, folder)
+    names = [name for name in files if not any(part.startswith(ONLY_FOR_RESUMING) for part in name.split("/"))]
+    if not names:
         raise HTTPException(404, "The job has made no file yet")
     return Download(_zipped(folder, names), f"{job.method or job.kind}-{job.id}.zip")
 
@@ -95,7 +98,9 @@ async def chat(request: Chat, job: TheJob, service: TheService) -> EventStream:
 
     async def frames() -> AsyncIterator[str]:
         try:
-            async with aclosing(service.talker.messages("chat", model=job.output, **request.model_dump())) as messages:
+            async with aclosing(
+                service.chat_helper.messages("chat", model=job.output, **request.model_dump())
+            ) as messages:
                 async for message in messages:
                     yield frame(*next(iter(message.items())))
         except Refusal as refusal:
@@ -130,8 +135,9 @@ class _Pipe(io.RawIOBase):
 
 
 def _zipped(folder: Path, names: list[str]) -> Iterator[bytes]:
-    """As it is sent, so that a model needs neither memory nor a second copy on disk."""
-    with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:
+    """Build a zip file while it is sent, so that a model needs neither memory nor a second copy on disk."""
+    pipe = _Pipe()
+    with zipfile.ZipFile(pipe, "w") as archive:
         for name in names:
             with (
                 (folder / name).open("rb") as file,

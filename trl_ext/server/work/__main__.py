@@ -18,7 +18,7 @@ FUNCTIONS: list[Any] = [admission.admit, forms.form, inspection.check, results.c
 
 def serve() -> None:
     channel = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8", buffering=1)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what libraries print must not get into the channel
     logger.setLevel(logging.ERROR)
     functions = {function.__name__: function for function in FUNCTIONS}
 

@@ -20,36 +20,36 @@ def admit(kind: str, method: str | None, config: Values, output: str, endpoints:
     """The fields of the job that follow from its config."""
     if (kind == "train") != bool(method):
         raise InputError("A job of the kind `train` needs a `method`, and no other takes one.")
-    how, command = KINDS[kind], method_named(method) if method else kind
+    spec, command = KINDS[kind], method_named(method) if method else kind
     named = config.get("methods", [])
-    options = how.options([command] if method else list(map(str, named if isinstance(named, list) else [named])))
+    options = spec.options([command] if method else list(map(str, named if isinstance(named, list) else [named])))
     for name in config:
         if name not in options:
             raise InputError(f"There is no option `{name}`.{did_you_mean(name, options)}")
         if not is_offered(name, options[name]):
             raise InputError(f"`{name}` cannot be set through the server.")
     config = {name: _typed(name, value, options[name]) for name, value in config.items()}
-    settings = how.usual | config | how.fixed | {how.output: output}
+    settings = spec.defaults | config | spec.fixed | {spec.output: output}
     # The policy sees the values as the command will read them.
     values, policy = parse({"options": options}, _flags(settings), command, ""), Policy(endpoints)
     added = policy.check(values, options)
     try:
-        media = how.check(command, values | added)
+        media = spec.check(command, values | added)
     except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
         raise InputError(str(error)) from None
-    subject = [settings.pop("model")] if how.has_subject else []
+    subject = [settings.pop("model")] if spec.has_subject else []
     arguments = [command, *subject, *_flags(settings | added)]
-    inputs = policy.inputs + _holders_of(media, policy.inputs)
+    inputs = policy.inputs + _inputs_holding(media, policy.inputs)
     return {"method": method and command, "config": config, "arguments": arguments, "inputs": inputs}
 
 
-def _holders_of(media: set[str], known: list[str]) -> list[str]:
-    """The uploads and the outputs of further jobs that these files are in."""
+def _inputs_holding(media: set[str], known: list[str]) -> list[str]:
+    """The uploads and jobs' outputs that contain these media files, unless they are among the `known` inputs."""
     root, holders = Path.cwd(), set()
     for path in (Path(name).resolve() for name in media):
         if path.is_relative_to(root / "uploads") or path.is_relative_to(root / "jobs"):
             holders.add("/".join(path.relative_to(root).parts[:3]))
-    return sorted(holder for holder in holders if not any(Path(it).is_relative_to(holder) for it in known))
+    return sorted(holder for holder in holders if not any(Path(name).is_relative_to(holder) for name in known))
 
 
 def _typed(name: str, value: Any, option: Option) -> Any:
@@ -64,15 +64,17 @@ def _typed(name: str, value: Any, option: Option) -> Any:
         raise InputError(f"`{name}`: {error.errors()[0]['msg']}.") from None
 
 
+def _is_valid_argument(word: str) -> bool:
+    is_utf8 = word == word.encode(errors="replace").decode()  # half of a surrogate pair is not
+    return len(word) < LONGEST_WORD and "\0" not in word and is_utf8
+
+
 def _flags(settings: Values) -> list[str]:
     flags = []
     for name, value in settings.items():
-        words = [
-            json.dumps(it) if isinstance(it, dict) else str(it) for it in (value if type(value) is list else [value])
-        ]
-        if not all(
-            len(it) < LONGEST_WORD and "\0" not in it and it == it.encode(errors="replace").decode() for it in words
-        ):
+        items = value if type(value) is list else [value]
+        words = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+        if not all(map(_is_valid_argument, words)):
             raise InputError(f"`{name}` is too long, or holds what is no text.")
         if len(words) == 1 and words[0].startswith("-"):
             flags.append(f"--{name}={words[0]}")

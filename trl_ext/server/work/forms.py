@@ -13,18 +13,20 @@ TAKES = {"model": MODELS, "data": DATA, "reward": REWARDS, "endpoint": URLS}
 
 
 def form(kind: str, method: str) -> list[dict[str, Any]]:
-    how = KINDS[kind]
-    options = {name: it for name, it in how.options([method_named(method)]).items() if is_offered(name, it)}
-    names = [name for name in dict.fromkeys([*how.first, *options]) if name in options and name not in how.fixed]
+    spec = KINDS[kind]
+    options = {
+        name: option for name, option in spec.options([method_named(method)]).items() if is_offered(name, option)
+    }
+    names = [name for name in dict.fromkeys([*spec.first, *options]) if name in options and name not in spec.fixed]
     return [
         {
             "name": name,
             "type": _type_of(options[name]),
             "help": options[name].field.metadata.get("help", ""),
-            "default": None if options[name].default is MISSING else how.usual.get(name, options[name].default),
+            "default": None if options[name].default is MISSING else spec.defaults.get(name, options[name].default),
             "required": options[name].default is MISSING or name in MODEL_AND_DATA,
-            "first": name in how.first,
-            "takes": next((what for what, takers in TAKES.items() if name in takers), None),
+            "first": name in spec.first,
+            "takes": next((what for what, option_names in TAKES.items() if name in option_names), None),
         }
         for name in names
     ]

@@ -37,27 +37,27 @@ class _Subject:
 
 @dataclass(frozen=True)
 class Kind:
-    groups: Callable[[list[str]], dict[str, dict[str, Option]]]  # given the methods
-    check: Callable[[str, Values], set[str]]  # given the method. It returns the media files that rows name.
+    groups: Callable[[list[str]], dict[str, dict[str, Option]]]  # takes the methods, and returns the options by section
+    check: Callable[[str, Values], set[str]]  # takes the method and values, and returns the media files that rows name
     first: tuple[str, ...]  # the options that matter most
     output: str = "output_dir"
     has_subject: bool = False  # `model` comes before the flags
-    usual: Values = field(default_factory=dict)
+    defaults: Values = field(default_factory=dict)
     fixed: Values = field(default_factory=dict)
 
     def options(self, methods: list[str]) -> dict[str, Option]:
         groups = self.groups(methods)
-        found = {name: it for title in groups if title != "compatibility" for name, it in groups[title].items()}
+        found = {name: option for title in groups if title != "compatibility" for name, option in groups[title].items()}
         return (options_of(_Subject) if self.has_subject else {}) | found
 
 
-def _are_here(*names: str) -> bool:
-    """What is on the Hub, or still to be made, is checked when the job runs."""
+def _exist_locally(*names: str) -> bool:
+    """Only local data is checked now. What is on the Hub, or still to be made, is checked when the job runs."""
     return all(Path(name).exists() for name in names)
 
 
 @contextmanager
-def _about_data() -> Iterator[None]:
+def _refusing_bad_data() -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -80,12 +80,12 @@ def _check_rows(source: Source, task: str | None, values: Values) -> set[str]:
 
 def _check_training_data(task: str | None, values: Values) -> set[str]:
     data, media = DataArguments(**take(DataArguments, values)), set[str]()
-    with _about_data():
-        if _are_here(*data.dataset_name):
+    with _refusing_bad_data():
+        if _exist_locally(*data.dataset_name):
             train = data.load_train()
             for source in train.sources.values() if isinstance(train, Mixture) else [train]:
                 media |= _check_rows(source, task, values)
-        if data.eval_dataset_name and _are_here(data.eval_dataset_name):
+        if data.eval_dataset_name and _exist_locally(data.eval_dataset_name):
             media |= _check_rows(data.load_named_eval(), task, values)
     return media
 
@@ -102,16 +102,17 @@ def _check_compare(_: str, values: Values) -> set[str]:
 
 def _check_eval(_: str, values: Values) -> set[str]:
     EvalConfig(**take(EvalConfig, values))
-    if not _are_here(values["dataset_name"]):
+    if not _exist_locally(values["dataset_name"]):
         return set()
-    with _about_data():
+    with _refusing_bad_data():
         return _check_rows(*evaluation.open_held_out(Reading(**take(Reading, values)), values["dataset_name"]), values)
 
 
 def _check_synth(_: str, values: Values) -> set[str]:
-    stages_of(config := SynthConfig(**values))
+    config = SynthConfig(**values)
+    stages_of(config)
     files = filter(None, [*config.documents, *config.images, config.examples, config.eval_file])
-    if _are_here(*files) and not config.hub_search:
+    if _exist_locally(*files) and not config.hub_search:
         estimate(config)
     return set()
 
@@ -128,7 +129,7 @@ KINDS = {
         lambda methods: training_groups(trainer_class(methods[0]).config_class),
         _check_train,
         (*MODEL_AND_DATA, "reward_funcs", "teacher_model_name_or_path", *LEARNING, "eval_split"),
-        usual={"logging_steps": 1, "save_total_limit": 2},
+        defaults={"logging_steps": 1, "save_total_limit": 2},
         fixed={"resume_from_checkpoint": "auto", "disable_tqdm": True},
     ),
     "synth": Kind(

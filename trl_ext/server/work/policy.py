@@ -39,7 +39,6 @@ PLAIN = {
     *("multi_objective_aggregation", "nll_reduction", "optim", "packing_strategy", "pad_token", "precision"),
     *("question_style", "rank_by", "reward_clip_range", "reward_weights", "rollout_rejection", "sample_by"),
     *("save_strategy", "scale_rewards", "seeds", "split", "stop_strings", "task", "teacher_api", "truncation_mode"),
-    "encoding",
 }
 NEVER = re.compile(
     "trust_remote_code|push_to_hub|hub_(private|always)|private$|vllm_server|local_rank|json$|dry_run|save_only_model"
@@ -59,7 +58,7 @@ def is_offered(name: str, option: Option) -> bool:
 
 
 class Policy:
-    """Collects, in `inputs`, the paths in the workspace that it has let through."""
+    """Checks a request's values, and collects in `inputs` the workspace paths that they name."""
 
     def __init__(self, endpoints: dict[str, str | None]) -> None:
         self._endpoints, self.inputs = endpoints, list[str]()
@@ -68,7 +67,9 @@ class Policy:
         """Returns the options that the operator's endpoints add."""
         added: dict[str, str] = {}
         for name, value in values.items():
-            for item in value if isinstance(value, list) else [] if value is None else [value]:
+            if value is None:
+                continue
+            for item in value if isinstance(value, list) else [value]:
                 if name in URLS:
                     added |= self._endpoint(name, item)
                 elif name == "stages":
@@ -84,16 +85,16 @@ class Policy:
                 elif values.get(f"{name}_url") or (name in REWARDS and item in BUILT_IN and "unsandboxed" not in item):
                     continue
                 elif name in MODELS | DATA | REWARDS:
-                    self.place(name, item.partition(":")[0] if name == "hub_datasets" else item)
+                    self._check_location(name, item.partition(":")[0] if name == "hub_datasets" else item)
         return added
 
-    def place(self, name: str, text: str) -> None:
+    def _check_location(self, name: str, text: str) -> None:
         if IN_THE_WORKSPACE.fullmatch(text):
             if not text.startswith("jobs/") and not Path(text).exists():
                 raise InputError(f"`{name}`: there is no {text}.")
             self.inputs.append(text)
         elif not ON_THE_HUB.fullmatch(text) or Path(text).exists() or name in ("documents", "images"):
-            built_in = "a built-in reward, " * (name in REWARDS)
+            built_in = "a built-in reward, " if name in REWARDS else ""
             raise InputError(
                 f"`{name}` must be {built_in}an upload, a job's output, something under inputs/, or owner/name on the "
                 f"Hub, and not {text!r:.80}."
@@ -117,7 +118,8 @@ def _check_grid(grid: Any, options: dict[str, Option]) -> None:
     points = 1
     for key, values in grid.items() if isinstance(grid, dict) else ():
         name, words = key.rpartition(".")[2], values if isinstance(values, list) else [values]
-        if (points := points * max(1, len(words))) > MOST_GRID_POINTS:
+        points *= max(1, len(words))
+        if points > MOST_GRID_POINTS:
             raise InputError(f"Through the server, `grid` may have {MOST_GRID_POINTS} combinations at most.")
         is_simple = (
             name in options and is_offered(name, options[name]) and (name in PLAIN or not options[name].allows(str))
@@ -125,7 +127,7 @@ def _check_grid(grid: Any, options: dict[str, Option]) -> None:
         if (
             not is_simple
             or name in MODELS | DATA | REWARDS
-            or not all(re.fullmatch(r"[\w.+-]+", str(it)) for it in words)
+            or not all(re.fullmatch(r"[\w.+-]+", str(word)) for word in words)
         ):
             raise InputError(
                 f"`grid` cannot vary `{key}` like that. Through the server it takes numbers and single words."

@@ -34,7 +34,7 @@ def push(kind: str, output: str, repo_id: str, private: bool, token: str | None,
     """A model goes as a checked export, and synthesised data with its card."""
     options: dict[str, Any] = {"commit_message": message}
     if kind == "synth":
-        options |= {"repo_type": "dataset", "allow_patterns": [CARD, *(f"{it}/*" for it in (*LAYOUTS, "images"))]}
+        options |= {"repo_type": "dataset", "allow_patterns": [CARD, *(f"{name}/*" for name in (*LAYOUTS, "images"))]}
     with tempfile.TemporaryDirectory(dir=Path(output).parent, prefix=".push-") as scratch:
         folder = Path(scratch, repo_id.rpartition("/")[2]) if kind == "train" else Path(output)
         try:
@@ -46,7 +46,7 @@ def push(kind: str, output: str, repo_id: str, private: bool, token: str | None,
             return export.push(folder, repo_id, private, token, **options)
         except OSError as error:
             cause: Any = error.__cause__
-            is_theirs = isinstance(cause, ValueError) or (
+            is_client_error = isinstance(cause, ValueError) or (
                 hasattr(cause, "response") and cause.response.status_code < 500
             )
-            raise Refusal(400 if is_theirs else 500, "upload_failed", f"Pushing failed: {cause}") from None
+            raise Refusal(400 if is_client_error else 500, "upload_failed", f"Pushing failed: {cause}") from None
