@@ -40,16 +40,16 @@ def audit(
     rows = tqdm(checked_rows(task, source, bad_rows), "Checking", unit=" rows", delay=2)
     for row, encoded in encoder.encode_checked(rows, bad_rows) if encoder else zip(rows, repeat(None)):
         tally.add(row, encoded)
-    if not tally.numbers and not bad_rows.count:
+    if not tally.row_numbers and not bad_rows.count:
         bad_rows.stop_if_too_many(source.name, 0)
     report: dict[str, Any] = {
         "source": source.name,
         "task": task,
-        "good_rows": len(tally.numbers),
+        "good_rows": len(tally.row_numbers),
         "bad_rows": bad_rows.named,
         "unit": "tokens" if encoder else "characters",
     }
-    if tally.numbers:
+    if tally.row_numbers:
         report |= tally.report()
     if encoder:
         report |= {name: getattr(tally.summary, name) for name in ("rows_cut", "tokens_cut", "scored_tokens", "notes")}
@@ -67,9 +67,14 @@ def _prompts_of(source: Source) -> np.ndarray:
 
 
 class _Tally:
+    """Statistics over the good rows, which are added one at a time."""
+
     def __init__(self, wants_prompts: bool) -> None:
         self.wants_prompts = wants_prompts
-        self.numbers, self.contents, self.opposites, self.prompts = array("q"), array("q"), array("q"), array("Q")
+        self.row_numbers = array("q")  # each good row's number in the source
+        self.contents = array("q")  # a hash of each row
+        self.opposites = array("q")  # a hash of each row with its sides swapped or its label flipped
+        self.prompts = array("Q")  # pairs of a row's index and a key of its prompt
         self.files: list[tuple[int, str]] = []  # how many rows precede each file
         self.lengths: Counter[int] = Counter()
         self.longer: Counter[bool] = Counter()  # among pairs of unequal length, whether the chosen side is the longer
@@ -80,7 +85,7 @@ class _Tally:
 
     def add(self, row: CheckedRow, encoded: "EncodedRow | None") -> None:
         values = row.values
-        self.numbers.append(row.number)
+        self.row_numbers.append(row.number)
         if row.unused:
             self.unused.update(row.unused)
             self.fields.update(values)
@@ -95,7 +100,7 @@ class _Tally:
             self.opposites.append(hash(tuple((parts | {"label": repr(not values["label"])}).values())))
         if self.wants_prompts:
             for key in prompt_keys(values):
-                self.prompts.extend((len(self.numbers) - 1, key))  # the row's place, then its key
+                self.prompts.extend((len(self.row_numbers) - 1, key))
         if encoded:
             self.summary.add(encoded)
             first, *others = (sequence.tokens for sequence in encoded.sequences)
@@ -120,10 +125,10 @@ class _Tally:
         distinct, firsts = np.unique(contents, return_index=True)
 
         def matching(keys: np.ndarray) -> dict[str, Any]:
-            """The rows for which an earlier row has this key as its content."""
-            places = np.searchsorted(distinct, keys).clip(max=len(distinct) - 1)
-            rows = np.flatnonzero((distinct[places] == keys) & (firsts[places] < np.arange(len(keys))))
-            named = [f"{self._where(row)} and {self._where(firsts[places[row]])}" for row in rows[:EXAMPLES_NAMED]]
+            """Given one key for each row, the rows whose key equals the content hash of an earlier row."""
+            indices = np.searchsorted(distinct, keys).clip(max=len(distinct) - 1)
+            rows = np.flatnonzero((distinct[indices] == keys) & (firsts[indices] < np.arange(len(keys))))
+            named = [f"{self._where(row)} and {self._where(firsts[indices[row]])}" for row in rows[:EXAMPLES_NAMED]]
             return {"count": len(rows), "examples": named}
 
         report = {
@@ -143,12 +148,12 @@ class _Tally:
         return report
 
     def overlap(self, others: np.ndarray) -> dict[str, Any]:
-        places, keys = np.array(self.prompts, dtype=np.uint64).reshape(-1, 2).T
-        rows = np.unique(places[np.isin(keys, others)])
+        indices, keys = np.array(self.prompts, dtype=np.uint64).reshape(-1, 2).T
+        rows = np.unique(indices[np.isin(keys, others)])
         return {"count": len(rows), "examples": [self._where(row) for row in rows[:EXAMPLES_NAMED]]}
 
     def _where(self, index: Any) -> str:
-        number = self.numbers[index]
+        number = self.row_numbers[index]
         before, file = self.files[bisect_right(self.files, number - 1, key=lambda entry: entry[0]) - 1]
         return locate(file, number - before)
 

@@ -12,14 +12,14 @@ OTHER_KEYS = ("name", "type", "index", "call_id", *ID_KEYS)
 
 
 class _Arguments(dict[str, Any]):
-    """They have been read, so a null among them is meant."""
+    """Marks a call's arguments as already parsed, so that a second reading keeps the nulls among them."""
 
 
 def read_calls(value: Any, where: str) -> list[dict[str, Any]]:
     value = from_json(value, "tool_calls")
     calls = []
     for call in value if isinstance(value, list) else [value]:
-        function = call.get("function") or call if isinstance(call, dict) else None
+        function = (call.get("function") or call) if isinstance(call, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise RowError(f"a tool call in {where} has no `name`")
         identity = next(({"id": call[key]} for key in ID_KEYS if call.get(key)), {})
@@ -62,7 +62,7 @@ def _read_arguments(function: dict[str, Any], where: str) -> Any:
 
 
 def _schemas(tool: dict[str, Any]) -> list[dict[str, Any]]:
-    """From Gemini's, Bedrock's or Anthropic's form."""
+    """The OpenAI-style schemas of one entry of `tools`, which may be in Gemini's, Bedrock's or Anthropic's form."""
     functions = tool.get("functionDeclarations") or tool.get("function_declarations")
     if isinstance(spec := tool.get("toolSpec"), dict) and isinstance(spec.get("inputSchema"), dict):
         functions = [_with_parameters(spec, "inputSchema", spec["inputSchema"].get("json"))]

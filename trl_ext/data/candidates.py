@@ -35,7 +35,7 @@ class CandidateReader(Reader):
     threshold: float | None = None
     best: int | None = None
     may_keep_none: bool = False
-    counts: Counter[str] = field(default_factory=Counter)  # of the last pass
+    counts: Counter[str] = field(default_factory=Counter)  # the answers "seen" and "kept" in the last pass
 
     def read(self, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
         if self.best and source.is_stream:

@@ -30,7 +30,7 @@ class MarkedText:
 
 
 class ChatTemplate(Template):
-    """Finds the turns in what a template renders."""
+    """A chat template that also finds the turns in what it renders, to mark the text that carries loss."""
 
     @cached_property
     def _tails(self) -> tuple[str, str]:
@@ -46,7 +46,7 @@ class ChatTemplate(Template):
 
     @cached_property
     def _closing_tokens(self) -> list[str]:
-        """Some templates end the last turn with one token, and earlier turns with another."""
+        """The tokens that can end a reply. Some templates end the last turn with one and earlier turns with another."""
         if (last := self._ending[0]) is None:
             return []
         return [last] if last in self._tails[1] else [last, *self.control_token.findall(self._tails[1])[:1]]
@@ -57,11 +57,12 @@ class ChatTemplate(Template):
         tail = self._tails[0]
         if not (token := self.control_token.search(tail)):
             return None, tail
-        # Some templates close a turn with several tokens. What only the last turn has is not among them.
+        # Some templates close a turn with several tokens. Take the last, but none that only the final turn has.
         in_every_turn = len(commonprefix(self._tails))
-        while token.group() != self.tokenizer.eos_token and (
-            following := self.control_token.match(tail, token.end(), in_every_turn)
-        ):
+        while token.group() != self.tokenizer.eos_token:
+            following = self.control_token.match(tail, token.end(), in_every_turn)
+            if not following:
+                break
             token = following
         return token.group(), tail[token.end() :]
 
@@ -85,7 +86,7 @@ class ChatTemplate(Template):
     def _replies(
         self, render: Render, messages: list[Message], first: int, notes: set[str], to_the_end: bool
     ) -> tuple[list[MarkedText], list[tuple[MarkedText, int, int]]]:
-        """The texts with whole replies marked, and where the untrained parts of those lie."""
+        """The texts with whole replies marked, and the ranges within those replies that are not to be trained."""
         texts, untrained = [MarkedText(render(messages))], []
         for index in reversed(range(max(first, 1), len(messages))):
             if not is_trained(messages[index]):
@@ -93,18 +94,21 @@ class ChatTemplate(Template):
             is_last = index == len(messages) - 1
             context = render(messages[:index], add_generation_prompt=True)
             through = texts[0].text if is_last else render(messages[: index + 1])
-            served = self._serve(render, messages[: index + 1], context, through)
+            generated = self._as_generated(render, messages[: index + 1], context, through)
             if not (is_last and to_the_end and self._ending[0]):
-                served = served.removesuffix(self._ending[1])
+                generated = generated.removesuffix(self._ending[1])
             if not self._ending[0]:
-                served += self.tokenizer.eos_token or ""
-            check_reply(messages[index], served[len(context) :], notes)
-            home = next((text for text in texts if text.text.startswith(served)), None)
-            if home is None:
-                texts.append(home := MarkedText(served))
-            home.spans.append((len(context), len(served)))
+                generated += self.tokenizer.eos_token or ""
+            check_reply(messages[index], generated[len(context) :], notes)
+            containing = next((text for text in texts if text.text.startswith(generated)), None)
+            if containing is None:
+                containing = MarkedText(generated)
+                texts.append(containing)
+            containing.spans.append((len(context), len(generated)))
             if DETAIL in messages[index]:
-                untrained += [(home, *part) for part in self._untrained_parts(messages[index], served, len(context))]
+                untrained += [
+                    (containing, *part) for part in self._untrained_parts(messages[index], generated, len(context))
+                ]
         return texts, untrained
 
     def mark_everything(self, render: Render, messages: list[Message], notes: set[str]) -> list[MarkedText]:
@@ -131,14 +135,17 @@ class ChatTemplate(Template):
         if (found := text.find(quoted.strip(), turn_start)) < 0:
             raise UnusableRow("the chat template rewrites a turn of which only a part is trained; mark the whole turn")
 
-        def place(offset: int) -> int:
+        def position(offset: int) -> int:
             trimmed = len(quoted) - len(quoted.lstrip())
             return found + min(max(len(self.quote(content[:offset])) - trimmed, 0), len(quoted.strip()))
 
-        return [(place(start), place(end)) for start, end in untrained_parts(message)]
+        return [(position(start), position(end)) for start, end in untrained_parts(message)]
 
-    def _serve(self, render: Render, messages: list[Message], context: str, through: str) -> str:
-        """The context, and then the last message as the model would have to write it."""
+    def _as_generated(self, render: Render, messages: list[Message], context: str, through: str) -> str:
+        """The context followed by the last message, as the model would have to write it at inference.
+
+        `context` is the rendering up to the generation prompt, and `through` the rendering that includes the message.
+        """
         reply = messages[-1]
         content, opened = self.quote(reply["content"]), OPEN_THOUGHT.search(context[-40:])
         closing = f"</{opened[1]}>" if opened else None
@@ -167,7 +174,7 @@ class ChatTemplate(Template):
         return through[self._shared_start(through, render([*messages[:-1], say("assistant", MARKER)])) :]
 
     def _shared_start(self, text: str, other: str) -> int:
-        """Its length, which ends within no control token."""
+        """The length of the common prefix, shortened so that it does not end inside a control token."""
         length = len(commonprefix([text, other]))
         tokens = self.control_token.finditer(text, max(0, length - LONGEST_TOKEN), length + LONGEST_TOKEN)
         return next((token.start() for token in tokens if token.start() < length < token.end()), length)
@@ -180,15 +187,15 @@ class ChatTemplate(Template):
         try:
             marked = render([*messages[:index], stand_in, *messages[index + 1 :]])
             start = self._shared_start(whole, marked)
-        except RowError:  # the result that follows needs a call
+        except RowError:  # the template refuses a tool's result that follows no call
             calls = [call | {"function": {"name": MARKER, "arguments": {}}} for call in message.get("tool_calls", ())]
             marked = render([*messages[:index], stand_in | {"tool_calls": calls}, *messages[index + 1 :]])
             start = self._shared_start(whole, render(messages[:index], add_generation_prompt=True))
         end = max(start, len(whole) - len(commonprefix([whole[::-1], marked[::-1]])))
-        stops = [(place, token) for token in self._closing_tokens if (place := whole.find(token, end)) >= 0]
-        if message["role"] != "assistant":  # its turn may end with no such token
-            stops = [(place, token) for place, token in stops if place == end]
-        return start, min((place + len(token) for place, token in stops), default=end)
+        stops = [(position, token) for token in self._closing_tokens if (position := whole.find(token, end)) >= 0]
+        if message["role"] != "assistant":  # other roles' turns need not end with a closing token
+            stops = [(position, token) for position, token in stops if position == end]
+        return start, min((position + len(token) for position, token in stops), default=end)
 
 
 def _reasoning(message: Message) -> str:

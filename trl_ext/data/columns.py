@@ -47,7 +47,7 @@ def normalise(name: str) -> str:
 
 
 def parse_columns(columns: str | Mapping[str, str] | None) -> Columns:
-    """From `prompt=Frage,chosen=Gut`, or a dict."""
+    """Parse the user's mapping of fields to columns, given as `prompt=Frage,chosen=Gut` or as a dict."""
     if isinstance(columns, str):
         pairs = [part.partition("=")[::2] for part in re.split(r",(?=\s*\w+\s*=)", columns)]
     elif isinstance(columns, Mapping | None):

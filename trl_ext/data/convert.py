@@ -19,7 +19,7 @@ SIDES = ("chosen", "rejected")
 
 
 def convert(source: Source, task: str, output: Path, skip_bad_rows: bool = False) -> int:
-    """Returns the number of rows written. Any bad row stops it, unless they are to be skipped."""
+    """Write a source as JSONL, and return the number of rows. Any bad row is an error unless `skip_bad_rows`."""
     bad_rows = BadRows(skip_bad_rows)
     with new_file(output) as file:
         written = write_rows(file, examples_for(task, source, bad_rows))
@@ -33,7 +33,7 @@ def examples_for(task: str, source: Source, bad_rows: BadRows) -> Iterator[Row]:
 
 
 def checked_rows(task: str, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
-    """Like a `Reader`, and also where the task's rows are not the source's one for one."""
+    """Like `Reader.read`, but also splits pairs into unpaired rows, and joins scored answers into pairs."""
     fields = fields_of(source)
     if task == "unpaired" and "label" not in fields and fields & {"chosen", "completions"}:
         return _unpaired(Reader("preference").read(source, bad_rows))
@@ -79,7 +79,7 @@ class _Candidates:
 
 
 def _paired(rows: Iterator[CheckedRow], bad_rows: BadRows) -> Iterator[CheckedRow]:
-    """From one scored answer a row: each prompt's best against its worst."""
+    """Turn rows with one scored answer each into pairs: each prompt's best answer against its worst."""
     groups: dict[str, _Candidates] = {}
     for row in rows:
         try:

@@ -19,7 +19,7 @@ NOT_TEXT = frozenset(("role", "weight", "id", "tool_call_id", SLOTS, DETAIL))
 OWN_CHECK = frozenset(("content", "tool_calls", *REASONING_FIELDS))
 THOUGHT_START = re.compile(r"<[\w:]*think\w*>|<\|channel>thought|\[THINK\]")
 THOUGHT_END = re.compile(r"</[\w:]*think\w*>|<channel\|>|\[/THINK\]")
-MOST_SHAPES = 4096
+MAX_CACHED_SHAPES = 4096
 
 ADVICE = "set `chat_template_path` to one that shows"
 LOST_REASONING = "the chat template drops the reasoning of a trained turn"
@@ -28,7 +28,7 @@ LOST_DESCRIPTION = "the chat template leaves out a `description` in `tools`"
 
 
 class Coverage:
-    """Checks rows against the texts that `render` makes of them."""
+    """Checks that the texts that `render` makes of a row contain all that the row holds."""
 
     def __init__(self, render: Callable[[Row], list[str]], template_source: str) -> None:
         self._render, self._source = render, template_source
@@ -41,7 +41,7 @@ class Coverage:
         if shape not in self._notes_by_shape:
             stand_in, found = _with_unique_words(row), set[str]()
             self._check(stand_in, self._render(stand_in), found)
-            if len(self._notes_by_shape) == MOST_SHAPES:
+            if len(self._notes_by_shape) == MAX_CACHED_SHAPES:
                 self._notes_by_shape.clear()
             self._notes_by_shape[shape] = found
         notes |= self._notes_by_shape[shape]
@@ -52,7 +52,8 @@ class Coverage:
         text = without_marks("\n".join(texts))
         for field in TURNS:
             for number, message in enumerate(row.get(field, ()), 1):
-                if len(message) > 2 or message["content"] not in text:
+                is_plain = len(message) <= 2  # only a role and content
+                if not is_plain or message["content"] not in text:
                     self._check_message(message, field, number, text, notes)
         if tools := row.get("tools"):
             if not all(is_shown(tool.get("function", tool).get("name", ""), text) for tool in tools):
@@ -78,7 +79,7 @@ class Coverage:
 
 
 def check_reply(message: Message, written: str, notes: set[str]) -> None:
-    """A trained turn must stand in the very text that carries its loss."""
+    """Check that a trained turn appears in `written`, the part of the rendering that carries its loss."""
     written = without_marks(written)
     if len(message) == 2 and message["content"] in written:
         return
@@ -95,14 +96,14 @@ def is_shown(value: Any, text: str) -> bool:
     """A template may trim or escape a value, so it is enough that its words are there, in order."""
     if str(value) in text:
         return True
-    place = 0
+    position = 0
     for word in re.findall(r"\w+", str(value)):
-        found = text.find(word, place)
+        found = text.find(word, position)
         if found < 0:
-            found = text.find(json.dumps(word)[1:-1], place)
+            found = text.find(json.dumps(word)[1:-1], position)
         if found < 0:
             return False
-        place = found + len(word)
+        position = found + len(word)
     return True
 
 
@@ -123,7 +124,7 @@ def _check_calls(message: Message, text: str) -> None:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    """With the keys, and without true, false and null, which each template spells in its own way."""
+    """The keys and values in a call's arguments, except true, false and null, which templates spell differently."""
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _leaves(item)
@@ -140,7 +141,7 @@ def _descriptions(value: Any) -> Iterator[str]:
 
 
 def _other_fields(message: Message) -> list[str]:
-    """A result's `name` only repeats that of its call."""
+    """The further fields that a template should show. A tool result's `name` only repeats that of its call."""
     return [
         name
         for name, value in message.items()
@@ -149,6 +150,7 @@ def _other_fields(message: Message) -> list[str]:
 
 
 def _shape_of(row: Row) -> Any:
+    """A key that is equal for rows with the same roles and filled fields, whatever their text."""
     shapes: list[Any] = [bool(row.get("tools")), repr(row.get("chat_template_kwargs"))]
     for field in TURNS:
         for message in row.get(field, ()):

@@ -20,7 +20,7 @@ KIND_OF_PART = dict.fromkeys(("image", "image_url", "input_image"), "image")
 KIND_OF_PART |= dict.fromkeys(("audio", "audio_url", "input_audio"), "audio")
 CALL_PARTS = ("tool_use", "tool_call", "toolUse", "functionCall", "function_call")
 RESULT_PARTS = ("tool_result", "toolResult", "functionResponse", "function_response")
-# The keys that say whether a turn or a part is trained, each with the value that says no.
+# The keys that say whether a turn or a part is trained, each with the value that switches its loss off.
 SWITCHES = dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), 0)
 SWITCHES |= {"train": 0, "training": 0, "trainable": 0, "masked": 1}
 
@@ -52,7 +52,7 @@ def read_transcript(text: str) -> list[Message]:
 
 
 def read_text(parts: Any, where: str) -> str:
-    """From a list of parts that may hold nothing else."""
+    """Join the text of a list of content parts, which may hold nothing but text."""
     content = _read_content(parts, where)
     if content.slots or content.calls or content.results or content.thought:
         raise RowError(f"{where} may hold only text")
@@ -70,13 +70,13 @@ class _Content:
 
 
 def _can_take_calls(earlier: Message, calls: Message) -> bool:
-    """ms-swift gives each call of a turn a message of its own."""
+    """Whether `calls` continues the `earlier` turn. ms-swift gives each call of a turn a message of its own."""
     is_alike = earlier["role"] == "assistant" and earlier.get("weight") == calls.get("weight")
     return is_alike and calls.keys() <= {"role", "content", "tool_calls", "weight"}
 
 
 def _read_message(raw: Any, where: str) -> list[Message]:
-    """The results of calls that it holds as parts become turns of their own."""
+    """Read one message in any dialect. Tool results among its parts become turns of their own."""
     if not isinstance(raw, dict):
         raise RowError(f"{where} is {describe(raw)}; it must be an object with `role` and `content`")
     message = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
@@ -98,7 +98,7 @@ def _read_message(raw: Any, where: str) -> list[Message]:
         calls, given = given, None
     if not calls and given is None:
         raise RowError(f"{where} has no `content`")
-    if not all(isinstance(slot, Slot) for slot in message.get(SLOTS) or [None] * (SLOTS in message)):
+    if SLOTS in message and not (message[SLOTS] and all(isinstance(slot, Slot) for slot in message[SLOTS])):
         raise RowError(f"{where} has the reserved key `{SLOTS}`; give images and audio as parts of its `content`")
     content = _read_content("" if given is None else given, where)
     if calls or content.calls:
@@ -180,7 +180,8 @@ def _add_part(content: _Content, part: dict[str, Any], where: str) -> None:
     elif is_thought:
         content.thought += text
     else:
-        start, content.text = len(content.text), content.text + text
+        start = len(content.text)
+        content.text += text
         content.detail.append({"begin_offset": start, "end_offset": len(content.text) - 1, "train": not is_off})
 
 

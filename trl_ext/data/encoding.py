@@ -49,23 +49,27 @@ class EncodedRow:
 
 
 class _Draft(NamedTuple):
+    """A row that has been rendered and not yet tokenised."""
+
     row: Row
     texts: list[MarkedText]
     result: EncodedRow | RowError
 
 
 class Encoder:
+    """Renders, tokenises and truncates rows, and marks the tokens that carry loss."""
+
     def __init__(self, processing_class: Any, options: EncodingOptions) -> None:
         self.tokenizer = tokenizer = tokenizer_of(processing_class)
         self.media = MediaProcessor.of(processing_class)
         self.options = options
         self._blanks: dict[int, bool] = {}
         with_special, without = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-        self._opening = with_special[: with_special.index(without[0])] if without else []
-        self._eos = self.find_eos(with_special[len(self._opening) + len(without) :])
+        self._bos_tokens = with_special[: with_special.index(without[0])] if without else []
+        self._eos = self.find_eos(with_special[len(self._bos_tokens) + len(without) :])
 
     def find_eos(self, closing: list[int]) -> int | None:
-        """`closing` is what the tokenizer itself puts after a text."""
+        """The token that ends a plain text. `closing` is what the tokenizer itself puts after a text."""
         return self.tokenizer.eos_token_id
 
     @cached_property
@@ -84,17 +88,21 @@ class Encoder:
     def encode_checked(
         self, rows: Iterable[CheckedRow], bad_rows: BadRows, batch: int = 512
     ) -> Iterator[tuple[CheckedRow, EncodedRow]]:
-        """The tokenizer runs without the GIL, so it works on one batch while the next is read and rendered."""
+        """Yield each row with its encoding, and add those that fail to `bad_rows`.
+
+        The tokenizer runs without the GIL, so it works on one batch while the next is read and rendered.
+        """
         with ThreadPoolExecutor(1) as pool:
 
-            def start(some: list[CheckedRow]) -> tuple[list[CheckedRow], list[_Draft], Future[Any]]:
-                drafts = [self._draft(row.values) for row in some]
-                return some, drafts, pool.submit(self._tokenise, drafts)
+            def start(chunk: list[CheckedRow]) -> tuple[list[CheckedRow], list[_Draft], Future[Any]]:
+                drafts = [self._draft(row.values) for row in chunk]
+                return chunk, drafts, pool.submit(self._tokenise, drafts)
 
+            # `pairwise` looks one ahead, so the next batch has been submitted before this one's result is awaited.
             for started, _ in pairwise(chain(map(start, batched(rows, batch)), [None])):
                 assert started is not None
-                some, drafts, tokenised = started
-                for row, result in zip(some, self._complete(drafts, tokenised.result()), strict=True):
+                chunk, drafts, tokenised = started
+                for row, result in zip(chunk, self._complete(drafts, tokenised.result()), strict=True):
                     if isinstance(result, RowError):
                         bad_rows.add(row.where, result)
                     else:
@@ -107,9 +115,10 @@ class Encoder:
             return _unscored(self.tokenizer.encode(row["prompt"]))
         row = {name: row[name] for name in PROMPT_FIELDS if name in row}
         (text,) = self._marked(row, set())
-        return self._located(_unscored(quoting.encode(self.tokenizer, text.text)), row)
+        return self._with_media(_unscored(quoting.encode(self.tokenizer, text.text)), row)
 
     def mark(self, row: Row, notes: set[str]) -> list[MarkedText]:
+        """Render a row as one or more texts, with the character ranges that carry loss."""
         if "input_ids" in row:
             return []
         if self.options.assistant_only_loss and not is_conversational(row):
@@ -161,7 +170,8 @@ class Encoder:
         return texts
 
     def _marked(self, row: Row, notes: set[str]) -> list[MarkedText]:
-        placeholders.check_taken(media := row_media(row), self.media)
+        media = row_media(row)
+        placeholders.check_supported(media, self.media)
         texts = self.mark(row, notes)
         if is_conversational(row):
             self._coverage.check(row, [text.text for text in texts], notes)
@@ -169,11 +179,12 @@ class Encoder:
             notes.update(f"plain text has no place for `{name}`" for name in PROMPT_FIELDS[1:] if row.get(name))
         return placeholders.expand(texts, media, self.media) if self.media else texts
 
-    def _located(self, sequence: TokenSequence, row: Row) -> TokenSequence:
+    def _with_media(self, sequence: TokenSequence, row: Row) -> TokenSequence:
         if self.media is None:
             return sequence
         # Unlike a tokenizer, a processor adds the BOS that its template leaves out.
-        if is_conversational(row) and sequence.tokens[: len(opening := self._opening)].tolist() != opening:
+        opening = self._bos_tokens
+        if is_conversational(row) and sequence.tokens[: len(opening)].tolist() != opening:
             sequence = TokenSequence.of([*opening, *sequence.tokens], [*[False] * len(opening), *sequence.scored])
         return placeholders.locate(sequence, row_media(row), self.media)
 
@@ -182,7 +193,7 @@ class Encoder:
         try:
             texts = self._marked(row, result.notes)
             for text in texts:
-                text.text.encode()
+                text.text.encode()  # raises for half of a surrogate pair, which would fail the tokenizer's whole batch
             return _Draft(row, texts, result)
         except UnicodeEncodeError:
             return _Draft(
@@ -196,36 +207,36 @@ class Encoder:
         return texts and self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
 
     def _complete(self, drafts: list[_Draft], tokenised: Any) -> list[EncodedRow | RowError]:
-        results, numbers = [], count()
+        results, indices = [], count()
         for row, texts, result in drafts:
-            sequences = [self._sequence(row, text, tokenised, next(numbers)) for text in texts]
+            sequences = [self._sequence(row, text, tokenised, next(indices)) for text in texts]
             try:
                 if isinstance(result, EncodedRow):
-                    self.finish(row, [self._located(sequence, row) for sequence in sequences], result)
+                    self.finish(row, [self._with_media(sequence, row) for sequence in sequences], result)
             except RowError as error:
                 result = error
             results.append(result)
         return results
 
-    def _sequence(self, row: Row, text: MarkedText, tokenised: Any, number: int) -> TokenSequence:
-        """A token carries loss if it reaches into a span, so one that straddles the prompt's end does."""
+    def _sequence(self, row: Row, text: MarkedText, tokenised: Any, index: int) -> TokenSequence:
+        """A token carries loss if any part of it lies in a span, so a token that straddles the prompt's end does."""
         if is_conversational(row) and quoting.has_marks(text.text):
             ids, encoding = quoting.encode(self.tokenizer, text.text), None
         else:
-            ids, encoding = tokenised["input_ids"][number], tokenised.encodings[number] if tokenised.encodings else None
+            ids, encoding = tokenised["input_ids"][index], tokenised.encodings[index] if tokenised.encodings else None
         tokens = np.array(ids, dtype=np.int32)
         scored = np.zeros(len(tokens), dtype=bool)
         for span in text.spans:
-            start, end = (self._tokens_before(text.text, place, tokens, encoding) for place in span)
+            start, end = (self._tokens_before(text.text, position, tokens, encoding) for position in span)
             scored[start:end] = True
         return TokenSequence(tokens, scored)
 
-    def _tokens_before(self, text: str, place: int, tokens: np.ndarray, encoding: Any) -> int:
-        if place >= len(text):
+    def _tokens_before(self, text: str, position: int, tokens: np.ndarray, encoding: Any) -> int:
+        if position >= len(text):
             return len(tokens)
         if encoding is None:  # no offsets outside the `tokenizers` library, or with quoted tokens
-            return common_prefix_length(tokens, np.array(quoting.encode(self.tokenizer, text[:place])))
-        return bisect_left(range(len(tokens)), True, key=lambda index: encoding.token_to_chars(index)[1] > place)
+            return common_prefix_length(tokens, np.array(quoting.encode(self.tokenizer, text[:position])))
+        return bisect_left(range(len(tokens)), True, key=lambda index: encoding.token_to_chars(index)[1] > position)
 
     def finish(self, row: Row, sequences: list[TokenSequence], result: EncodedRow) -> None:
         if _is_prompt_alone(row):
@@ -264,16 +275,20 @@ class Encoder:
         return TokenSequence.of(row["input_ids"], scored)
 
     def with_bos_and_eos(self, sequence: TokenSequence) -> TokenSequence:
-        """Each exactly once, whether or not the text had it. A rendered conversation has a newline after its last."""
+        """Give a plain text BOS and EOS exactly once, whether or not it had them.
+
+        An EOS that only whitespace follows counts as the end, since a rendered conversation has a newline after its
+        last.
+        """
         tokens, scored, end = sequence.tokens, sequence.scored, len(sequence)
-        opening = [] if tokens[: len(self._opening)].tolist() == self._opening else self._opening
+        opening = [] if tokens[: len(self._bos_tokens)].tolist() == self._bos_tokens else self._bos_tokens
         closing = [] if self._eos is None else [self._eos]
-        for place in reversed(range(len(sequence))):
-            token = tokens.item(place)
-            if not scored[place] or (token != self._eos and not self._is_blank(token)):
+        for position in reversed(range(len(sequence))):
+            token = tokens.item(position)
+            if not scored[position] or (token != self._eos and not self._is_blank(token)):
                 break
             if token == self._eos:
-                end = place
+                end = position
         return TokenSequence(
             np.concatenate([opening, tokens[:end], closing], dtype=np.int32, casting="unsafe"),
             np.concatenate([[False] * len(opening), scored[:end], [True] * len(closing)], dtype=bool, casting="unsafe"),
@@ -329,10 +344,10 @@ def _no_room(prompt_length: int, limit: int) -> UnusableRow:
 
 
 def _with_one_prompt(chosen: TokenSequence, rejected: TokenSequence) -> list[TokenSequence]:
-    """If an answer's first token swallows the end of the prompt, the other side is scored from there too."""
+    """Start both sides' loss at the same token, where one answer's first token merges with the prompt's end."""
     starts = [int(side.scored.argmax()) for side in (chosen, rejected)]
     shared = common_prefix_length(chosen.tokens, rejected.tokens)
-    if shared < max(starts) and shared >= min(starts):
+    if min(starts) <= shared < max(starts):
         for side, start in zip((chosen, rejected), starts, strict=True):
             side.scored[min(starts) : start] = True
     return [chosen, rejected]

@@ -20,7 +20,7 @@ from trl_ext.errors import InputError
 ALWAYS_CONSUMED = frozenset(("messages", "prompt", "system", "tools", "chat_template_kwargs"))
 TURN_FIELDS = frozenset(("messages", "prompt", "completion", "instruction", "input", "output"))
 SYSTEM_NAMES = frozenset(("system", *ALIASES["system"]))
-ROWS_AHEAD = 64  # that are searched for a system prompt
+ROWS_AHEAD = 64  # how many of the first rows are searched for a system prompt
 
 
 class CheckedRow(NamedTuple):
@@ -44,11 +44,11 @@ class Reader:
     text_field: str = "text"
     formatting_func: Callable[[Row], str] | None = None
     numbers: Callable[[Row], tuple[float, ...]] | None = None  # reads what a loss needs beside the tokens
-    needs_turns: bool = False  # so that a `text` beside a prompt and an answer cannot be what is meant
+    needs_turns: bool = False  # read the prompt and answer, even where a row also has a `text`
 
     def read(self, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
         """Yield the good rows, and add the others to `bad_rows`."""
-        kinds, first_kind = ("plain text", "messages"), None
+        first_kind = None
         purpose = Purpose(self.task, frozenset(name for name, _ in source.columns))
         rows = source.rows()
         ahead = list(islice(rows, ROWS_AHEAD))
@@ -58,8 +58,9 @@ class Reader:
                 values, others, left_out = self._check(raw, source, file, purpose, seen)
                 if number == 1 and not media_rows.row_media(values):
                     media_rows.warn_of_unused(others, source.name)
-                kind = kinds[is_conversational(values)]
-                if kind != (first_kind := first_kind or kind):
+                kind = "messages" if is_conversational(values) else "plain text"
+                first_kind = first_kind or kind
+                if kind != first_kind:
                     fix = "read it with `as_chat`" if _has_system(raw) else "use one layout throughout"
                     raise RowError(f"it holds {kind}, but earlier rows hold {first_kind}; {fix}")
             except RowError as error:
@@ -114,7 +115,7 @@ class Reader:
         return values, others, _left_out(row | set_aside, values)
 
     def _takes_text(self, row: Row, purpose: Purpose, needs_turns: bool) -> bool:
-        """A `text` wins over columns whose layout we would have to guess, but not over TRL's own."""
+        """Whether to read the row's `text`. It wins over columns whose layout must be guessed, but not over TRL's."""
         if self.task not in ("sft", "text") or not isinstance(row.get("text"), str) or not row["text"].strip():
             return False
         if self.task == "text":
@@ -152,12 +153,13 @@ def _has_system(raw: Any) -> bool:
 
 
 def _left_out(row: Row, values: Row) -> tuple[str, ...]:
+    """The names of the filled columns whose content does not reach the model."""
     names = [name for name in row if name not in values and unused.is_filled(row[name])]
     return tuple(name for name in names if name not in ALWAYS_CONSUMED or not _is_within(row[name], values))
 
 
 def _is_within(cell: Any, values: Row) -> bool:
-    """Whether the fields repeat this text, or the texts of these messages."""
+    """Whether the checked `values` contain this cell's text, or the texts of its messages."""
     texts = [text for value in values.values() for text in _texts(value)]
     return all(any(part.strip() in text for text in texts) for part in _texts(cell))
 
@@ -173,7 +175,7 @@ def _texts(value: Any) -> list[str]:
 
 
 def _media_columns(row: Row) -> Row:
-    """Kept even where nothing else is, so that they are refused and not dropped."""
+    """A row's media columns. They are kept beside a lone `text`, so that they are refused and not silently lost."""
     return {name: row[name] for name in media_rows.ALL_COLUMNS.intersection(row)}
 
 
@@ -218,7 +220,7 @@ def guess_task(source: Source) -> str:
 
 
 def _ask_about_pairs(source: Source) -> None:
-    """Prompts beside a good and a bad answer are hardly meant as prompts alone."""
+    """Refuse to guess the task `prompt` where other columns look like a chosen and a rejected answer."""
     first = next((raw for _, _, raw in source.rows() if isinstance(raw, Mapping)), {})
     likely = unused.likely_fields(map(str, first))
     if "answer" not in fields_of(source) and likely.keys() >= {"chosen", "rejected"}:

@@ -33,7 +33,7 @@ def files_of_split(folder: Path, split: str) -> list[Path]:
         left_out = set(files) - set(chosen)
         left_out -= {path for path, stem in stems.items() if names.is_held_out(stem) and names.is_plain(stem)}
         if chosen and left_out:
-            logger.warning(f"In {folder}, not read for training: {_few(in_natural_order(list(left_out)))}.")
+            logger.warning(f"In {folder}, not read for training: {_first_names(in_natural_order(list(left_out)))}.")
     else:
         named = set(names.named(split))
         chosen = [path for path, stem in stems.items() if stem in named]
@@ -41,7 +41,8 @@ def files_of_split(folder: Path, split: str) -> list[Path]:
             chosen = [path for path, stem in stems.items() if names.splits[stem] is None]
     if not chosen:
         found = ", ".join(sorted({name or "train" for name in names.splits.values()} - {UNCLEAR}))
-        unclear = f" The split of {_few([Path(name) for name in names.unclear])} is not clear." if names.unclear else ""
+        listed = _first_names([Path(name) for name in names.unclear])
+        unclear = f" The split of {listed} is not clear." if names.unclear else ""
         raise NoSuchSplit(f"{folder} has no file for the split `{split}`, only for: {found or 'none'}.{unclear}")
     return chosen
 
@@ -51,15 +52,15 @@ def _training_files(folder: Path, stems: dict[Path, str], names: SplitNames) -> 
         [path for path, stem in stems.items() if names.splits[stem] == split] for split in ("train", None, UNCLEAR)
     )
     if named:
-        if not any(names.is_plain(stems[path]) for path in named):  # `train_tickets` is no reason to leave `chat` out
+        if not any(names.is_plain(stems[path]) for path in named):  # beside `train_tickets`, `chat` may train too
             unclear += unnamed
         formats = set(map(format_of, named))
         unclear = [path for path in unclear if format_of(path) in formats or format_of(path) not in NOTES]
-    elif unnamed:  # beside `chat`, `web_dev` may be a topic
+    elif unnamed:  # beside `chat`, `web_dev` may name a topic and not the dev split
         held_out = {path: stem for path, stem in stems.items() if names.is_held_out(stem)}
         unclear += [path for path, stem in held_out.items() if not (names.is_plain(stem) or names.has_a_twin(stem))]
     if unclear:
-        raise InputError(f"In {folder}, it is not clear whether to train on {_few(unclear)}. {SAY_WHICH}")
+        raise InputError(f"In {folder}, it is not clear whether to train on {_first_names(unclear)}. {SAY_WHICH}")
     return named or unnamed
 
 
@@ -71,7 +72,7 @@ def check_one_split(pattern: Path, files: list[Path]) -> None:
     held_out = [file for file in files if names.is_held_out(stems[file])]
     if held_out and any(split in (None, "train") for split in names.splits.values()):
         raise InputError(
-            f"{pattern} matches held-out files beside others: {_few(held_out)}. "
+            f"{pattern} matches held-out files beside others: {_first_names(held_out)}. "
             "Give their folder, or a glob for one split. To train on them all, list them after `--dataset_name`."
         )
 
@@ -85,5 +86,5 @@ def _stem(path: Path) -> str:
     return re.sub(r"(?i)\.\w+(\.gz)?$", "", path.as_posix())
 
 
-def _few(paths: list[Path]) -> str:
+def _first_names(paths: list[Path]) -> str:
     return ", ".join(path.name for path in paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")

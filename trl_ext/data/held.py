@@ -14,20 +14,22 @@ from trl_ext.sequences import Example
 
 
 class HeldData(list[Example]):
-    """Under the usual rule on bad rows."""
+    """Encoded examples in a list. Bad rows are dropped or refused as in `prepare`."""
 
     def __init__(
         self, source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: bool, may_be_empty: bool = False
     ) -> None:
         self.summary, self.conversational = DataSummary(), False
         self._content, bad_rows = xxhash.xxh3_128(), BadRows(skip_bad_rows)
-        super().__init__(encode_rows(self._noting(reader.read(source, bad_rows)), encoder, bad_rows, self.summary))
+        super().__init__(
+            encode_rows(self._fingerprinting(reader.read(source, bad_rows)), encoder, bad_rows, self.summary)
+        )
         self.fingerprint = self._content.hexdigest()
         if self or bad_rows.count or not may_be_empty:
             bad_rows.judge(source.name, len(self) + bad_rows.count)
         self.summary.warn(source.name)
 
-    def _noting(self, rows: Iterable[CheckedRow]) -> Iterator[CheckedRow]:
+    def _fingerprinting(self, rows: Iterable[CheckedRow]) -> Iterator[CheckedRow]:
         for row in rows:
             self._content.update(ascii(row.values).encode())
             self.conversational = is_conversational(row.values)

@@ -15,7 +15,7 @@ from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 
 SLACK = 4  # rows by which a small split may miss its size, as rows with one prompt move together
-FEW_ROWS = 16  # so many answers to one prompt are usual, and a small split may be over by as many
+FEW_ROWS = 16  # one prompt commonly has up to this many rows, so a small split may exceed its size by as many
 
 
 def prompt_key(values: Row, seed: int = 0) -> int:
@@ -76,19 +76,19 @@ def held_out_prompts(rows: Iterable[Row], share: float, seed: int = 0) -> set[in
 
 
 def _first_groups(keys: np.ndarray, wanted: float) -> np.ndarray:
-    """Marks the rows with the lowest keys. Saved runs resume on this very choice, so it must not change."""
+    """A mask of the rows with the lowest keys. Saved runs resume on this very choice, so it must not change."""
     distinct, sizes = np.unique(keys, return_counts=True)
     totals = sizes.cumsum()[: max(1, len(sizes) - 1)]
     return keys <= distinct[np.abs(totals - wanted).argmin()]
 
 
 def _fitting_groups(keys: np.ndarray, wanted: float) -> np.ndarray:
-    """Marks rows from the lowest key up, and passes over each group that is too large."""
+    """A mask of rows taken from the lowest key up, skipping each group that is too large to fit."""
     distinct, sizes = np.unique(keys, return_counts=True)
     taken, room = [], min(round(wanted), len(keys) - 1)
-    for place, size in enumerate(sizes.tolist()):
+    for index, size in enumerate(sizes.tolist()):
         if size <= room:
-            taken.append(place)
+            taken.append(index)
             room -= size
     return np.isin(keys, distinct[taken or [int(sizes.argmin())]])
 

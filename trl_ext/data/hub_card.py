@@ -19,9 +19,8 @@ def check_card(repository: str) -> None:
     for name, read in READERS.items():
         with suppress(EntryNotFoundError):
             for config in (read(hf_hub_download(repository, name, repo_type="dataset")) or {}).get("configs") or ():
-                if outside := next(
-                    filter(OUTSIDE.search, _texts([config.get("data_files"), config.get("data_dir")])), ""
-                ):
+                paths = _texts([config.get("data_files"), config.get("data_dir")])
+                if outside := next(filter(OUTSIDE.search, paths), ""):
                     raise InputError(
                         f"its card names {outside!r:.80}, outside the repository. Download the files yourself."
                     )

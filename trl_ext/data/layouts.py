@@ -44,7 +44,7 @@ def number_of(value: Any, field: str) -> float:
 
 
 def holds_gemini_turns(row: Any) -> bool:
-    """`contents` is also a common name for a column of text."""
+    """Whether `contents` holds Gemini's turns. It is also a common name for a column of plain text."""
     turns = row.get("contents")
     return isinstance(turns, list) and bool(turns) and isinstance(turns[0], dict) and "parts" in turns[0]
 
@@ -55,7 +55,7 @@ def _gemini(row: Row, purpose: Purpose) -> None:
 
 
 def _tools_by_other_names(row: Row, purpose: Purpose) -> None:
-    """Bedrock's, and OpenAI's earlier one."""
+    """Read Bedrock's `toolConfig` and OpenAI's earlier `functions` as `tools`."""
     if row.get("tools") is not None or "messages" not in row:
         return
     if isinstance(row.get("toolConfig"), dict):
@@ -126,12 +126,14 @@ def _other_names(row: Row, purpose: Purpose) -> None:
                 is_wanted = False
             if field == "messages" and is_explicit:
                 is_wanted = False
-            names += ("answer",) * (field == "completion")
+            if field == "completion":
+                names += ("answer",)
             if is_wanted and field not in row and (name := _only_one(row, field, names)):
                 row[field] = row.pop(name)
     elif needs_completion and "answer" in row and not row.keys() & {"completion", "messages"}:
         row["completion"] = row.pop("answer")
-    is_explicit |= purpose.task == "prompt" and isinstance(row.get("prompt"), list)  # the others are for rewards
+    # Beside a prompt of messages, the other columns are meant for the rewards.
+    is_explicit |= purpose.task == "prompt" and isinstance(row.get("prompt"), list)
     if "prompt" in row and "messages" not in row and "prompt" not in purpose.mapped and not is_explicit:
         for name in PARTS_OF_A_PROMPT:
             if row.get(name) not in (None, "") and str(row[name]) not in str(row["prompt"]):
@@ -150,7 +152,7 @@ def _system_in_parts(row: Row, purpose: Purpose) -> None:
 
 
 def _rejected_beside_messages(row: Row, purpose: Purpose) -> None:
-    """As in ms-swift, where the conversation ends with the chosen answer."""
+    """Read ms-swift's pairs, in which `messages` ends with the chosen answer."""
     if purpose.task not in ("preference", "ranking") or "chosen" in row or not row.keys() >= {"messages", "rejected"}:
         return
     messages = read_messages(row.pop("messages"), "messages")
@@ -165,7 +167,7 @@ def _rejected_beside_messages(row: Row, purpose: Purpose) -> None:
 
 
 def _misspelt_prompt(row: Row, purpose: Purpose) -> None:
-    """Without this, whatever the two answers start with would be taken for the prompt."""
+    """Refuse a misspelt `prompt` column. Otherwise the answers' common start would be taken for the prompt."""
     if "prompt" in row or "messages" in row or not isinstance(row.get("chosen"), str):
         return
     for name, value in row.items():
@@ -206,7 +208,7 @@ def take_candidates(row: Row) -> tuple[list[Any], list[float]]:
 
 
 def _scored_candidates(row: Row, purpose: Purpose) -> None:
-    """The best against the worst, as in the original UltraFeedback."""
+    """Pair the best of several scored answers with the worst, as in the original UltraFeedback."""
     if purpose.task not in ("preference", "ranking") or "completions" not in row or "chosen" in row:
         return
     candidates, scores = take_candidates(row)
@@ -217,6 +219,7 @@ def _scored_candidates(row: Row, purpose: Purpose) -> None:
 
 
 def _only_one(row: Row, field: str, names: tuple[str, ...]) -> str | None:
+    """Which of `names` the row has for `field`. It is an error if several are filled."""
     present = [name for name in names if name in row]
     filled = [name for name in present if row[name] not in (None, "")]
     if len(filled) > 1:

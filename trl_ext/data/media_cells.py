@@ -24,7 +24,7 @@ FETCH_SECONDS = 30
 
 @dataclass(frozen=True)
 class CellReader:
-    file: str = ""  # that the row is in. Relative paths start beside it.
+    file: str = ""  # the file that holds the row; relative paths start from its folder
     allow_urls: bool = False
 
     def read(self, kind: str, cell: Any, number: int) -> MediaItem:
@@ -50,7 +50,7 @@ class CellReader:
                 return intake.from_bytes(kind, _from_base64(text))
             if inner := cell.get("bytes") or cell.get("path") or cell.get("url") or cell.get(kind):
                 return self._read(kind, inner)
-        samples = ", or an `array` with its `sampling_rate`" * (kind == "audio")
+        samples = ", or an `array` with its `sampling_rate`" if kind == "audio" else ""
         raise MediaError(f"is {describe(cell)}; give a path, a URL or bytes{samples}")
 
     def _named(self, kind: str, name: str) -> MediaItem:
@@ -62,17 +62,20 @@ class CellReader:
             return _fetched(kind, name)
         if "\0" in name or len(name) > 1000:
             raise MediaError(f"is not a path; base64 belongs in the column `{kind}_base64`")
-        home = Path(self.file)
-        path = _found(
-            home.parent if home.is_file() else home if home.is_dir() else Path(), name.removeprefix("file://")
-        )
+        folder = Path(self.file)
+        if not folder.is_dir():
+            folder = folder.parent if folder.is_file() else Path()
+        path = _found(folder, name.removeprefix("file://"))
         if (root := os.environ.get(ROOT_VARIABLE)) and not Path(os.path.realpath(path)).is_relative_to(root):
             raise MediaError("lies outside the workspace; put its bytes into the data")
         return intake.from_file(kind, path)
 
 
 def _found(folder: Path, name: str) -> Path:
-    """macOS takes an accented letter's two spellings for one, so its files' names may differ from those in its rows."""
+    """The file's path, trying each Unicode normal form.
+
+    macOS treats both spellings of an accented letter as one name, so files copied from it may not match their rows.
+    """
     try:
         os.fsencode(name)
     except UnicodeEncodeError:
@@ -89,9 +92,9 @@ def _from_base64(text: Any) -> bytes:
 
 
 def _fetched(kind: str, url: str) -> MediaItem:
-    """Once, so that every pass over the data and every restart sees the same."""
-    note = cache_folder("media") / f"{xxhash.xxh3_128_hexdigest(url.encode(errors='replace'))}.url"
-    if note.exists() and (copy := note.with_name(note.read_text(encoding="utf-8") or "none")).exists():
+    """Download a URL once and cache it, so that every pass over the data and every restart sees the same bytes."""
+    pointer = cache_folder("media") / f"{xxhash.xxh3_128_hexdigest(url.encode(errors='replace'))}.url"
+    if pointer.exists() and (copy := pointer.with_name(pointer.read_text(encoding="utf-8") or "none")).exists():
         return intake.from_file(kind, copy)
     data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
     try:
@@ -103,5 +106,5 @@ def _fetched(kind: str, url: str) -> MediaItem:
     except (OSError, ValueError, HTTPException) as error:
         raise MediaError(f"cannot be fetched: {error}") from None
     fetched = intake.from_bytes(kind, bytes(data))
-    note.write_text(fetched.digest, encoding="utf-8")
+    pointer.write_text(fetched.digest, encoding="utf-8")
     return fetched

@@ -67,8 +67,9 @@ def warn_of_unused(columns: Row, source: str) -> None:
 
 
 def read_prompt(messages: list[Message]) -> Row:
-    """From messages that come from no data set, and whose parts give their own media."""
-    attach(values := {"prompt": read_messages(messages, "messages")}, {}, CellReader())
+    """Read a prompt from messages that come from no data set, and whose parts carry their own media."""
+    values = {"prompt": read_messages(messages, "messages")}
+    attach(values, {}, CellReader())
     return values
 
 
@@ -77,7 +78,11 @@ def row_media(values: Row) -> list[MediaItem]:
 
 
 def for_a_file(values: Row, with_bytes: bool = True) -> Row:
-    """With typed parts, which name the user's files. Other media are written out, or named by their cached copy."""
+    """The row as it can be written to JSON, with its media as typed parts.
+
+    A part names the user's own file if there is one. Other media are embedded, or without `with_bytes` named by their
+    copy in the cache.
+    """
 
     def address(item: MediaItem) -> Message:
         return {"url": item.as_url()} if with_bytes and item.is_a_copy else {"path": item.path}
@@ -85,7 +90,7 @@ def for_a_file(values: Row, with_bytes: bool = True) -> Row:
     if not row_media(values):
         return values
     field = "messages" if "messages" in values else "prompt"
-    return values | {field: [as_parts(it, address) if SLOTS in it else it for it in values[field]]}
+    return values | {field: [as_parts(message, address) if SLOTS in message else message for message in values[field]]}
 
 
 def _slots_of(turns: list[Message], kind: str) -> list[Slot]:
@@ -93,7 +98,7 @@ def _slots_of(turns: list[Message], kind: str) -> list[Slot]:
 
 
 def _make_slots(turns: list[Message], kind: str, count: int) -> None:
-    """Where the text has LLaVA's `<image>`, or else before the first question."""
+    """Add `count` empty slots: where the text has LLaVA's `<image>` tags, or else before the first question."""
     questions, tag = [message for message in turns if message["role"] != "assistant"], f"<{kind}>"
     if not any(tag in message["content"] for message in questions):
         first = next((message for message in questions if message["role"] == "user"), turns[0])
@@ -102,12 +107,12 @@ def _make_slots(turns: list[Message], kind: str, count: int) -> None:
         while (place := message["content"].find(tag)) >= 0:
             message["content"] = message["content"].replace(tag, "", 1)
             slots = message.get(SLOTS, ())
-            later = [it._replace(place=max(place, it.place - len(tag))) for it in slots if it.place > place]
-            message[SLOTS] = (*(it for it in slots if it.place <= place), Slot(place, kind, None), *later)
+            later = [slot._replace(place=max(place, slot.place - len(tag))) for slot in slots if slot.place > place]
+            message[SLOTS] = (*(slot for slot in slots if slot.place <= place), Slot(place, kind, None), *later)
 
 
 def _fill_slots(turns: list[Message], kind: str, given: list[Any], reader: CellReader) -> None:
-    """A column fills all slots if it has as many cells, and otherwise the empty ones."""
+    """Fill slots from a column's cells: all slots if there are as many cells, and otherwise the empty ones."""
     slots = _slots_of(turns, kind)
     if len(given) != len(slots):
         if (empty := sum(slot.value is None for slot in slots)) != len(given):
@@ -117,4 +122,6 @@ def _fill_slots(turns: list[Message], kind: str, given: list[Any], reader: CellR
     media = (reader.read(kind, cell, number) for number, cell in enumerate(given, 1))
     for message in turns:
         if SLOTS in message:
-            message[SLOTS] = tuple([it._replace(value=next(media)) if it.kind == kind else it for it in message[SLOTS]])
+            message[SLOTS] = tuple(
+                [slot._replace(value=next(media)) if slot.kind == kind else slot for slot in message[SLOTS]]
+            )

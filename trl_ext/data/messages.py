@@ -17,7 +17,7 @@ SLOTS = "_media"
 
 
 class Slot(NamedTuple):
-    place: int  # in the message's text
+    place: int  # a character offset in the message's text
     kind: str
     value: Any  # what the data gives, if anything, and once the row is checked a `MediaItem`
 
@@ -39,7 +39,7 @@ def untrained_parts(message: Message) -> list[tuple[int, int]]:
 
 
 def media_of(turns: Any) -> list[Any]:
-    """In order. Plain text has none."""
+    """The media items of a list of messages, in order. Plain text has none."""
     return [slot.value for message in turns for slot in message.get(SLOTS, ())] if isinstance(turns, list) else []
 
 
@@ -48,18 +48,20 @@ def without_media(message: Message) -> Message:
 
 
 def as_parts(message: Message, describe_item: Callable[[Any], Message] = lambda _: {}) -> Message:
-    """With a list of typed parts for its content."""
+    """The message with its content as a list of typed parts: text, images and audio."""
     text, parts, done = message["content"], [], 0
     for place, kind, item in message.get(SLOTS, ()):
-        parts += [{"type": "text", "text": text[done:place]}] * (place > done)
+        if place > done:
+            parts.append({"type": "text", "text": text[done:place]})
         parts.append({"type": kind, **describe_item(item)})
         done = place
-    parts += [{"type": "text", "text": text[done:]}] * (done < len(text) or not parts)
+    if done < len(text) or not parts:
+        parts.append({"type": "text", "text": text[done:]})
     return without_media(message) | {"content": parts}
 
 
 def from_json(value: Any, field: str) -> Any:
-    """Flat formats hold structures as JSON text."""
+    """Parse a cell if it is text, since flat formats such as CSV hold structures as JSON."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("[{'", "{'")):
@@ -71,7 +73,7 @@ def from_json(value: Any, field: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all others in its column, as nulls."""
+    """Drop null keys at any depth. Arrow gives every object the keys of all others in its column, as nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -49,7 +49,9 @@ def mix(
     if weights is None:
         if strategy == "random" or any(source.is_stream for source in sources.values()):
             raise InputError("Drawing at random, or from streams, needs a weight for each data set.")
-    elif len(weights) != len(sources) or not all(isinstance(w, int | float) and 0 < w < math.inf for w in weights):
+    elif len(weights) != len(sources) or not all(
+        isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights
+    ):
         raise InputError(f"Give one positive weight for each of the {len(sources)} data sets, not {weights}.")
     return Mixture(sources, None if weights is None else tuple(weights), strategy)
 
@@ -85,8 +87,8 @@ class _Mixed:
         fingerprints = {name: part.fingerprint for name, part in self.parts.items()}
         return {"sources": fingerprints, "weights": list(self.mixture.weights or ()), "strategy": self.mixture.strategy}
 
-    def _turns(self) -> Iterator[int]:
-        """The source of each row, for ever."""
+    def _source_order(self) -> Iterator[int]:
+        """The index of the source that each row comes from, without end."""
         weights = self.mixture.weights
         assert weights is not None
         if self.mixture.strategy == "random":
@@ -101,7 +103,7 @@ class _Mixed:
             yield source
 
     def _indices(self, source: int, size: int) -> Iterator[int]:
-        """No row comes again before all of its source have come."""
+        """An endless order of one source's rows, in which no row repeats before all have been used."""
         for cycle in count():
             rng = np.random.default_rng([self.seed, source, cycle + 1])
             yield from rng.permutation(size).tolist() if self.shuffle else range(size)
@@ -126,19 +128,19 @@ class MixedData(_Mixed):
     def draws(self, start: int, end: int) -> list[int]:
         """A stretch of the endless order of a weighted mixture."""
         indices = [self._indices(source, len(part)) for source, part in enumerate(self.parts.values())]
-        draws = (self._starts[source] + next(indices[source]) for source in self._turns())
+        draws = (self._starts[source] + next(indices[source]) for source in self._source_order())
         return list(islice(draws, start, end))
 
 
 class MixedStream(_Mixed):
-    """Endless: a part that runs out starts again."""
+    """An endless mixture in which at least one part is a stream. A part that runs out starts again."""
 
     def set_epoch(self, epoch: int) -> None:
         pass
 
     def __iter__(self) -> Iterator[Example]:
         parts = [self._examples(source, name) for source, name in enumerate(self.parts)]
-        return (next(parts[source]) for source in self._turns())
+        return (next(parts[source]) for source in self._source_order())
 
     def _examples(self, source: int, name: str) -> Iterator[Example]:
         part = self.parts[name]

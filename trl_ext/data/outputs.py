@@ -1,4 +1,4 @@
-"""Write where the user says, and lose nothing of theirs."""
+"""Write the output of data commands without overwriting the user's input or other files."""
 
 import filecmp
 import glob
@@ -11,7 +11,7 @@ from trl_ext.errors import InputError
 
 
 def check_apart(output: Path, source: str) -> None:
-    """Refuse to write what `source` reads, now or the next time."""
+    """Refuse an `output` that `source` reads, or would read once the output exists."""
     given = Path(source).expanduser()
     if given.is_dir():
         is_read = any(path.resolve().is_relative_to(given.resolve()) for path in (output, output.parent))
@@ -21,7 +21,7 @@ def check_apart(output: Path, source: str) -> None:
         pattern, path = given.resolve(), output.resolve()
         matches = glob.iglob(str(given), recursive=True)  # noqa: PTH207 (`Path.glob` takes no absolute pattern)
         is_read = path.match(str(pattern)) or any(Path(match).resolve() == path for match in matches)
-        if "**" in pattern.parts:  # which `match` takes for one folder
+        if "**" in pattern.parts:  # `Path.match` treats `**` as a single folder
             is_read |= path.match(pattern.name) and Path(*pattern.parts[: pattern.parts.index("**")]) in path.parents
     if is_read:
         raise InputError(f"{output} would overwrite {source}, or be read as part of it. Give an `--output` outside it.")
@@ -29,7 +29,10 @@ def check_apart(output: Path, source: str) -> None:
 
 @contextmanager
 def drafted(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """A place for files that then all move into `folder`, unless one would replace a file with other content."""
+    """Yield a temporary folder whose files then all move into `folder`.
+
+    None moves if one would replace a file with other content, unless `overwrite` is set.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         temporary = tempfile.TemporaryDirectory(dir=folder, prefix=".partial-")

@@ -16,7 +16,7 @@ ROWS_AT_ONCE = 1000
 class _Piece(NamedTuple):
     """An example, or a window of one that is longer than a block."""
 
-    number: int  # of the example
+    example_index: int
     start: int
     size: int
 
@@ -61,8 +61,8 @@ class PackedStream:
 
 
 def _join(block: list[_Piece], examples: Any) -> Example:
-    sequences = [sequence for piece in block for sequence in _cut(examples[piece.number], piece)]
-    return Example(tuple(sequences), examples[block[0].number].row)
+    sequences = [sequence for piece in block for sequence in _cut(examples[piece.example_index], piece)]
+    return Example(tuple(sequences), examples[block[0].example_index].row)
 
 
 def _cut(example: Example, piece: _Piece) -> list[TokenSequence]:
@@ -70,26 +70,28 @@ def _cut(example: Example, piece: _Piece) -> list[TokenSequence]:
     return [window for window in windows if window.num_scored]
 
 
-def _pieces(number: int, example: Example, capacity: int) -> list[_Piece]:
-    """Windows overlap by a token, since the first of each is never predicted."""
+def _pieces(example_index: int, example: Example, capacity: int) -> list[_Piece]:
+    """Cut an example into windows of `capacity` tokens. They overlap by one, as a first token is never predicted."""
     length = max(map(len, example.sequences))
     if length > capacity and any(sequence.media for sequence in example.sequences):
         raise InputError(f"Row {example.row} would be split from its image or clip. Raise `max_length`, or use bfd.")
-    pieces = [_Piece(number, start, min(capacity, length - start)) for start in range(0, length - 1, capacity - 1)]
+    pieces = [
+        _Piece(example_index, start, min(capacity, length - start)) for start in range(0, length - 1, capacity - 1)
+    ]
     return pieces if len(pieces) == 1 else [piece for piece in pieces if _cut(example, piece)]
 
 
 def _best_fit(examples: Iterable[tuple[int, Example]], capacity: int) -> list[list[_Piece]]:
-    """Longest first, each into the block that it leaves least room in."""
-    pieces = [piece for number, example in examples for piece in _pieces(number, example, capacity)]
+    """Best-fit decreasing: the longest piece first, each into the block where it leaves the least room."""
+    pieces = [piece for example_index, example in examples for piece in _pieces(example_index, example, capacity)]
     blocks: list[list[_Piece]] = []
     room: list[tuple[int, int]] = []  # (free tokens, block), sorted
     for piece in sorted(pieces, key=lambda piece: -piece.size):
-        place = bisect_left(room, (piece.size, 0))
-        if place == len(room):
+        slot = bisect_left(room, (piece.size, 0))
+        if slot == len(room):
             room.append((capacity, len(blocks)))
             blocks.append([])
-        free, block = room.pop(place)
+        free, block = room.pop(slot)
         blocks[block].append(piece)
         insort(room, (free - piece.size, block))
     return blocks

@@ -15,7 +15,7 @@ from trl_ext.sequences import Attachment, TokenSequence
 QUOTED = "its text holds the token that stands for an image or a clip; remove that, or give the image or clip"
 
 
-def check_taken(media: list[MediaItem], processor: MediaProcessor | None) -> None:
+def check_supported(media: list[MediaItem], processor: MediaProcessor | None) -> None:
     for item in media:
         if processor is None or item.kind not in processor.kinds:
             raise RowError(
@@ -25,7 +25,10 @@ def check_taken(media: list[MediaItem], processor: MediaProcessor | None) -> Non
 
 
 def expand(texts: list[MarkedText], media: list[MediaItem], processor: MediaProcessor) -> list[MarkedText]:
-    """Each text renders the conversation or a start of it. What replaces its tags carries no loss."""
+    """Replace each media tag with the processor's placeholder text, which carries no loss.
+
+    Each text renders the whole conversation or a prefix of it, so it may have fewer tags than there are media.
+    """
     pattern = re.compile("|".join(map(re.escape, processor.tags.values())))
     tags = [list(pattern.finditer(text.text)) for text in texts]
     if (found := max(map(len, tags), default=0)) > len(media):
@@ -42,12 +45,13 @@ def expand(texts: list[MarkedText], media: list[MediaItem], processor: MediaProc
 
 
 def locate(sequence: TokenSequence, media: list[MediaItem], processor: MediaProcessor) -> TokenSequence:
-    places, attachments = np.flatnonzero(np.isin(sequence.tokens, processor.placeholders)), []
+    """Attach each media item to the range of placeholder tokens that stands for it."""
+    positions, attachments = np.flatnonzero(np.isin(sequence.tokens, processor.placeholders)), []
     for item in media:
-        if len(places):
-            own, places = np.split(places, [processor.expand(item)[1]])
+        if len(positions):
+            own, positions = np.split(positions, [processor.expand(item)[1]])
             attachments.append(Attachment(int(own[0]), int(own[-1]) + 1, item))
-    if len(places):
+    if len(positions):
         raise RowError(QUOTED)
     return replace(sequence, media=tuple(attachments))
 

@@ -43,7 +43,7 @@ SCHEMA = pa.schema(
 
 
 class PreparedData:
-    """Examples by index."""
+    """Encoded examples, read by index from a memory-mapped Arrow file."""
 
     def __init__(self, path: Path, summary: DataSummary, conversational: bool, fingerprint: str) -> None:
         self.summary = summary
@@ -54,19 +54,19 @@ class PreparedData:
         self._batches = [_Columns.of(reader.get_batch(number)) for number in range(reader.num_record_batches)]
 
     def shuffle(self, seed: int) -> None:
-        """Into the order that `datasets.Dataset.shuffle` gives."""
+        """Shuffle into the order that `datasets.Dataset.shuffle` gives for this seed."""
         self._order = np.random.default_rng(seed).permutation(len(self))
 
     def arrays(self) -> Iterator[np.ndarray]:
-        """All that a model sees of it, in the file's order."""
+        """The lengths, tokens and loss masks, in the file's order."""
         return (array for batch in self._batches for array in (batch.lengths, batch.tokens, batch.scored))
 
     def __len__(self) -> int:
         return self.summary.rows
 
     def __getitem__(self, index: int) -> Example:
-        batch, place = divmod(int(self._order[index]), BATCH)
-        return self._batches[batch].example(place)
+        batch, index_in_batch = divmod(int(self._order[index]), BATCH)
+        return self._batches[batch].example(index_in_batch)
 
 
 class _Columns(NamedTuple):
@@ -89,15 +89,15 @@ class _Columns(NamedTuple):
         attachments = media.values if media.values.null_count < len(media.values) else None
         return cls._make([rows.to_numpy(), *lists, scored.values.to_numpy().view(bool), attachments])
 
-    def example(self, place: int) -> Example:
-        start, sequences = self.token_bounds.item(place), []
-        for number in range(self.sequence_bounds.item(place), self.sequence_bounds.item(place + 1)):
+    def example(self, index: int) -> Example:
+        start, sequences = self.token_bounds.item(index), []
+        for number in range(self.sequence_bounds.item(index), self.sequence_bounds.item(index + 1)):
             end = start + self.lengths.item(number)
             media = () if self.media is None else attachments_from(self.media[number].as_py())
             sequences.append(TokenSequence(self.tokens[start:end], self.scored[start:end], media))
             start = end
-        numbers = self.numbers[self.number_bounds.item(place) : self.number_bounds.item(place + 1)]
-        return Example(tuple(sequences), self.rows.item(place), tuple(numbers.tolist()))
+        numbers = self.numbers[self.number_bounds.item(index) : self.number_bounds.item(index + 1)]
+        return Example(tuple(sequences), self.rows.item(index), tuple(numbers.tolist()))
 
 
 def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: bool = False) -> PreparedData:
@@ -118,11 +118,13 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
 
 
 class _Survey(NamedTuple):
+    """The result of checking all rows. Its `repr` is part of the cache key, field names included."""
+
     good: int
     bad_rows: BadRows
     last: Row
     content: str  # a hash of the good rows
-    places: str  # and one of their numbers, and of where their media lie
+    places: str  # a hash of their row numbers and of their media's paths
 
 
 def _survey(source: Source, reader: Reader, bad_rows: BadRows) -> _Survey:
@@ -140,7 +142,7 @@ def _survey(source: Source, reader: Reader, bad_rows: BadRows) -> _Survey:
 
 
 def _cache_path(name: str, survey: _Survey, encoder: Encoder) -> Path:
-    """Messages about bad rows are cached too, so what they say is part of the key."""
+    """The messages about bad rows are cached too, so all that they mention is part of the key."""
     key = __version__, TOKENS_VERSION, SCHEMA.names, name, survey, describe_encoder(encoder)
     return cache_folder("tokens") / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.arrow"
 
@@ -186,7 +188,10 @@ def _record_batch(examples: list[Example]) -> pa.RecordBatch:
     scored = pa.ListArray.from_arrays(
         offsets, np.concatenate([sequence.scored for sequence in sequences]).view(np.uint8)
     )
-    media = [[json.dumps(it.media) if it.media else None for it in example.sequences] for example in examples]
+    media = [
+        [json.dumps(sequence.media) if sequence.media else None for sequence in example.sequences]
+        for example in examples
+    ]
     rows, numbers = [example.row for example in examples], [example.numbers for example in examples]
     return pa.record_batch([rows, numbers, lengths, tokens, scored, media], schema=SCHEMA)
 

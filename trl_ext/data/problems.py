@@ -31,13 +31,13 @@ class BadRows:
         line = f"{where}: {error}"
         if isinstance(error, UnusableRow):
             self.named.append(line)
-        else:  # these stop the run, so they must not be crowded out
+        else:  # malformed rows stop the run, so they are listed first
             self.named.insert(self.malformed, line)
             self.malformed += 1
         del self.named[MOST_NAMED:]
 
     def judge(self, source: str, rows: int) -> None:
-        """The rule for training, once all rows are read."""
+        """The rule for training: refuse malformed rows or too many unusable ones, and warn of the rest."""
         self.stop_if_malformed(source)
         self.stop_if_too_many(source, rows)
         self.warn(source, rows)
@@ -55,7 +55,7 @@ class BadRows:
             raise self._error(f"{self.count:,} of {count_rows(rows)} in {source} cannot train, over {MOST_DROPPED:.0%}")
 
     def stop_if_any(self, source: str, good: int, advice: str = ADVICE) -> None:
-        """The strict rule, for commands that are not training."""
+        """Refuse any bad row unless `skip` is set. This stricter rule is for commands that do not train."""
         if good and self.count and not self.skip:
             raise self._error(f"{source} has {count_rows(self.count, 'bad')}", advice)
         self.stop_if_too_many(source, good + self.count)

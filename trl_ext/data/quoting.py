@@ -30,7 +30,7 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 
 
 class Quoter:
-    """Marks some tokens wherever they stand in a value, so that `encode` spells them out."""
+    """Marks the given tokens wherever they occur in a value, so that `encode` tokenises them as plain text."""
 
     def __init__(self, tokenizer: Any, tokens: Iterable[str]) -> None:
         self._tokenizer, self._tokens = tokenizer, any_of(tokens)

@@ -31,7 +31,7 @@ class Source:
     as_chat: bool = False
     allow_media_urls: bool = False
     keeps: Callable[[dict[str, Any]], bool] | None = None  # a filter on checked rows
-    reports_bad_rows: bool = True  # false where another view of the same rows does
+    reports_bad_rows: bool = True  # false if another `Source` over the same rows already reports them
 
 
 def load_dataset(
@@ -122,7 +122,7 @@ def as_source(dataset: Any, name: str) -> Source:
 
 
 def _undecoded(dataset: Any) -> Any:
-    """With the files or bytes of its `Image` and `Audio` columns, which `datasets` would decode at each pass."""
+    """The data set with `Image` and `Audio` columns left as paths or bytes, instead of decoded at each pass."""
     if not _media_features(getattr(dataset, "features", None)):
         return dataset
     if not hasattr(dataset, "num_rows"):

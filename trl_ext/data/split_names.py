@@ -22,11 +22,14 @@ class NoSuchSplit(InputError):
 
 
 class SplitNames:
-    """Names are paths without an extension. They are judged together, as a neighbour can make one clear."""
+    """Assigns splits to names, which are paths without an extension or the titles of sheets.
+
+    The names are judged together, since one can make another clear.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._parts = {name: [_words(part) for part in name.split("/")] for name in names}
-        self._all = {_meaning(words) for parts in self._parts.values() for words in parts}
+        self._all = {_canonical(words) for parts in self._parts.values() for words in parts}
         self.splits = {name: self._split_of(parts) for name, parts in self._parts.items()}
         self.unclear = [name for name, split in self.splits.items() if split == UNCLEAR]
 
@@ -47,12 +50,12 @@ class SplitNames:
         return self.splits[name] in ("test", "validation")
 
     def is_plain(self, name: str) -> bool:
-        """Whether a part of it is a split's name and no more, as `train` is and `train_tickets` is not."""
+        """Whether a component of the path is only a split's name, as `train` is and `train_tickets` is not."""
         return any(map(_is_plain, self._parts[name]))
 
     def has_a_twin(self, name: str) -> bool:
-        """As `chat_test` has in `chat`."""
-        return any(words and words[-1] in SPLITS and _meaning(words[:-1]) in self._all for words in self._parts[name])
+        """Whether the same name also exists without its split suffix, as `chat` does for `chat_test`."""
+        return any(words and words[-1] in SPLITS and _canonical(words[:-1]) in self._all for words in self._parts[name])
 
     def _split_of(self, parts: list[list[str]]) -> str | None:
         found = {self._split_of_part(words) for words in parts} - {None}
@@ -62,23 +65,23 @@ class SplitNames:
         return UNCLEAR if len(found) > 1 else next(iter(found), None)
 
     def _split_of_part(self, words: list[str]) -> str | None:
-        places = [place for place, word in enumerate(words) if word in SPLITS]
-        found = {SPLITS[words[place]] for place in places}
+        indices = [index for index, word in enumerate(words) if word in SPLITS]
+        found = {SPLITS[words[index]] for index in indices}
         if not found:
             return UNCLEAR if any(map(MAY_BE_HELD_OUT.match, words)) else None
-        if len(found) == 1 and (found == {"train"} or places[-1] == len(words) - 1):
+        if len(found) == 1 and (found == {"train"} or indices[-1] == len(words) - 1):
             return found.pop()
-        meaning = _meaning(words)
-        if meaning[-1] in ("test", "validation") and meaning[:-1] in self._all:  # `training_test` beside `training`
-            return meaning[-1]
-        for place in reversed(places):  # `dev_tools_train` beside `dev_tools_test`, `test_sft` beside `train_sft`
-            others = set(SPLITS.values()) - {meaning[place]}
-            if any((*meaning[:place], other, *meaning[place + 1 :]) in self._all for other in others):
-                return meaning[place]
+        canonical = _canonical(words)
+        if canonical[-1] in ("test", "validation") and canonical[:-1] in self._all:  # `training_test` beside `training`
+            return canonical[-1]
+        for index in reversed(indices):  # `dev_tools_train` beside `dev_tools_test`, `test_sft` beside `train_sft`
+            others = set(SPLITS.values()) - {canonical[index]}
+            if any((*canonical[:index], other, *canonical[index + 1 :]) in self._all for other in others):
+                return canonical[index]
         return UNCLEAR
 
 
-def _meaning(words: list[str]) -> tuple[str, ...]:
+def _canonical(words: list[str]) -> tuple[str, ...]:
     return tuple(SPLITS.get(word, word) for word in words)
 
 

@@ -125,7 +125,10 @@ def _turns(row: Row, field: str) -> Turns:
 
 
 def _prompt_and_answers(row: Row, *fields: str) -> list[Turns]:
-    """All plain text, or all messages if any is, or if there is a system prompt to place."""
+    """The prompt and the answers in `fields`, in one form.
+
+    They are all messages if any of them is, or if the row has a `system` column, and otherwise all plain text.
+    """
     _require(row, "prompt", *fields)
     prompt, *answers = (_turns(row, field) for field in ("prompt", *fields))
     if not prompt or (not prompt.strip() if isinstance(prompt, str) else all(map(is_empty, prompt))):

@@ -24,7 +24,10 @@ Render = Callable[..., str]
 
 
 class Template:
-    """`tags` has, for each kind of media item that the model takes, the text that marks its place."""
+    """Renders messages with a tokenizer's chat template.
+
+    `tags` gives, for each kind of media that the model takes, the text that marks an item's place.
+    """
 
     def __init__(self, tokenizer: Any, tags: dict[str, str] | None = None) -> None:
         self.tokenizer, self._tags = tokenizer, tags or {}
@@ -34,10 +37,13 @@ class Template:
         self._special = {token.content for token in added if token.special}
 
     def renderer(self, row: dict[str, Any], is_foreign: bool = False) -> Render:
-        """In foreign text, as in a tool's, no special token is meant as one."""
+        """A function that renders messages with this row's tools and template options.
+
+        With `is_foreign`, all text is treated like a tool's output: no special token in it is meant as one.
+        """
         options = {"tools": self._tools(row.get("tools")), **row.get("chat_template_kwargs", {})}
         options = {name: self.quote(value) if isinstance(value, list) else value for name, value in options.items()}
-        contexts: list[tuple[list[Message], str]] = []  # the two sides of a pair have the same
+        contexts: list[tuple[list[Message], str]] = []  # caches the last prompt, which both sides of a pair share
 
         def render(messages: list[Message], add_generation_prompt: bool = False) -> str:
             if add_generation_prompt and contexts and contexts[0][0] == messages:
@@ -61,9 +67,9 @@ class Template:
 
     @cached_property
     def quote(self) -> Quoter:
-        """For the tokens that open or close a turn. Others, as `<think>` or the user's own, stay tokens."""
+        """Quotes the tokens that open or close a turn. Others, such as `<think>` or the user's own, stay tokens."""
         tokenizer = self.tokenizer
-        if getattr(tokenizer, "sanitize_control_tokens", False):  # it is served with all of these as text
+        if getattr(tokenizer, "sanitize_control_tokens", False):  # inference keeps all of these as text
             own = tokenizer.chat_control_tokens
             in_template = self.control_token.findall(str(tokenizer.chat_template))
             return Quoter(tokenizer, self._special.union(in_template if own is None else own))
@@ -78,7 +84,7 @@ class Template:
         question, answer = say("user", MARKER), say("assistant", MARKER)
         between = self._try([question, answer, question]).partition(MARKER)[2]
         last = self._try([QUESTION, answer]).partition(MARKER)[2]
-        # These hold more than the bounds of turns, such as a list of tools, but not in special tokens.
+        # A system turn may render more than its bounds, such as a list of tools, so only its special tokens count.
         openings = "".join(self._try([say(role, WORD), QUESTION]) for role in ("system", "developer"))
         tokens = self._tags_in(between + last) | (self._tags_in(openings) | self._around_results) & self._special
         tokens |= {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token} & self._special
@@ -93,7 +99,7 @@ class Template:
         return self._tags_in(end_of_call + answered[len(commonprefix([called, answered])) :])
 
     def _tags_in(self, text: str) -> set[str]:
-        """An ordinary word may be an added token too."""
+        """The control tokens in `text`, without the ordinary words that are added tokens too."""
         return {token for token in self.control_token.findall(text) if token in self._special or token[0] in "<["}
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
@@ -122,7 +128,7 @@ class Template:
         return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
     def _try(self, messages: list[Message], **options: Any) -> str:
-        """Nothing, if the template refuses them."""
+        """Render a trial conversation. Returns "" if the template refuses it."""
         return self._try_as_they_are(list(map(as_parts, messages)) if self._takes_parts else messages, **options)
 
     def _try_as_they_are(self, messages: list[Message], **options: Any) -> str:
@@ -133,7 +139,7 @@ class Template:
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """A template for text alone would print a list of parts as Python does."""
+        """Whether content must be a list of parts. A text-only template would print that list as Python does."""
         question = say("user", MARKER)
         wants_parts = bool(self._tags) or MARKER not in self._try_as_they_are([question])
         return wants_parts and MARKER in self._try_as_they_are([as_parts(question)])
@@ -144,7 +150,7 @@ class Template:
 
     @cached_property
     def _needs_text_arguments(self) -> bool:
-        """Such a template fails on an object, or prints it as Python does."""
+        """Whether a call's arguments must be JSON text, as the template fails on a dict or prints its `repr`."""
         from_object, from_text = (self._try(_trial_call(as_text)[:2]) for as_text in (False, True))
         is_shown = WORD in from_object and str({WORD: 1}) not in from_object
         return not is_shown and json.dumps({WORD: 1}) in from_text
@@ -178,7 +184,7 @@ def _trial_call(as_text: bool, has_id: bool = True) -> list[Message]:
 
 
 def _with_developer_as_system(messages: list[Message]) -> list[Message]:
-    """One that follows a system turn joins it, since many templates take only one."""
+    """Turn developer turns into system turns, merged with one just before, since many templates take only one."""
     result: list[Message] = []
     for message in messages:
         if message["role"] != "developer":
@@ -199,7 +205,7 @@ def _with_text_arguments(message: Message) -> Message:
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """A result gets the id of the call that it names, or else of the first that still waits."""
+    """Give each call a valid id. A result gets the id of the call that it names, or of the first unanswered one."""
     result, count = [], 0
     waiting: list[tuple[Any, str]] = []
     for message in messages:
@@ -213,7 +219,7 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
                 waiting.append((old, new))
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool" and waiting:
-            place = next((place for place, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0)
-            message = message | {"tool_call_id": waiting.pop(place)[1]}
+            index = next((index for index, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0)
+            message = message | {"tool_call_id": waiting.pop(index)[1]}
         result.append(message)
     return result

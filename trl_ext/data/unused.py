@@ -48,7 +48,7 @@ def as_flag(mapping: dict[str, str]) -> str:
 
 
 def advice_for(columns: list[str], values: Collection[str]) -> str:
-    """How to use those that seem meant for the model, if any do. `values` are the fields that the row has given."""
+    """Advice on how to use the unused `columns` that seem meant for the model. `values` are the fields in use."""
     taken = set(values)
     if taken & {"messages", "text", "input_ids"}:
         taken |= {"prompt", "completion", "chosen", "rejected"}
@@ -68,7 +68,7 @@ def report(columns: list[str], values: Collection[str], source: str) -> None:
     if advice or not FIELD_OF.keys().isdisjoint(set(columns) - {"answer", "score", "reward", "label"}):
         warn_once(message)
     else:
-        _tell_once(message)
+        _info_once(message)
 
 
 def is_filled(value: Any) -> bool:
@@ -80,5 +80,5 @@ def _words(column: str) -> set[str]:
 
 
 @functools.cache
-def _tell_once(message: str) -> None:
+def _info_once(message: str) -> None:
     logger.info(message)

@@ -9,7 +9,7 @@ from trl_ext.sequences import TokenSequence
 
 
 class WholeTextEncoder(Encoder):
-    """A text is never cut, since its score would then be that of another."""
+    """Encodes each prompt with its answer as one text. A long text is refused, as cutting would change its score."""
 
     def mark(self, row: Row, notes: set[str]) -> list[MarkedText]:
         texts = [row["prompt"] + row[name] for name in ("completion", "chosen", "rejected") if name in row]

@@ -27,7 +27,8 @@ def read_delimited(path: Path, hints: Hints) -> Iterator[Any]:
 
 def _cells(file: IO[str], path: Path, dialect: dict[str, Any]) -> Iterator[Cells]:
     file.seek(0)
-    if not (has_hint := bool(EXCEL_HINT.fullmatch(file.readline(20)))):
+    has_hint = bool(EXCEL_HINT.fullmatch(file.readline(20)))
+    if not has_hint:
         file.seek(0)
     reader, line = csv.reader(lines_of(file, path), **dialect), 0
     try:
@@ -53,20 +54,22 @@ def _dialect(path: Path, hints: Hints) -> dict[str, Any]:
 
 
 def _separators(file: IO[str], path: Path, hints: Hints) -> dict[str, Any]:
-    def start(delimiter: str) -> list[Cells]:
+    def first_rows(delimiter: str) -> list[Cells]:
         with suppress(InputError):
             rows = (cells for cells in _cells(file, path, {"delimiter": delimiter}) if not is_blank(cells))
             return list(islice(rows, HEADER_WITHIN))
         return []
 
-    def merit(delimiter: str) -> tuple[int, int]:
-        scores = [header_score(cells, hints) for cells in start(delimiter)] or [(0, 0)]
-        return max(scores)[0], max(scores)[1] if max(scores)[0] else scores[0][1]
+    def score_of(delimiter: str) -> tuple[int, int]:
+        """How many known column names the best header has with this delimiter, and then how many cells."""
+        scores = [header_score(cells, hints) for cells in first_rows(delimiter)] or [(0, 0)]
+        known_names, cells = max(scores)
+        return known_names, cells if known_names else scores[0][1]
 
     hint = EXCEL_HINT.fullmatch(file.readline(20))
-    delimiter = hint[1] if hint else max("\t,;|" if format_of(path) == ".tsv" else ",;\t|", key=merit)
+    delimiter = hint[1] if hint else max("\t,;|" if format_of(path) == ".tsv" else ",;\t|", key=score_of)
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
-    header, *rows = start(delimiter) or [[]]
+    header, *rows = first_rows(delimiter) or [[]]
     if len(header) > 1 and rows and all(cell.startswith(" ") for cell in header[1:]):
         second_cells = [cells[1] for cells in rows if len(cells) > 1]
         if (

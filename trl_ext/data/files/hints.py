@@ -17,17 +17,17 @@ class Hints:
     sample_by: str | None = None
     encoding: str | None = None
     split: str = "train"  # what the file was chosen for, in case a sheet has that name too
-    _said: set[str] = field(default_factory=set)
+    _warned: set[str] = field(default_factory=set)
     _found: dict[Any, Any] = field(default_factory=dict)
 
     def warn(self, message: str) -> None:
-        """Once, though a file is read several times."""
-        if message not in self._said:
-            self._said.add(message)
+        """Log each warning once, although a file is read several times."""
+        if message not in self._warned:
+            self._warned.add(message)
             logger.warning(message)
 
     def once(self, find: Callable[[Path, "Hints"], T], path: Path) -> T:
-        """What may take a pass over a file is found again only if the file has changed."""
+        """Cache `find(path, self)`, which may take a pass over the file, until the file changes."""
         status = path.stat()
         key = (find, path, status.st_size, status.st_mtime_ns)
         if key not in self._found:

@@ -19,16 +19,20 @@ TOO_DEEP = f"it is nested over {limits.NESTING} levels deep"
 
 
 class _RepeatedKey(dict[str, Any]):
-    """JSON allows it, and a parser would keep the last value without a word."""
+    """An object that has `key` twice. JSON allows that, and a parser would silently keep the last value."""
 
     key = ""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(values := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        values = _RepeatedKey(values)
-        values.key = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        values, seen = _RepeatedKey(values), set()
+        for key, _ in pairs:
+            if key in seen:
+                values.key = key
+                break
+            seen.add(key)
     return values
 
 
@@ -87,11 +91,11 @@ def _explain(error: ValueError) -> str:
 
 
 class _Values:
-    """The items of an array, or objects that follow each other, through a window on the file."""
+    """Parses the items of an array, or objects that follow each other, through a sliding window on the file."""
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self.file, self.path = file, path
-        self.text, self.place = "", 0
+        self.text, self.position = "", 0
 
     def rows(self) -> Iterator[Any]:
         in_array = self._take("[")
@@ -113,7 +117,7 @@ class _Values:
     def _value(self, number: int) -> Any:
         while True:
             try:
-                value, end = DECODER.raw_decode(self.text, self.place)
+                value, end = DECODER.raw_decode(self.text, self.position)
             except RecursionError:
                 raise self._error(number, TOO_DEEP) from None
             except ValueError as error:
@@ -125,25 +129,26 @@ class _Values:
                     raise self._error(number, _explain(error)) from None
             else:
                 if end < len(self.text) - 2 or isinstance(value, dict) or not self._read_more():  # `1e` may be `1e5`
-                    text, self.place = self.text[self.place : end], end
+                    text, self.position = self.text[self.position : end], end
                     return _checked(value, text)
 
     def _read_more(self) -> bool:
-        if (held := len(self.text) - self.place) > limits.ROW_SIZE:
+        if (held := len(self.text) - self.position) > limits.ROW_SIZE:
             raise limits.row_too_large(self.path)
         if more := self.file.read(max(BLOCK, held)):
-            self.text, self.place = self.text[self.place :] + more, 0
+            self.text, self.position = self.text[self.position :] + more, 0
         return bool(more)
 
     def _peek(self) -> str:
         while True:
-            self.place = SPACE.match(self.text, self.place).end()  # type: ignore[union-attr]
-            if self.place < len(self.text) or not self._read_more():
-                return self.text[self.place : self.place + 1]
+            self.position = SPACE.match(self.text, self.position).end()  # type: ignore[union-attr]
+            if self.position < len(self.text) or not self._read_more():
+                return self.text[self.position : self.position + 1]
 
     def _take(self, character: str) -> bool:
         found = self._peek() == character
-        self.place += found
+        if found:
+            self.position += 1
         return found
 
     def _error(self, number: int, cause: str) -> InputError:

@@ -18,11 +18,17 @@ class UnknownFormat(Exception):
 
 
 def shown(value: float, number_format: str) -> str:
+    """Format `value` as a spreadsheet would under `number_format`."""
     number = Decimal(value) if isinstance(value, int) else Decimal(f"{value:.15g}")  # a sheet keeps 15 digits
     sections = _sections(number_format)
-    place = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
-    text = _under(number.copy_abs(), sections[place]).strip()
-    has_sign = number < 0 and place == 0 and re.search("[1-9]", text)
+    if number < 0 and len(sections) > 1:
+        section = 1
+    elif number == 0 and len(sections) > 2:
+        section = 2
+    else:
+        section = 0
+    text = _format_section(number.copy_abs(), sections[section]).strip()
+    has_sign = number < 0 and section == 0 and re.search("[1-9]", text)
     return f"-{text}" if has_sign else text
 
 
@@ -38,7 +44,7 @@ def _sections(number_format: str) -> list[list[str]]:
     return [tokens for tokens in sections if "@" not in tokens] or [["general"]]
 
 
-def _under(number: Decimal, tokens: list[str]) -> str:
+def _format_section(number: Decimal, tokens: list[str]) -> str:
     lowered = [token.lower() for token in tokens]
     if "general" in lowered:
         place = lowered.index("general")
@@ -88,7 +94,7 @@ def _around_the_point(tokens: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _whole(digits: str, tokens: list[str], grouped: bool) -> str:
-    """Filled in from the right. The leftmost place takes all the digits that are left."""
+    """The part before the point. Digits fill the places from the right, and the leftmost takes all that remain."""
     parts = ["" if token in DIGITS else _literal([token]) for token in tokens]
     places = [place for place, token in enumerate(tokens) if token in DIGITS]
     for place in reversed(places):

@@ -14,9 +14,13 @@ NEVER_QUOTED = ("NA", "NaN", "NULL", "TRUE", "FALSE", "true", "false", "True", "
 
 
 def quotes_are_text(lines: Iterator[str], path: Path, dialect: dict[str, Any]) -> bool:
-    """Judged by whether a program that quotes could have written the file."""
-    escapes = strays = needless = bare_words = False
-    joins, line, width = 0, 1, 0
+    """Whether quotes are part of the text, judged by whether a program that quotes could have written the file."""
+    escapes = False  # some quoting does real work: it escapes a quote or a line break
+    strays = False  # an unquoted cell holds a quote
+    needless = False  # a cell is quoted that need not be
+    bare_words = False  # a cell of words is not quoted
+    joins = 0  # the first line where a quote joins lines that each look like a whole row
+    line, width = 1, 0
     try:
         for cells, written in _records(lines, dialect):
             if len(written) > 1:
@@ -32,7 +36,9 @@ def quotes_are_text(lines: Iterator[str], path: Path, dialect: dict[str, Any]) -
                     else:
                         escapes |= '"' in cell
                         needless |= not MAY_NEED_QUOTES.search(cell)
-            line, width = line + len(written), max(width, len(cells)) if width < 2 else width
+            line += len(written)
+            if width < 2:  # the first row with several cells sets the table's width
+                width = max(width, len(cells))
     except csv.Error:
         return True
     is_bare = strays or (needless and bare_words)

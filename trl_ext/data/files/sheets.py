@@ -44,7 +44,7 @@ class Survey:
 
 
 def cells_of(sheet: Any, name: str) -> Iterator[Cells]:
-    """A cell that is merged over several rows stands in each."""
+    """Yield the cells of each filled row. A cell that is merged over several rows is repeated in each."""
     from openpyxl.utils import range_boundaries
 
     survey, spans = Survey(sheet), {}
@@ -65,7 +65,7 @@ def cells_of(sheet: Any, name: str) -> Iterator[Cells]:
 
 
 def first_cells(sheet: Any, name: str) -> Iterator[Cells]:
-    """Enough to find a header by, without a pass over the whole sheet."""
+    """Yield raw values, which are enough to find a header, without the pass over the sheet that `cells_of` makes."""
     for _, cells in _stored_rows(sheet, name):
         if values := [cell.value for cell in cells if cell.value is not None]:
             yield values
@@ -94,7 +94,7 @@ def _stored_rows(sheet: Any, name: str) -> Iterator[tuple[int, list[Any]]]:
 
 
 def _texts(cells: list[Any], name: str) -> dict[int, Any]:
-    """By column."""
+    """The displayed text of the filled cells, by column number."""
     filled = [cell for cell in cells if cell.value is not None]
     if filled and filled[-1].column > limits.COLUMNS:
         raise InputError(

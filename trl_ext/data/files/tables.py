@@ -29,14 +29,14 @@ def named_rows(table: Iterator[Cells], name: str, hints: Hints, omits_empty_cell
     rows = (cells for cells in table if not is_blank(cells))
     if not (first := list(islice(rows, HEADER_WITHIN))):
         return
-    place = _find_header(first, hints)
-    if place:
-        hints.warn(f"In {name}, skipped {count_rows(place)} above the header, from {str(first[0][0])[:40]!r}.")
-    header = first[place]
+    index = _find_header(first, hints)
+    if index:
+        hints.warn(f"In {name}, skipped {count_rows(index)} above the header, from {str(first[0][0])[:40]!r}.")
+    header = first[index]
     names = [str(cell).strip() for cell in header]
     if repeated := [title for title, count in Counter(names).items() if title and count > 1]:
         raise InputError(f"{name} has two columns named `{repeated[0]}`. Rename or remove one.")
-    for cells in chain(first[place + 1 :], rows):
+    for cells in chain(first[index + 1 :], rows):
         if not is_blank(cells[len(names) :]):
             yield RowError(f"it has {len(cells)} cells under a header of {len(names)}; quote text that has a separator")
         elif not omits_empty_cells and any(names[len(cells) :]):
@@ -55,13 +55,13 @@ def named_rows(table: Iterator[Cells], name: str, hints: Hints, omits_empty_cell
 
 def _find_header(rows: list[Cells], hints: Hints) -> int:
     scores = [header_score(cells, hints) for cells in rows]
-    best = max(range(len(rows)), key=lambda place: scores[place][0])
+    best = max(range(len(rows)), key=lambda index: scores[index][0])
     # A lone known word below an equally full row is more likely a cell of data.
     if scores[best][0] > 1 or (scores[best][0] == 1 and all(score[1] < scores[best][1] for score in scores[:best])):
         return best
     if scores[best] == (1, 1):
         return best
-    return next((place for place, (_, filled) in enumerate(scores) if filled > 1), 0) if scores[-1][1] > 1 else 0
+    return next((index for index, (_, filled) in enumerate(scores) if filled > 1), 0) if scores[-1][1] > 1 else 0
 
 
 def _is_filled(cell: Any) -> bool:

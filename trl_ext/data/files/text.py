@@ -78,6 +78,8 @@ def read_text(path: Path, hints: Hints) -> Iterator[dict[str, str]]:
 
 
 class _Unpacking(gzip.GzipFile):
+    """A gzip reader that stops at a file that unpacks to an implausible size."""
+
     def read1(self, size: int = -1) -> bytes:
         limits.check_unpacked(Path(self.name), self.tell())
         return super().read1(size)
@@ -96,7 +98,7 @@ def _open_bytes(path: Path) -> Any:
 
 
 def _sample(path: Path) -> bytes:
-    """Lines that are not plain ASCII. Only they tell of an encoding, and they may be few and come late."""
+    """Some lines that are not plain ASCII. Only those reveal an encoding, and they may be few and come late."""
     with _open_bytes(path) as file:
         start = file.read(SAMPLE)
         if kind := BINARY.get(start[:4]):

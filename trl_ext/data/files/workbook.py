@@ -78,7 +78,7 @@ def _choose_sheets(workbook: Any, path: Path, hints: Hints) -> list[str]:
 
 
 def _known_columns(workbook: Any, path: Path, hints: Hints) -> dict[str, int]:
-    """How many each sheet has, of those that are not hidden or empty."""
+    """How many known column names each sheet has. Hidden and empty sheets are left out."""
     known = {}
     for sheet in workbook.worksheets:
         if sheet.sheet_state == "visible" and (rows := list(islice(first_cells(sheet, str(path)), HEADER_WITHIN))):
