@@ -14,35 +14,36 @@ from trl_ext.server.needs import readers_of, why_needed
 from trl_ext.server.outcomes import ending_of, has_output
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.scheduler import Scheduler
-from trl_ext.server.store import ACTIVE, RESUMABLE, UNFINISHED, Job, Store, Upload, new_id
+from trl_ext.server.store import ACTIVE, RESUMABLE, UNFINISHED, JobRecord, JobStore, Upload, new_id
 
 EXTENSIONS = (
     *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".jsonl.gz", ".json.gz", ".csv.gz"),
     *(".txt", ".md", ".markdown", ".rst", ".pdf", ".docx", ".html", ".htm", ".jinja"),
     *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
 )
-DEEPEST = 16
+MAX_NESTING = 16
 
 
 class Service:
     def __init__(self, config: ServerConfig, root: Path) -> None:
-        self.config, self.root, self.store = config, root, Store(root / "jobs.sqlite")
+        self.config, self.root, self.store = config, root, JobStore(root / "jobs.sqlite")
         self.store.upgrade(lambda job: ending_of(job, root))
         self.scheduler = Scheduler(config, root, self.store)
-        self.checker, self.talker = Helper(root, idle=1800, patience=900), Helper(root, idle=120, patience=900)
+        self.checker = Helper(root, idle=1800, timeout=900)
+        self.chat_helper = Helper(root, idle=120, timeout=900)  # holds a model, so it is released sooner
         self.forms: dict[tuple[str, str], Any] = {}
         for name in ("uploads", "inputs", "jobs"):
             (root / name).mkdir(exist_ok=True)
 
-    def job(self, job_id: str) -> Job:
+    def job(self, job_id: str) -> JobRecord:
         if (job := self.store.job(job_id)) is None:
             raise HTTPException(404, "Job not found")
         return job
 
-    async def admitted(self, job: Job, config: dict[str, Any]) -> dict[str, Any]:
-        """What the job's fields would be with this config."""
+    async def admitted(self, job: JobRecord, config: dict[str, Any]) -> dict[str, Any]:
+        """Check a config for this job, and return the job's fields that follow from it."""
         for name, value in config.items():
-            if _is_deeper(value, DEEPEST):
+            if _is_deeper(value, MAX_NESTING):
                 raise Refusal(400, "invalid_config", f"`{name}` is nested too deeply.")
         request = {"kind": job.kind, "method": job.method, "config": config, "output": job.output}
         fields = await self.checker.call("admit", **request, endpoints=self.config.endpoints or {})
@@ -55,18 +56,19 @@ class Service:
                 raise Refusal(400, "invalid_config", f"There is no {path}.")
         return fields
 
-    def cancel(self, job: Job) -> Job:
+    def cancel(self, job: JobRecord) -> JobRecord:
         if job.status not in UNFINISHED:
             raise Refusal(400, "cannot_cancel", f"The job is {job.status} already.")
         return self.store.save(job, status="cancelling" if job.status in ACTIVE else "cancelled")
 
-    async def resume(self, job: Job, changes: dict[str, Any]) -> Job:
+    async def resume(self, job: JobRecord, changes: dict[str, Any]) -> JobRecord:
         self._check_resumable(job, changes)
         fields = await self.admitted(job, job.config | changes) if changes else {}
-        self._check_resumable(job := self.job(job.id), changes)  # another request may have come meanwhile
+        job = self.job(job.id)  # another request may have changed the job during the check
+        self._check_resumable(job, changes)
         return self.store.save(job, status="queued", error=None, warnings=[], **fields)
 
-    def _check_resumable(self, job: Job, changes: dict[str, Any]) -> None:
+    def _check_resumable(self, job: JobRecord, changes: dict[str, Any]) -> None:
         if job.status not in RESUMABLE:
             raise Refusal(400, "invalid_state", f"The job is {job.status}, so there is nothing to resume.")
         if changes and job.kind != "synth":
@@ -81,22 +83,23 @@ class Service:
                 message = f"The job {other.id} has begun on these rows, which would change. Finish or delete it first."
                 raise Refusal(409, "in_use", message)
 
-    async def delete(self, item: Job | Upload) -> None:
-        path = f"jobs/{item.id}" if isinstance(item, Job) else item.path
-        if isinstance(item, Job) and item.status in ACTIVE:
+    async def delete(self, item: JobRecord | Upload) -> None:
+        path = f"jobs/{item.id}" if isinstance(item, JobRecord) else item.path
+        if isinstance(item, JobRecord) and item.status in ACTIVE:
             raise Refusal(409, "in_use", "The job is running. Cancel it first.")
         if reason := why_needed(path, self.store.all_jobs(), self.root):
             raise Refusal(409, "in_use", reason)
         self.store.delete(item)
-        if isinstance(item, Job):
+        if isinstance(item, JobRecord):
             await run_in_threadpool(shutil.rmtree, self.root / path, ignore_errors=True)
         else:
             (self.root / path).unlink(missing_ok=True)
 
     async def upload(self, file: UploadFile) -> Upload:
-        """The user's name for it is only ever shown."""
+        """Store a file under a new name. The name that the user gave is only displayed, never used as a path."""
         name, upload_id = (file.filename or "")[-200:], new_id()
-        if not (extension := next((it for it in EXTENSIONS if name.lower().endswith(it)), None)):
+        extension = next(filter(name.lower().endswith, EXTENSIONS), None)
+        if not extension:
             raise Refusal(400, "invalid_file", f"A file's name must end in one of {', '.join(EXTENSIONS)}.")
         path = self.root / "uploads" / f"{upload_id}{extension}"
         try:
@@ -105,10 +108,11 @@ class Service:
         except OSError as error:
             path.unlink(missing_ok=True)
             raise Refusal(507, "cannot_write", f"The upload could not be saved: {error.strerror}.") from None
-        self.store.add_upload(upload := Upload(upload_id, name, f"uploads/{path.name}", path.stat().st_size))
+        upload = Upload(upload_id, name, f"uploads/{path.name}", path.stat().st_size)
+        self.store.add_upload(upload)
         return upload
 
-    async def push(self, job: Job, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
+    async def push(self, job: JobRecord, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
         """The token goes to the helper through a pipe, and is kept nowhere."""
         if not has_output(job, self.root) or job.kind not in ("train", "export", "synth"):
             raise Refusal(400, "job_not_completed", "Only a completed training, export or synthesis can be pushed.")
@@ -117,8 +121,10 @@ class Service:
 
 
 def _is_deeper(value: Any, depth: int) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(not depth or _is_deeper(it, depth - 1) for it in inner)
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return any(depth == 0 or _is_deeper(item, depth - 1) for item in items)
 
 
 async def _service(request: Request) -> Service:
@@ -128,8 +134,8 @@ async def _service(request: Request) -> Service:
 TheService = Annotated[Service, Depends(_service)]
 
 
-async def _job(job_id: str, service: TheService) -> Job:
+async def _job(job_id: str, service: TheService) -> JobRecord:
     return service.job(job_id)
 
 
-TheJob = Annotated[Job, Depends(_job)]
+TheJob = Annotated[JobRecord, Depends(_job)]
