@@ -22,6 +22,7 @@ nav:
       - dpo.md
       - online.md
       - rewards.md
+      - learner.md
       - multimodal.md
       - diffusion.md
   - Running:
@@ -38,7 +39,10 @@ nav:
       - from-trl.md
       - from-oxrl.md
       - performance.md
+      - results.md
       - architecture.md
+      - one-step.md
+      - glossary.md
       - Contributing: contributing.md
       - Changelog: changelog.md
   - API:
