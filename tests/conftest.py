@@ -24,7 +24,7 @@ def skip_for_a_missing_extra(report, call, node):
     error = call.excinfo.value if report.failed and call.excinfo and node.config.option.markexpr == "gpu" else None
     while error and not isinstance(error, ModuleNotFoundError):
         error = error.__cause__
-    if error and error.name in EXTRAS:
+    if error and error.name.partition(".")[0] in EXTRAS:
         report.outcome, report.longrepr = "skipped", (str(node.path), None, f"needs {error.name}")
 
 

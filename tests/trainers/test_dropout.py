@@ -27,5 +27,5 @@ def test_the_adapters_dropout_applies_and_the_models_own_does_not(tmp_path):
 
 @pytest.mark.parametrize(("given", "rate"), [({}, 0), ({"lora_dropout": 0.05}, 0.05)])
 def test_a_command_has_only_the_dropout_that_is_asked_for(given, rate, tmp_path):
-    values = {"model_name_or_path": "model", "dataset_name": "rows.jsonl", "use_peft": True, "output_dir": str(tmp_path)}
+    values = {"model_name_or_path": "m", "dataset_name": "rows.jsonl", "use_peft": True, "output_dir": str(tmp_path)}
     assert configure(SFTConfig, values | given)[2].lora_dropout == rate

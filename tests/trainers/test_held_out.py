@@ -94,3 +94,9 @@ def test_resuming_needs_the_same_tokens(method, wrap, tmp_path):
             resume(max_length=24, skip_bad_rows=True)
     harmless = {"max_length": 500} if wrap is list else {}
     assert resume(**harmless).state.global_step == 2
+
+
+def test_rows_given_to_step_are_known_as_trained(tmp_path):
+    trainer = build("RFT", tmp_path)
+    trainer.step(ROWS)
+    assert trainer.evaluate(ROWS[:2] + FRESH)["eval_trained_rows_left_out"] == 2

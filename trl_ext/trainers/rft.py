@@ -12,6 +12,7 @@ from trl_ext.data.sources import Source, as_source
 from trl_ext.errors import InputError, logger
 from trl_ext.options import POSITIVE, option, refused
 from trl_ext.step.batch import Step
+from trl_ext.trainers import held_out
 from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.sft import SFTConfig, SFTTrainer
 from trl_ext.trainers.stepping import SteppedTrainer
@@ -50,7 +51,8 @@ class RFTTrainer(SFTTrainer, SteppedTrainer):
                 raise InputError(f"There are {len(rows)} rows and {len(rewards)} rewards. Give one for each.")
             rows = [{**row, "score": reward} for row, reward in zip(rows, rewards, strict=True)]
             reader = replace(self._candidates, may_keep_none=True)
-        examples = HeldData(as_source(rows, "rows"), reader, self.encoder, self.args.skip_bad_rows, may_be_empty=True)
+        source = held_out.noting(as_source(rows, "rows"), reader, self.trained_rows)
+        examples = HeldData(source, reader, self.encoder, self.args.skip_bad_rows, may_be_empty=True)
         if examples.conversational:
             self.stop_at_end_of_turn()
         self.check_same_rows(None, examples)

@@ -148,6 +148,7 @@ class PPOTrainer(PolicyTrainer, SteppedTrainer):
             rewards = np.array([float(score)])
             groups.append(Group(Example((), row), compact([episode]), rewards[:, None], rewards, [{}]))
         self.start_stepping()
+        self.trained_rows.has_gaps = True  # token ids do not say which rows they came from
         groups = gather_object(groups)
         self.means.add(rollout_metrics(groups, ["score"]))
         self.begin_round(groups)
