@@ -22,7 +22,6 @@ nav:
       - dpo.md
       - online.md
       - rewards.md
-      - learner.md
       - multimodal.md
       - diffusion.md
   - Running:
@@ -41,7 +40,6 @@ nav:
       - performance.md
       - results.md
       - architecture.md
-      - one-step.md
       - glossary.md
       - Contributing: contributing.md
       - Changelog: changelog.md

@@ -24,8 +24,8 @@ ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BLOCK = re.compile(r"(?ms)^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```")
-WITHOUT_A_RUN = ("docs/learner.md", "docs/synthesis.md")
-QUOTING_THE_SOURCE = ("docs/architecture.md", "docs/one-step.md")
+WITHOUT_A_RUN = ("docs/synthesis.md",)
+QUOTING_THE_SOURCE = ("docs/architecture.md",)
 
 
 def snippets(page):
