@@ -99,4 +99,5 @@ def test_resuming_needs_the_same_tokens(method, wrap, tmp_path):
 def test_rows_given_to_step_are_known_as_trained(tmp_path):
     trainer = build("RFT", tmp_path)
     trainer.step(ROWS)
-    assert trainer.evaluate(ROWS[:2] + FRESH)["eval_trained_rows_left_out"] == 2
+    scored = [row | {"reward": 1.0} for row in ROWS[:2] + FRESH]
+    assert trainer.evaluate(scored)["eval_trained_rows_left_out"] == 2
