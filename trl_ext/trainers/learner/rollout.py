@@ -9,12 +9,15 @@ from trl_ext.data.layouts import Row
 from trl_ext.data.messages import Message
 from trl_ext.generation.episodes import Episode
 from trl_ext.generation.interface import StopReason
-from trl_ext.sequences import Attachments, Example, TokenSequence
+from trl_ext.sequences import Attachments, TokenSequence
 
 
 @dataclass(slots=True)
 class Rollout:
-    """An `Episode` that has ended. It has arrays for lists, so that no other process handles its tokens one by one."""
+    """A prompt with its sampled completion.
+
+    This is an `Episode` that has ended. Its lists are arrays, so that no process handles its tokens one by one.
+    """
 
     sequence: TokenSequence
     logps: np.ndarray  # the generator's, for the sampled tokens
@@ -35,7 +38,13 @@ class Rollout:
         return self.sequence.tokens[self.prompt_length :].tolist()
 
     @property
+    def text(self) -> str:
+        """The model's last turn, without the token that ended it."""
+        return next(message["content"] for message in reversed(self.messages) if message["role"] == "assistant")
+
+    @property
     def completion(self) -> str | list[Message]:
+        """As rewards take it: messages if the prompt is a conversation, and else text."""
         return self.messages if isinstance(self.fields["prompt"], list) else self.messages[0]["content"]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,14 +74,3 @@ def compact(episodes: list[Episode]) -> list[Rollout]:
 def _unpickled(tokens: bytes, scored: bytes, logps: bytes, media: Attachments, *others: Any) -> Rollout:
     sequence = TokenSequence(np.frombuffer(tokens, np.int32), np.frombuffer(scored, np.bool_), media)
     return Rollout(sequence, np.frombuffer(logps, np.float32), *others)
-
-
-@dataclass
-class Group:
-    """The episodes of one prompt."""
-
-    example: Example
-    episodes: list[Rollout]
-    scores: np.ndarray  # [episodes, rewards], NaN where one does not apply
-    rewards: np.ndarray  # [episodes], the weighted sum; NaN where none applies
-    extras: list[dict[str, Any]]  # what rewards logged for each episode
