@@ -67,12 +67,8 @@ def _layers(model: Any) -> Iterator[Weights]:
         else:
             tensors = import_extra("peft", "peft").get_base_model_state_dict(model)
     names = [name for name in tensors if isinstance(tensors[name], Tensor) and not name.startswith(f"{CRITIC}.")]
-    for _, layer in groupby(names, _layer_number):
+    for _, layer in groupby(names, weights.layer_of):
         yield {name: _whole(tensors[name]) if weights.is_partitioned(model) else tensors[name] for name in layer}
-
-
-def _layer_number(name: str) -> str | None:
-    return next((part for part in name.split(".") if part.isdigit()), None)
 
 
 def _whole(tensor: Tensor) -> Tensor:

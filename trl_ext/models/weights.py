@@ -1,6 +1,7 @@
 """Read, write and identify a model's weights, also when ZeRO-3 or FSDP has split them over the processes."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ CRITIC = "critic"  # PPO keeps it as a submodule of the policy, so that every ba
 
 REPLACED = ".original_module."  # PEFT keeps a module that it has replaced by a trained copy, unused
 
+IN_A_LAYER = re.compile(r".*?\.\d+\.")
 ADAPTER_SHAPE_FIELDS = (
     "peft_type",
     "r",
@@ -95,6 +97,12 @@ def fingerprint(model: Any, left_out: Collection[str] = ()) -> str:
             with gathered(tensor) as whole:
                 add_to_hash(digest, whole)
     return digest.hexdigest()
+
+
+def layer_of(name: str) -> str | None:
+    """The layer's prefix, such as `model.layers.3.`, or `None` for a weight outside the layers, such as the head."""
+    match = IN_A_LAYER.match(name)
+    return match[0] if match else None
 
 
 def add_to_hash(digest: Any, tensor: Tensor) -> None:

@@ -19,7 +19,6 @@ from trl_ext.models.loading import has_adapter, is_multimodal
 from trl_ext.models.weights import CRITIC, Weights
 
 PEFT_PREFIX = "base_model.model."
-IN_A_LAYER = re.compile(r".*?\.\d+\.")
 LORA_MATRIX = re.compile(r"(.*\.lora_[AB])\.([^.]+)\.weight")  # the second group is the adapter's name
 # Each trains weights that vLLM has no place for, or changes what the two matrices mean.
 BEYOND_LORA = (
@@ -98,7 +97,7 @@ class BaseWeights:
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._buffers = dict(model.named_buffers())
         names = filter(self._is_base, model.state_dict())
-        self._remaining = deque(list(layer) for _, layer in groupby(names, _layer_of))
+        self._remaining = deque(list(layer) for _, layer in groupby(names, weights.layer_of))
         self._failure: Exception | None = None
 
     def __iter__(self) -> Iterator[Weights]:
@@ -137,12 +136,6 @@ class BaseWeights:
             plain_name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".") if self._has_adapter else name
             converted[plain_name] = value.to(self._dtype) if is_matrix else value
         return converted
-
-
-def _layer_of(name: str) -> str | None:
-    """The layer's prefix, such as `model.layers.3.`, or `None` for a weight outside the layers, such as the head."""
-    match = IN_A_LAYER.match(name)
-    return match[0] if match else None
 
 
 def _unquantised(module: Any, parameter: Any, value: Tensor) -> Tensor:
