@@ -15,6 +15,10 @@ class InputError(ValueError):
     """A fault in the user's data, options or files. The message names the cause and the fix."""
 
 
+class DoesNotFit(InputError):
+    """A run is refused because it needs more memory than there is."""
+
+
 class RewardError(OSError):
     """A reward, a judge or an environment raised, or took too long. The input may be right."""
 

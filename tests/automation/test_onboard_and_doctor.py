@@ -1,4 +1,5 @@
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -32,6 +33,19 @@ def test_real_models_are_tried_mended_or_named(tmp_path, capsys, monkeypatch):
     assert run(capsys, "dpo", "--config", tmp_path / "out" / table[broken]["config"], *flags)["steps"] == 3
     monkeypatch.setattr(onboarding, "run_module", None)  # the table has both, so none is tried again
     assert onboard(capsys, tmp_path / "out", broken, remote) == table
+
+
+@pytest.mark.parametrize("refuser", ["automation.planning.USABLE", "trainers.room.least_memory"])
+def test_a_trial_that_cannot_fit_counts_as_out_of_memory(refuser, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"trl_ext.{refuser}", 0 if refuser.endswith("USABLE") else lambda *_: 1e15)
+    request = {"model": save_tiny(tmp_path / "model"), "tuning": "full", "overrides": {}}
+    (tmp_path / "request.json").write_text(json.dumps(request), encoding="utf-8")
+    monkeypatch.setattr("sys.argv", ["trial", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        runpy.run_module("trl_ext.automation.trial", run_name="__main__")
+    result = json.loads((tmp_path / "result.json").read_bytes())
+    assert result["failure"] == "memory"
+    assert result["error"].startswith("InputError: ") and "needs at least" in result["error"]
 
 
 def test_a_killed_trial_counts_as_out_of_memory(tmp_path, capsys, monkeypatch):

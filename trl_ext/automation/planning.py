@@ -8,7 +8,7 @@ import psutil
 import torch
 import yaml
 
-from trl_ext.errors import InputError
+from trl_ext.errors import DoesNotFit, InputError
 from trl_ext.methods import METHODS, method_named
 from trl_ext.models.devices import has_bf16, has_fast_fp16_alone
 from trl_ext.models.loading import is_multimodal
@@ -22,10 +22,6 @@ ROWS_PER_STEP, COMPLETIONS_PER_STEP = 16, 64
 GPU_BUDGETS, CPU_BUDGET = (16384, 8192, 4096, 2048), 1024
 TUNINGS = ("full", "lora", "qlora")
 LORA_RATE_FACTOR = 10
-
-
-class DoesNotFit(InputError):
-    """No way of training the model fits the memory."""
 
 
 @dataclass

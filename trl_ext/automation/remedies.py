@@ -11,7 +11,7 @@ import trl_ext.data
 # a report on bad rows. The first pattern that matches counts.
 PATTERNS = {
     "remote code": r"trust_remote_code|custom code",
-    "memory": r"[Oo]ut ?[Oo]f ?[Mm]emory|MemoryError|allocate memory|needs at least [\d.]+ GB",
+    "memory": r"[Oo]ut ?[Oo]f ?[Mm]emory|MemoryError|allocate memory",
     "template": r"chat template|cannot be rendered",
     "unavailable": r"gated|not a valid model identifier|[Nn]ot [Ff]ound|couldn't connect|Repo id must|no file named",
     "unsupported": r"Unrecognized|does not recognize",

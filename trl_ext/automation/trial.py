@@ -14,7 +14,7 @@ from typing import Any
 
 from trl_ext.data.convert import new_file, write_rows
 from trl_ext.data.messages import say
-from trl_ext.errors import InputError
+from trl_ext.errors import DoesNotFit, InputError
 from trl_ext.runs.files import to_json, write_whole
 
 FACTS = {"sky": "blue", "grass": "green", "snow": "white", "coal": "black", "blood": "red", "sun": "yellow"}
@@ -34,17 +34,13 @@ class Trial:
         self.begin("load")
         import torch
 
-        from trl_ext.automation.planning import DoesNotFit, PlanConfig, plan
+        from trl_ext.automation.planning import PlanConfig, plan
         from trl_ext.generation.local_model import LocalModel
         from trl_ext.models.tokenizing import load_tokenizer
         from trl_ext.trainers.settings import build_trainer
 
         model, gpus = self.request["model"], min(1, torch.cuda.device_count())
-        try:
-            planned = plan(model, PlanConfig("dpo", tuning=self.request["tuning"], gpus=gpus))
-        except DoesNotFit as refusal:
-            self.result["failure"] = "memory"
-            raise InputError(str(refusal)) from refusal  # the table shows the error's type, and users know this one
+        planned = plan(model, PlanConfig("dpo", tuning=self.request["tuning"], gpus=gpus))
         settings = self.result["settings"] = planned.settings | self.request["overrides"]
         self.begin("template")
         tokenizer = load_tokenizer(model, {})
@@ -107,8 +103,12 @@ if __name__ == "__main__":
         trial.run()
     except Exception as error:  # a model's code may raise anything, and the point is to say what
         traceback.print_exc()
-        trial.result["error"] = f"{type(error).__name__}: {error}"
-        if isinstance(error, FloatingPointError):
+        kind = type(error)
+        if isinstance(error, DoesNotFit):
+            trial.result["failure"] = "memory"
+            kind = InputError  # the table shows the error's type, and users know this one
+        elif isinstance(error, FloatingPointError):
             trial.result["failure"] = "not finite"
+        trial.result["error"] = f"{kind.__name__}: {error}"
         trial.begin(trial.result["stage"])
         sys.exit(1)

@@ -5,7 +5,7 @@ from typing import Any
 import psutil
 import torch
 
-from trl_ext.errors import InputError
+from trl_ext.errors import DoesNotFit
 from trl_ext.models.devices import total_memory
 from trl_ext.models.memory import GB, Holding, least_memory
 from trl_ext.trainers import backends
@@ -25,7 +25,7 @@ def require_room(args: Any, wanted: Wanted, precision: Precision) -> None:
         needed = 0 if wanted.has_adapter else needed  # frozen weights may be read from their file as they are needed
     if needed > room:
         what = "An adapter on" if wanted.has_adapter else "Full training of"
-        raise InputError(
+        raise DoesNotFit(
             f"{what} {wanted.shape.weights / 1e9:.1f}B parameters needs at least {needed / GB:.1f} GB on each device "
             f"before any activations, and there are {room / GB:.1f} GB. {_cures(args, wanted, holding)}"
         )
