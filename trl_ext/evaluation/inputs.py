@@ -7,7 +7,7 @@ from statistics import median
 import xxhash
 import yaml
 
-from trl_ext.checksums import checksums
+from trl_ext.checksums import checksum
 from trl_ext.errors import InputError
 from trl_ext.evaluation.cases import read_cases
 from trl_ext.evaluation.evaluator import likelihood_measures
@@ -93,4 +93,4 @@ def _beside_weights(folder: Path) -> list[Path]:
 @cache
 def _checksum(file: Path, *_stamp: int) -> dict[str, str]:
     """`_stamp` is the file's size and time, which key the cache. All runs of a comparison name the same base."""
-    return checksums(file.parent, [file])
+    return {file.name: checksum(file)}
