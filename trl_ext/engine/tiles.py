@@ -85,9 +85,9 @@ class TileArithmetic:
     def summarise(self, tile: Tile) -> Tensor:
         """Reduce a tile to eight values for each position, [8, N].
 
-        With `peak` as the largest logit and `e = exp(logit - peak)`, the first five are `peak` and the sums of `e`, `e
-        (logit - peak)`, `e²` and the logits. The last three serve a divergence: the student's and the teacher's log-
-        sum-exp, and the expected difference of their logits within this tile.
+        With `peak` as the largest logit and `e = exp(logit - peak)`, the first five are `peak` and the sums of `e`,
+        `e (logit - peak)`, `e²` and the logits. The last three serve a divergence: the student's and the teacher's
+        log-sum-exp, and the expected difference of their logits within this tile.
         """
         logits = self._logits(tile)
         peak = logits.amax(1)

@@ -154,9 +154,8 @@ class ServerGenerator(Generator):
             try:
                 self._client.call("/v1/load_lora_adapter", {"lora_name": self._weight_version, "lora_path": path})
             except Refusal:
-                if self._weight_version not in _adapters(
-                    self._client
-                ):  # else a try that timed out went through after all
+                # If the server has the adapter, a try that timed out went through after all.
+                if self._weight_version not in _adapters(self._client):
                     raise
 
     def _served_weight_version(self) -> str:
