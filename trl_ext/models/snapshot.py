@@ -16,6 +16,7 @@ from torch import Tensor
 
 from trl_ext.cache import cache_folder
 from trl_ext.engine.sharding import is_shard, reshard
+from trl_ext.errors import InputError
 from trl_ext.models import weights
 
 
@@ -120,6 +121,11 @@ class Snapshot:
                     whole = _tensor(saved.whole) if getattr(weight, "ds_persist", False) else None
                     saved.shard, saved.whole = self._stored_copy(_shard_of(weight)), self._stored_copy(whole)
                 continue
+            if saved.shard is not None and shard is None:  # or the policy would silently stand in for its reference
+                raise InputError(
+                    "DeepSpeed has moved the model's shards to NVMe or into ZeRO++'s copies, where the reference "
+                    "cannot take their place. Pass the reference as a model of its own, or train an adapter."
+                )
             if hasattr(weight, "ds_id") and _is_gathered(weight) and saved.whole is None:
                 weight.partition()
             parts = _parts_of(weight)
@@ -174,7 +180,7 @@ def _shard_of(weight: Any) -> Tensor | None:
     if not hasattr(weight, "ds_id"):
         return None
     # On NVMe, or with the second copy of ZeRO++, only DeepSpeed's own gathering reaches a weight.
-    is_in_reach = weight.ds_tensor.final_location is None and weight.ds_zero_param_process_group is None
+    is_in_reach = weight.ds_tensor.final_location != "nvme" and weight.ds_zero_param_process_group is None
     return weight.ds_tensor.detach() if is_in_reach else None
 
 
