@@ -42,7 +42,7 @@ class Client:
             "verify": httpx2.create_ssl_context(),  # made once, as that is slow
             "trust_env": False,
         }
-        self._http = httpx2.Client(**self.connection_options)
+        self._http = self._open()
 
     def call(self, route: str, body: Any = None, is_done: Callable[[Any], bool] = lambda _: True) -> Any:
         """POST `body`, or GET without one. A reply that fails `is_done` counts as a failed try."""
@@ -55,10 +55,10 @@ class Client:
         raise self.gave_up(route, reason)
 
     def call_once(self, route: str, body: Any) -> Any:
-        """POST without retries, on a new connection, since vLLM silently drops a kept one after an error."""
+        """POST without retries."""
         try:
-            with as_failure(self.timeout), httpx2.Client(**self.connection_options) as http:
-                return self.read(route, http.post(route, json=body, timeout=self.timeout))
+            with as_failure(self.timeout):
+                return self.read(route, self._http.post(route, json=body, timeout=self.timeout))
         except Failure as failure:
             raise GenerationError(f"The vLLM server at {self.url} failed `{route}`: {failure}. See its log.") from None
 
@@ -83,7 +83,7 @@ class Client:
     def close(self) -> None:
         """Drop the connections. It may be used again."""
         self._http.close()
-        self._http = httpx2.Client(**self.connection_options)
+        self._http = self._open()
 
     def pauses(self) -> list[float]:
         """The seconds to wait before each try."""
@@ -109,6 +109,11 @@ class Client:
         return GenerationError(
             f"The vLLM server at {self.url} failed `{route}` {self.retries + 1} time(s): {reason}. See its log."
         )
+
+    def _open(self) -> httpx2.Client:
+        """Each of these few calls has a new connection, since vLLM silently drops a kept one after an error."""
+        options: dict[str, Any] = self.connection_options | {"limits": httpx2.Limits(max_keepalive_connections=0)}
+        return httpx2.Client(**options)
 
     def _send(self, route: str, body: Any, timeout: float) -> httpx2.Response:
         with as_failure(timeout):
