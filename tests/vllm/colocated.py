@@ -1,24 +1,36 @@
 """Run by a Python that can import both vLLM and this package's dependencies."""
 
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from transformers.utils import chat_template_utils
 
 from tests.media.models import FAMILIES, media_rows, plain_inputs, tiny_multimodal
 from tests.vllm.comparing import GREEDY, assert_follows_updates, assert_logps_agree, connect, update, with_lora
 from tests.vllm.servers import SIZES, servable
-from trl_ext.data import load_dataset
-from trl_ext.data.encoding import Encoder, EncodingOptions
-from trl_ext.data.examples import Reader
-from trl_ext.data.problems import BadRows
 from trl_ext.errors import InputError
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.vllm import Demand
 
 
+def borrow_chat_marks():
+    """The CPU build's transformers is older than ours. Take what it lacks from ours, which is last on the path."""
+    file = Path(sys.path[-1], "transformers/utils/chat_template_utils.py")
+    ours = runpy.run_path(str(file), run_name="transformers.utils.ours")
+    for name in ("encode_marked_chat", "mark_control_tokens"):
+        vars(chat_template_utils).setdefault(name, ours[name])
+
+
 def check_media(name, folder):
+    borrow_chat_marks()
+    from trl_ext.data import load_dataset
+    from trl_ext.data.encoding import Encoder, EncodingOptions
+    from trl_ext.data.examples import Reader
+    from trl_ext.data.problems import BadRows
+
     model, processor = tiny_multimodal(name, **SIZES)
     encoder, seen = Encoder(processor, EncodingOptions()), []
     generator = connect(
