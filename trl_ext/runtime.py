@@ -1,7 +1,6 @@
 """Where and how this process computes."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -23,7 +22,6 @@ class Runtime:
     world_size: int = 1
     trust_remote_code: bool = False
     tf32: bool = False
-    deepspeed_plugin: Any = None  # Accelerate's. `loading.unsharded` switches ZeRO-3 back on from it.
 
     @property
     def is_main(self) -> bool:

@@ -17,13 +17,12 @@ from peft import LoraConfig
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
-from transformers.integrations import deepspeed as deepspeed_integration
 
 from tests.text import make_rows
 from tests.training import NEW_TOKENS, StopAt, build, fail_in_step, kind_for, spoil_row
 from trl_ext.data import mix
 from trl_ext.engine import engine
-from trl_ext.patching import patched
+from trl_ext.models.loading import unsharded
 from trl_ext.step import reference_scores
 
 
@@ -104,7 +103,7 @@ def run(case, model, folder, processes, backend="ddp"):
     def make(**more):
         given = model
         if changes_base:
-            with patched(deepspeed_integration, "_hf_deepspeed_config_weak_ref", None):
+            with unsharded():
                 given = AutoModelForCausalLM.from_pretrained(model)
             given.model.norm.weight.data *= 1.5
         return build(

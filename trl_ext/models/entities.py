@@ -17,7 +17,7 @@ class EntityModel:
 
     def __init__(self, name: str, runtime: Runtime) -> None:
         options, device = {"trust_remote_code": runtime.trust_remote_code}, runtime.device
-        with loading.unsharded(runtime):
+        with loading.unsharded():
             model = loading.load_model(name, options, AutoModelForTokenClassification, trained=True)
         self._store = Store("entities", weights.fingerprint(model))
         self._tag = pipeline(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,14 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
 )
-from transformers.integrations.deepspeed import (
-    is_deepspeed_zero3_enabled,
-    set_hf_deepspeed_config,
-    unset_hf_deepspeed_config,
-)
+from transformers.integrations import deepspeed as deepspeed_integration
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from trl_ext.errors import InputError, import_extra
 from trl_ext.media.item import KINDS
 from trl_ext.models import hollow
 from trl_ext.models.stored import BASE_FILE, BASE_FORMAT_VERSION, StoredModel, adapter_folder, holds_adapter, read_base
-from trl_ext.runtime import Runtime
+from trl_ext.patching import patched
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 UNPACKED = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}  # they have no backward pass
@@ -42,17 +39,10 @@ def explaining(what: str, name: str) -> Iterator[None]:
         raise InputError(f"Cannot load {what} from `{name}`: {error}") from error
 
 
-@contextmanager
-def unsharded(runtime: Runtime) -> Iterator[None]:
+def unsharded() -> AbstractContextManager[None]:
     """Models loaded inside stay whole under ZeRO-3, so that each process can run them alone."""
-    if not is_deepspeed_zero3_enabled():
-        yield
-        return
-    unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        set_hf_deepspeed_config(runtime.deepspeed_plugin.hf_ds_config)
+    # The very same config must come back: Accelerate's is a copy of the plugin's, without the "auto" values.
+    return patched(deepspeed_integration, "_hf_deepspeed_config_weak_ref", None)
 
 
 def load_model(

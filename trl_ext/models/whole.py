@@ -25,7 +25,7 @@ class WholeCopy:
             raise InputError("A model that is both quantised and sharded cannot generate locally. Use DDP or ZeRO-2.")
         self.original, self._autocast = original, autocast
         loader = loading.language_model_loader(original.config)
-        with loading.unsharded(runtime), torch.device("meta"):
+        with loading.unsharded(), torch.device("meta"):
             replica = loader.from_config(copy.deepcopy(original.config), trust_remote_code=runtime.trust_remote_code)
             if loading.has_adapter(original):
                 replica = trainable.add_adapter(replica, copy.deepcopy(original.active_peft_config), [])

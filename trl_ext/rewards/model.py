@@ -38,12 +38,11 @@ class RewardModel(NeedsSetUp):
         from trl_ext.data.whole_texts import WholeTextEncoder
         from trl_ext.engine import ScalarEngine
         from trl_ext.models import loading, tokenizing
-        from trl_ext.runtime import Runtime
 
         half = torch.bfloat16 if runtime and runtime.mixed_precision == torch.bfloat16 else None
         options = {"trust_remote_code": runtime and runtime.trust_remote_code, "dtype": half}
         if isinstance(self.model, str | Path):
-            with loading.unsharded(runtime or Runtime()):
+            with loading.unsharded():
                 self.model = loading.load_model(self._origin, options, AutoModelForSequenceClassification, trained=True)
             self._origin = tokenizing.tokenizer_home(self._origin, self.model)
             if half and hasattr(self.model, "score"):

@@ -145,7 +145,7 @@ class ModelLoader:
         name = adapter.base_model_name_or_path if adapter else str(self.model)
         options = loading.options_for_base(adapter, self.options) if adapter else self.options
         options = {key: value for key, value in options.items() if value is not None and key not in NOT_OF_THE_CONFIG}
-        with loading.explaining("a model", name), loading.unsharded(self.args.runtime):
+        with loading.explaining("a model", name), loading.unsharded():
             config = AutoConfig.from_pretrained(name, **options)
             if self.options.get("device_map") or self.options.get("config"):
                 return config, None

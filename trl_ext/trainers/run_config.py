@@ -117,7 +117,6 @@ class RunConfig(TrainingArguments):
             world_size=self.world_size,
             trust_remote_code=self.trust_remote_code,
             tf32=bool(self.tf32),
-            deepspeed_plugin=self.deepspeed_plugin,
         )
 
     @property

@@ -134,7 +134,7 @@ class ColocatedGenerator(Generator):
         with (
             self._new_folder() as folder,
             random_state_kept(runtime.device),
-            unsharded(runtime),
+            unsharded(),
             _explaining_memory_errors(),
         ):
             # The model may be in memory only, or have grown new tokens, so vLLM is built from what it is now.
