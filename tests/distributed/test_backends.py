@@ -17,7 +17,8 @@ from trl_ext.runs.export import export
 QUICK = {
     "ddp": ("sft", "dpo_replayed", "beta_dpo_coupled", "grpo", "sft_not_finite"),
     "zero3": ("dpo_adapter_on_head", "grpo", "dpo_resumed"),
-    "fsdp2": ("dpo_adapter_on_head", "grpo", "dpo_resumed"),
+    "zero3_offload": ("dpo_moving_reference",),
+    "fsdp2": ("dpo_adapter_on_head", "grpo", "ppo", "dpo_resumed", "dpo_failed"),
 }
 MATRIX = [
     pytest.param(backend, case, marks=[] if case in QUICK.get(backend, ()) else [pytest.mark.distributed])

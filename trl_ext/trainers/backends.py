@@ -1,7 +1,7 @@
 """What DeepSpeed, FSDP and plain processes each need. Accelerate does the distributing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -39,14 +39,31 @@ def loads_hollow(args: Any) -> bool:
 
 def shard_policy(model: Any, accelerator: Any, args: Any, raises_trainable: bool) -> None:
     """Left to Accelerate, each process would first hold the whole model in float32."""
-    if not shards_on_loading(args) or is_fully_sharded(model):
+    if not shards_on_loading(args):
         return
-    if getattr(model, "is_quantized", False):
+    if getattr(model, "is_quantized", False) and not is_fully_sharded(model):
         if raises_trainable:
             raise_trainable_to_float32(model)
         return
-    shard = partial(fsdp2_prepare_model, accelerator, model)
-    shard_from_first(model, shard, raises_trainable, fsdp_offloads(args))
+    if not is_fully_sharded(model):
+        shard = partial(fsdp2_prepare_model, accelerator, model)
+        shard_from_first(model, shard, raises_trainable, fsdp_offloads(args))
+    accelerator.prepare = partial(_prepare_keeping_parameters, accelerator.prepare)
+
+
+def _prepare_keeping_parameters(prepare: Callable[..., Any], *objects: Any, **options: Any) -> Any:
+    """Accelerate's `prepare`, for a model that is sharded already, whose optimiser must keep its parameters.
+
+    Accelerate looks them up again by their addresses. A weight with fewer rows than there are processes has empty
+    shards, which all have one address, so one such weight would take the place of the others.
+    """
+    optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
+    before = [list(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
+    prepared = prepare(*objects, **options)
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for group, parameters in zip(groups, before, strict=True):
+        group["params"] = parameters
+    return prepared
 
 
 def shard_frozen(model: Any, accelerator: Any, args: Any) -> None:
@@ -132,6 +149,21 @@ def saving_whole(wrapped: Any, accelerator: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, earlier)
+
+
+@contextmanager
+def loading_optimizer(optimizer: Any, accelerator: Any) -> Iterator[None]:
+    """For a whole FSDP checkpoint, torch looks for the device in the optimiser's state, and plain SGD has none."""
+    is_whole = accelerator.is_fsdp2 and accelerator.state.fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT"
+    if not is_whole or not isinstance(optimizer.optimizer, torch.optim.SGD) or optimizer.defaults["momentum"]:
+        yield
+        return
+    weight = next(weight for group in optimizer.param_groups for weight in group["params"])
+    optimizer.state[weight] = {"placeholder": torch.zeros(1, device=accelerator.device)}
+    try:
+        yield
+    finally:
+        optimizer.state.clear()
 
 
 def _shard_layers(model: Any, accelerator: Any) -> None:

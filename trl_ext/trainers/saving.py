@@ -15,7 +15,7 @@ from trl_ext.media.processing import tokenizer_of
 from trl_ext.models import loading, outputs, stored, weights
 from trl_ext.runs import checkpoints, folder
 from trl_ext.runs.origin import Origin
-from trl_ext.trainers.backends import saving_whole
+from trl_ext.trainers.backends import loading_optimizer, saving_whole
 
 
 class SavingTrainer(Trainer):
@@ -87,6 +87,10 @@ class SavingTrainer(Trainer):
         # Frozen half-precision weights beside float32 trainable ones can only run together under autocast.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
         return next(iter(dtypes & {torch.bfloat16, torch.float16}), None) if torch.float32 in dtypes else None
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with loading_optimizer(self.optimizer, self.accelerator):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
