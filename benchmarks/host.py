@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast,
 
 import trl_ext
 from trl_ext.data import load_dataset
-from trl_ext.engine import Engine, Scores
+from trl_ext.engine import Engine, Plan, Scores
 from trl_ext.engine.scores import COLUMNS
 from trl_ext.generation.episodes import Episode
-from trl_ext.step.runner import StepRunner
-from trl_ext.trainers.online import rollouts
+from trl_ext.step.batch import Step
+from trl_ext.step.runner import PassOptions, StepRunner
+from trl_ext.trainers.learner import sampler
+from trl_ext.trainers.online import groups
 
 VOCABULARY, GROUP, MICRO_BATCHES = 1000, 8, 8
 PER_TOKEN = 100_000  # a tensor with more values than this is one of the whole step's tokens
@@ -137,7 +140,8 @@ def build(method: str, folder: str, sequences: int, tokens: int, steps: int, clo
     )
     trainer.remove_callback(PrinterCallback)
     if method == "GRPO":
-        trainer.rollouts._run, trainer.rollouts._score = clock.pausing(run), clock.pausing(trainer.rollouts._score)
+        trainer.steps.sampler._run = clock.pausing(run)
+        trainer.steps.scorer._score = clock.pausing(trainer.steps.scorer._score)
     return trainer
 
 
@@ -163,13 +167,21 @@ def measure(
 ) -> tuple[list[float], float]:
     clock = Clock()
     trainer = build(method, folder, sequences, tokens, steps, clock)
-    trainer.runner.accelerator = FirstOfMany(trainer.accelerator, processes)
+    trainer.learner.policy.runner.accelerator = FirstOfMany(trainer.accelerator, processes)
     plan = StepRunner.plan
+
+    def plan_for_one(runner: StepRunner, step: Step, options: PassOptions) -> Plan:
+        return plan(runner, step, replace(options, batch_size=options.batch_size // processes))
+
+    def on_each(_: Any, work: Callable[[], Any], **__: Any) -> Any:
+        return pickle.loads(clock.pausing(pickle.dumps)([work()]))
+
     with (
         patch.object(Engine, "score", clock.pausing(random_scores)),
-        patch.object(StepRunner, "plan", lambda runner, step, size: plan(runner, step, size // processes)),
-        patch.object(rollouts, "on_each", lambda _, work, **__: pickle.loads(clock.pausing(pickle.dumps)([work()]))),
-        patch.object(rollouts, "compact", clock.pausing(rollouts.compact)),
+        patch.object(StepRunner, "plan", plan_for_one),
+        patch.object(sampler, "on_each", on_each),
+        patch.object(groups, "on_each", on_each),
+        patch.object(sampler, "compact", clock.pausing(sampler.compact)),
         clock,
     ):
         start = time.thread_time()

@@ -27,6 +27,7 @@ PACKAGES = ("trl_ext", *(f"trl_ext.{name}" for name in ("data", "diffusion", "ob
 # The methods that the docs name. Apart from those of `transformers.Trainer`, the others are private.
 METHODS = {
     "BestOfN": ("__call__", "write"),
+    "Learner": ("encode", "sample", "score", "forward_backward", "step", "save", "load", "save_model", "close"),
     "Job": ("write",),
     "PairedTrainer": ("pair_loss", "batch_loss"),
     "PPOTrainer": ("generate", "step"),

@@ -25,6 +25,13 @@ _HOMES = {
     "train": "trl_ext.automation.training",
     "BestOfN": "trl_ext.evaluation.best_of_n",
     "WinRateCallback": "trl_ext.evaluation.callback",
+    "Learner": "trl_ext.trainers.learner.learner",
+    "LearnerConfig": "trl_ext.trainers.learner.config",
+    "Rollout": "trl_ext.trainers.learner.rollout",
+    "Example": "trl_ext.sequences",
+    "TokenSequence": "trl_ext.sequences",
+    "Batch": "trl_ext.step.batch",
+    "Scores": "trl_ext.engine",
     "RMConfig": "trl_ext.trainers.reward",
     "RMTrainer": "trl_ext.trainers.reward",
     "PairedConfig": "trl_ext.trainers.paired",
@@ -45,12 +52,19 @@ if TYPE_CHECKING:
     from trl_ext.cli.trl_parser import TrlParser as TrlParser
     from trl_ext.diffusion.alignprop import *  # noqa: F403
     from trl_ext.diffusion.ddpo import *  # noqa: F403
+    from trl_ext.engine import Scores as Scores
     from trl_ext.errors import InputError as InputError
     from trl_ext.errors import RewardError as RewardError
     from trl_ext.evaluation.best_of_n import BestOfN as BestOfN
     from trl_ext.evaluation.callback import WinRateCallback as WinRateCallback
+    from trl_ext.sequences import Example as Example
+    from trl_ext.sequences import TokenSequence as TokenSequence
+    from trl_ext.step.batch import Batch as Batch
     from trl_ext.trainers.dpo import *  # noqa: F403
     from trl_ext.trainers.kd import *  # noqa: F403
+    from trl_ext.trainers.learner.config import LearnerConfig as LearnerConfig
+    from trl_ext.trainers.learner.learner import Learner as Learner
+    from trl_ext.trainers.learner.rollout import Rollout as Rollout
     from trl_ext.trainers.online.grpo import *  # noqa: F403
     from trl_ext.trainers.online.ppo import *  # noqa: F403
     from trl_ext.trainers.online.preference import *  # noqa: F403

@@ -23,7 +23,8 @@ class Help(str):
     """An option's help, and its rules. `HfArgumentParser` would hand any other metadata to argparse."""
 
     check: Check | None = None
-    is_refused = is_needless = False
+    is_refused = is_needless = may_change = False
+    reason = ""  # why it is refused or needless
 
     @classmethod
     def of(cls, item: Field[Any]) -> "Help":
@@ -36,17 +37,21 @@ class Help(str):
 
 
 def _described(text: str, **rules: Any) -> dict[str, Help]:
-    vars(help := Help(text)).update(rules)
-    return {"help": help}
+    described = Help(text)
+    vars(described).update(rules)
+    return {"help": described}
 
 
 def one_of(*choices: str) -> Check:
     return (lambda value: value in choices, f"one of {', '.join(choices)}")
 
 
-def option(default: Any, help: str, check: Check | None = None) -> Any:
-    """A config refuses a value other than `None` that fails `check`."""
-    metadata = _described(help, check=check)
+def option(default: Any, help: str, check: Check | None = None, *, may_change: bool = False) -> Any:
+    """A config refuses a value other than `None` that fails `check`.
+
+    A resumed run must keep the option's value, unless it `may_change` because training does not depend on it.
+    """
+    metadata = _described(help, check=check, may_change=may_change)
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -64,12 +69,13 @@ def required(help: str) -> Any:
 
 def refused(default: Any, advice: str = "") -> Any:
     """An option of TRL or transformers that is not supported. It exists in order to be refused by name."""
-    return field(default=default, metadata=_described(f"Not supported. {advice}".strip(), is_refused=True))
+    metadata = _described(f"Not supported. {advice}".strip(), is_refused=True, reason=advice)
+    return field(default=default, metadata=metadata)
 
 
 def needless(default: Any, reason: str) -> Any:
     """An option that is accepted, and that has nothing left to do here. Setting it says so."""
-    return field(default=default, metadata=_described(f"Has no effect: {reason}.", is_needless=True))
+    return field(default=default, metadata=_described(f"Has no effect: {reason}.", is_needless=True, reason=reason))
 
 
 def check_options(config: Any, declared_in: type | None = None) -> None:

@@ -118,6 +118,6 @@ def test_a_checkpoint_that_is_newer_than_the_saved_model_is_taken(tmp_path, caps
 
 def test_a_save_inside_a_save_keeps_the_critic(tmp_path):
     trainer = train(tmp_path, "PPO")
-    with trainer.critic.detached():  # as in a push to the Hub
+    with trainer.loss.critic.detached():  # as in a push to the Hub
         trainer.save_model()
-    assert (tmp_path / "run" / "critic.safetensors").exists() and trainer.model.critic is trainer.critic.module
+    assert (tmp_path / "run" / "critic.safetensors").exists() and trainer.model.critic is trainer.loss.critic.module

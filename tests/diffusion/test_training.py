@@ -62,6 +62,18 @@ def test_a_resumed_run_equals_an_unbroken_one(method, adapter, tmp_path):
     assert (tmp_path / "a/completions.jsonl").read_text() == (tmp_path / "b/completions.jsonl").read_text()
 
 
+@BOTH
+def test_a_run_whose_reward_fails_resumes_as_if_it_had_not(method, tmp_path):
+    options = {"max_steps": 3} | ({"updates_per_round": 1, "prompt_min_count": 2} if method == "DDPO" else {})
+    whole, broken = trained(method, tmp_path / "a", **options), build(method, tmp_path / "b", **options)
+    generate = broken.generate
+    broken.generate = lambda *arguments: 1 / 0 if broken.state.global_step else generate(*arguments)
+    with pytest.raises(ZeroDivisionError):
+        broken.train()
+    resumed = trained(method, tmp_path / "b", **options, resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
 @pytest.mark.parametrize("is_xl", [False, True])
 @pytest.mark.parametrize("adapter", [None, LoraConfig(r=2, lora_alpha=16)], ids=["full", "lora"])
 def test_a_plain_pipeline_loads_the_weights(is_xl, adapter, tmp_path):

@@ -44,7 +44,7 @@ def make(method, folder, **options):
 def recomputed(folder):
     """The first process has room for both layers, and the second for one."""
     trainer, passes = make("SFT", folder, max_steps=1, bf16=True), []
-    trainer.make_step = lambda examples, _: passes.clear() or Step(examples)  # to leave the self-check out
+    trainer.steps.make_step = lambda examples, _: passes.clear() or Step(examples)  # to leave the self-check out
     for layer in trainer.model.model.layers:
         layer.input_layernorm.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
     with (

@@ -15,10 +15,10 @@ from trl_ext.runs.export import export
 
 # What `make test` runs. `make test-distributed` has the rest.
 QUICK = {
-    "ddp": ("sft", "dpo_replayed", "beta_dpo_coupled", "grpo", "sft_not_finite"),
-    "zero3": ("dpo_adapter_on_head", "grpo", "dpo_resumed"),
+    "ddp": ("sft", "dpo_replayed", "beta_dpo_coupled", "grpo", "sft_not_finite", "own_loop"),
+    "zero3": ("dpo_adapter_on_head", "grpo", "dpo_resumed", "own_loop"),
     "zero3_offload": ("dpo_moving_reference",),
-    "fsdp2": ("dpo_adapter_on_head", "grpo", "ppo", "dpo_resumed", "dpo_failed"),
+    "fsdp2": ("dpo_adapter_on_head", "grpo", "ppo", "dpo_resumed", "dpo_failed", "own_loop_adapter"),
 }
 MATRIX = [
     pytest.param(backend, case, marks=[] if case in QUICK.get(backend, ()) else [pytest.mark.distributed])

@@ -19,7 +19,8 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from tests.text import make_rows
-from tests.training import NEW_TOKENS, StopAt, build, fail_in_step, kind_for, spoil_row
+from tests.training import NEW_TOKENS, SETTINGS, StopAt, build, fail_in_step, kind_for, spoil_row
+from trl_ext import Learner, LearnerConfig, RFTConfig, RFTTrainer
 from trl_ext.data import mix
 from trl_ext.engine import engine
 from trl_ext.models.loading import unsharded
@@ -72,6 +73,9 @@ CASES = {
     "dpo_in_windows": ("DPO", RESUMED | {"windows": True}),
     "dpo_failed": ("DPO", {"adapter": True, "changed_base": True, "fails": True}),
     "sft_not_finite": ("SFT", {}),
+    "own_loop": ("Learner", {}),
+    "own_loop_adapter": ("Learner", {"adapter": True}),
+    "rft_steps": ("RFT", {}),
 }
 
 
@@ -84,6 +88,8 @@ def run(case, model, folder, processes, backend="ddp"):
     options = dict(options)
     if options.pop("adapter", False):
         options["peft_config"] = LoraConfig(r=4, target_modules=["q_proj", "lm_head"])
+    if method in ("Learner", "RFT"):
+        return run_own_loop(method, model, folder, backend, options.get("peft_config"))
     if method == "KD":
         options["teacher_model_name_or_path"] = model
     if case == "ppo_value_model":
@@ -129,19 +135,54 @@ def run(case, model, folder, processes, backend="ddp"):
         if case == "sft_not_finite":
             spoil_row(trainer, 12)
         trainer.train(resume or fails)
-    sharded = all(hasattr(it, "ds_id") or isinstance(it, DTensor) for it in trainer.model.parameters())
+    facts = facts_of(trainer.learner)
     trainer.evaluate()
     trainer.save_model()
-    if trainer.is_world_process_zero():
-        wrapped = trainer.model_wrapped
-        facts = {
-            "wrapper": "FSDP" if isinstance(wrapped, FSDPModule) else type(wrapped).__name__,
-            "stage": getattr(wrapped, "zero_optimization_stage", int)(),
-            "offloads": bool(getattr(wrapped, "zero_cpu_offload", bool)()),
-            "sharded": sharded,
-            "trees": trainer.runner.engine.uses_trees,
-        }
-        (Path(folder) / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
+    return facts
+
+
+def run_own_loop(method, model, folder, backend, adapter):
+    """One step, and after resuming another."""
+    settings = {
+        name: value for name, value in (SETTINGS | RESUMED).items() if name not in ("num_train_epochs", "resume")
+    }
+    settings |= {"per_device_train_batch_size": 2, "max_grad_norm": 0.5, "resume_from_checkpoint": "auto"}
+
+    def loss(batch):
+        return ((batch.scores.logps - batch.reference - 1).square() - batch.scores.entropies).sum() / 50
+
+    for seed in range(2):
+        options = settings | copy.deepcopy(BACKENDS[backend])
+        if method == "RFT":
+            trainer = RFTTrainer(model, RFTConfig(str(folder), **options))
+            trainer.step(make_rows("chat_completion", 5, seed=seed))
+            learner = trainer.learner
+        else:
+            config = LearnerConfig(str(folder), max_completion_length=6, **options)
+            learner = Learner(model, config, reference=True, peft_config=copy.deepcopy(adapter))
+            groups = learner.sample(make_rows("chat_prompt", 3, seed=seed), n=2)
+            learner.forward_backward(groups[0], loss, reference=True)
+            learner.sample(make_rows("chat_prompt", 1))
+            learner.forward_backward(groups[1] + groups[2], loss, reference=True, coupling="sequence")
+            learner.step({"logps": learner.score(groups[0]).logps})
+        learner.save()
+        facts = facts_of(learner)
+        learner.save_model()
+        learner.close()
+    return facts
+
+
+def facts_of(learner):
+    wrapped = learner.policy.wrapped
+    return {
+        "wrapper": "FSDP" if isinstance(wrapped, FSDPModule) else type(wrapped).__name__,
+        "stage": getattr(wrapped, "zero_optimization_stage", int)(),
+        "offloads": bool(getattr(wrapped, "zero_cpu_offload", bool)()),
+        "sharded": all(
+            hasattr(weight, "ds_id") or isinstance(weight, DTensor) for weight in learner.model.parameters()
+        ),
+        "trees": learner.policy.runner.engine.uses_trees,
+    }
 
 
 def allow_fsdp_on_a_cpu():
@@ -162,5 +203,7 @@ if __name__ == "__main__":
     if backend == "fsdp2" and not torch.cuda.is_available():
         allow_fsdp_on_a_cpu()
     for case in cases or CASES:
-        run(case, model, f"{folder}/{case}", 2, backend)
+        facts = run(case, model, f"{folder}/{case}", 2, backend)
+        if torch.distributed.get_rank() == 0:
+            Path(folder, case, "facts.json").write_text(json.dumps(facts), encoding="utf-8")
     torch.distributed.destroy_process_group()

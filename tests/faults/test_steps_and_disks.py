@@ -33,10 +33,10 @@ def test_a_skipped_step_leaves_no_trace_in_weights_optimiser_or_statistics(metho
     rows, options = make_rows("chat_pair" if method != "SFT" else "chat_completion", 6), IN_ORDER
     trainer = build(method, tmp_path, rows, **options)
     spoil_row(trainer, 3)
-    trainer.generator = lambda *_: torch.Generator().manual_seed(0)
+    trainer.lifecycle.random_generator = lambda *_: torch.Generator().manual_seed(0)
     trainer.train()
     without = build(method, tmp_path / "without", rows[:2] + rows[4:], **options)
-    without.generator = trainer.generator
+    without.lifecycle.random_generator = trainer.lifecycle.random_generator
     without.train()
     assert torch.equal(weights(trainer.model), weights(without.model))
     assert "Skipped step 2" in caplog.text and "Its rows: 3, 4." in caplog.text
@@ -175,14 +175,17 @@ def test_a_checkpoint_on_an_epochs_last_step_has_its_evaluation(tmp_path):
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 def test_a_generator_that_fails_in_evaluation_leaves_a_checkpoint(strategy, tmp_path):
     def fail_in_evaluation(*arguments):
-        if trainer.is_evaluating:
+        if trainer.lifecycle.metrics.is_evaluating:
             raise GenerationError("It is gone.")
         return generate(*arguments)
 
     rows = make_rows("chat_prompt", 2)
     options = {"eval_strategy": strategy, "eval_steps": 2, "metric_for_best_model": "reward", "num_train_epochs": 2}
     trainer = build("GRPO", tmp_path, rows, eval_dataset=make_rows("chat_prompt", 2, seed=1), **options)
-    generate, trainer.rollouts.generator.generate = trainer.rollouts.generator.generate, fail_in_evaluation
+    generate, trainer.learner.sampler.generator.generate = (
+        trainer.learner.sampler.generator.generate,
+        fail_in_evaluation,
+    )
     with pytest.raises(GenerationError, match="Step 2 is saved"):
         trainer.train()
     assert checkpoints.find(True, tmp_path).name == "checkpoint-2"

@@ -55,7 +55,7 @@ def run_episode(folder, turns, stop_reason="stop", **options):
     trainer = build(
         "GRPO", folder, make_rows("chat_prompt", 1), model, tokenizer=TOKENIZER, reward_funcs=reward, **options
     )
-    trainer.rollouts.generator.generate, backward = generate, trainer.backward
+    trainer.learner.sampler.generator.generate, backward = generate, trainer.backward
     trainer.backward = lambda step: steps.append(step) or backward(step)
     trainer.train()
     return trainer, steps[0].sequences[0], seen[0]

@@ -13,7 +13,7 @@ from tests.training import build
 from trl_ext.generation.interface import Generator
 from trl_ext.generation.vllm.export import BaseWeights
 from trl_ext.generation.vllm.sizing import FIT_TO_MEMORY, engine_limits
-from trl_ext.trainers.online import sampling
+from trl_ext.trainers.learner import sampler
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "phimoe", "gpt_oss", "lfm2", "smolvlm"])
@@ -40,7 +40,7 @@ def test_only_a_layer_is_held_at_a_time_and_none_leaves_its_device():
 def limits_of(tmp_path, monkeypatch):
     """By default, for a model with the context of Llama 3.1."""
     demands = []
-    monkeypatch.setattr(sampling, "open_vllm", lambda *given, **_: demands.append(given[6]) or Generator())
+    monkeypatch.setattr(sampler, "open_vllm", lambda *given, **_: demands.append(given[6]) or Generator())
 
     def limits_of(name="llama", context=131072, **options):
         model = tiny_model(name, max_position_embeddings=context)

@@ -71,7 +71,7 @@ def test_processor_settings_are_used_and_saved(data, held_out, tmp_path, capsys)
 def test_train_has_a_task_for_each(task, name, tmp_path):
     options = {"max_steps": 1, "max_completion_length": 4, "output_dir": str(tmp_path / "run"), "skip_bad_rows": True}
     trainer = trl_ext.train(save_multimodal(tmp_path / "model", name), task=task, **options)
-    assert trainer.rollouts.names == ["multimodal"] and all(it.sequences[0].media for it in trainer.train_dataset)
+    assert trainer.steps.scorer.names == ["multimodal"] and all(it.sequences[0].media for it in trainer.train_dataset)
     assert trainer.args.max_length >= 4 + 512 + 16
     sample = read_jsonl(tmp_path / "run/completions.jsonl")[0]
     assert {"vision": ".png", "audio": ".wav"}[task] in json.dumps(sample["prompt"])

@@ -58,7 +58,7 @@ def test_sft_equals_the_plain_model(name, batch_size, tmp_path):
     assert_steps_like(
         trainer, -torch.cat([plain_logps(model, processor, it, "completion") for it in rows]).mean(), model
     )
-    assert trainer.runner.engine.uses_trees
+    assert trainer.learner.policy.runner.engine.uses_trees
 
 
 @EVERY_FAMILY
@@ -90,7 +90,7 @@ def test_padded_rows_give_the_same(tmp_path, monkeypatch):
     assert_steps_like(
         trainer, -torch.cat([plain_logps(model, processor, it, "completion") for it in rows]).mean(), model
     )
-    assert not trainer.runner.engine.uses_trees
+    assert not trainer.learner.policy.runner.engine.uses_trees
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen_audio"])

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from trl_ext.objectives import Answers, Pairs, Running, orpo
-from trl_ext.trainers.dpo import LOSSES, TRL_NAMES
+from trl_ext.trainers.losses.dpo import LOSS_TYPES, TRL_NAMES
 
-VARIANTS = [(name, {}) for name in LOSSES if name not in TRL_NAMES]
+VARIANTS = [(name, {}) for name in LOSS_TYPES if name not in TRL_NAMES]
 VARIANTS += [("f_dpo", {"divergence": name}) for name in ("forward_kl", "js", "alpha")] + [
     ("udpo", {"label_smoothing": 0.1})
 ]
@@ -24,8 +24,12 @@ def loss_and_gradient(name, options, logps, mask):
         "rejected_keep": mask,
         "generator": torch.Generator().manual_seed(0),
     }
-    parameters = inspect.signature(LOSSES[name]).parameters
-    loss = LOSSES[name](pairs, **{key: value for key, value in extras.items() if key in parameters}, **options).mean()
+    parameters = inspect.signature(LOSS_TYPES[name].function).parameters
+    loss = (
+        LOSS_TYPES[name]
+        .function(pairs, **{key: value for key, value in extras.items() if key in parameters}, **options)
+        .mean()
+    )
     return loss, *torch.autograd.grad(loss, logps)
 
 

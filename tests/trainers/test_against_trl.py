@@ -104,10 +104,12 @@ def default_of(field):
 
 
 @pytest.mark.parametrize("method", ["SFT", "DPO", "KTO", "Reward"])
-def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method):
+def test_every_trl_option_exists_with_its_default_and_is_used_or_refused(method, tmp_path):
     ours = {field.name: field for field in dataclasses.fields(getattr(trl_ext, f"{method}Config"))}
     inherited = {field.name for field in dataclasses.fields(trl.SFTConfig.__mro__[-2])}
-    classes = [*getattr(trl_ext, f"{method}Trainer").__mro__[:-2]]
+    trainer = build(method, tmp_path)
+    classes = [cls for part in (trainer, *trainer.lifecycle.parts) for cls in type(part).__mro__]
+    classes = [cls for cls in classes if cls.__module__.startswith("trl_ext")]
     modules = {inspect.getmodule(cls) for cls in classes} | {trl_ext.trainers.setup, trl_ext.trainers.model_loader}
     source = "".join(inspect.getsource(module) for module in modules)
     source += inspect.getsource(trl_ext.DPOConfig._settle_offloading)  # it hands its option on to transformers

@@ -18,7 +18,7 @@ def huber(pairs, beta, target=0.0):
 
 
 def by_hand(self, pairs, batch):
-    return self.call(huber, pairs)
+    return self.loss.call(huber, pairs)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def by_hand(self, pairs, batch):
         (library(huber, ["betta", "target"]), "Did you mean `beta`"),
         (library(lambda pairs, bta=0.1: -bta * pairs.margin), "Did you mean `beta`"),
         (library(lambda pairs, scale: -scale * pairs.margin), "takes `scale`"),
-        (library(huber, pair_loss=lambda self, pairs, _: self.call(objectives.alpha_dpo, pairs)), "whole step"),
+        (library(huber, pair_loss=lambda self, pairs, _: self.loss.call(objectives.alpha_dpo, pairs)), "whole step"),
     ],
 )
 def test_a_name_that_would_be_ignored_is_refused(own, words, tmp_path):

@@ -29,13 +29,13 @@ class Calls(TorchFunctionMode):
 
 
 def calls_in_the_packs_of(trainer):
-    backward, calls = trainer.runner.backward, Calls()
+    backward, calls = trainer.learner.policy.runner.backward, Calls()
 
     def counted(*arguments):
         with calls:
             return backward(*arguments)
 
-    trainer.runner.backward = counted
+    trainer.learner.policy.runner.backward = counted
     trainer.train()
     assert calls.counts["linear"]
     return calls.counts
@@ -65,8 +65,8 @@ def test_layers_are_recomputed_only_as_memory_needs(options, spare, recomputed, 
     for layer in model.model.layers:
         layer.input_layernorm.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
     trainer = build("DPO", tmp_path, model=model, **options)
-    make_step = trainer.make_step
-    trainer.make_step = lambda *arguments: passes.clear() or make_step(*arguments)  # to leave the self-check out
+    make_step = trainer.steps.make_step
+    trainer.steps.make_step = lambda *arguments: passes.clear() or make_step(*arguments)  # to leave the self-check out
     trainer.train()
     assert sum(passes) == 2 + recomputed
     assert torch.equal(weights(model), weights(trained("DPO", tmp_path, activation_checkpointing=False).model))

@@ -41,9 +41,12 @@ def test_the_engine_takes_quantised_weights_and_a_quantised_head(tmp_path):
     trainer = trained(
         "DPO", tmp_path, model=path, quantization_config=quantisation, peft_config=LoraConfig(), max_steps=3
     )
-    assert type(trainer.model.get_output_embeddings()).__name__ == "Linear4bit" and trainer.runner.engine.uses_trees
+    assert (
+        type(trainer.model.get_output_embeddings()).__name__ == "Linear4bit"
+        and trainer.learner.policy.runner.engine.uses_trees
+    )
     assert logged(trainer, "loss")[0] == pytest.approx(math.log(2)) and logged(trainer, "loss")[-1] < math.log(2)
-    assert_matches_plain(trainer.runner.engine, random_tree(0))
+    assert_matches_plain(trainer.learner.policy.runner.engine, random_tree(0))
 
 
 @pytest.mark.parametrize("method", KINDS)

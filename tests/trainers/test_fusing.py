@@ -26,7 +26,7 @@ def test_compiling_gives_the_same_update_and_later_steps_compile_nothing(tmp_pat
     rows, graphs = make_rows("chat_pair", 40), GraphCounter()
     compiled = trained("DPO", tmp_path / "compiled", rows, callbacks=[graphs], torch_compile_backend="aot_eager")
     assert graphs.counts[0] == graphs.counts[4] > 0
-    assert [fusion.name for fusion in compiled.runner.engine.path.fusions] == ["compiled layers"]
+    assert [fusion.name for fusion in compiled.learner.policy.runner.engine.path.fusions] == ["compiled layers"]
     assert_same_update(weights(compiled.model), weights(trained("DPO", tmp_path, rows).model))
 
 

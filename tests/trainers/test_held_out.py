@@ -63,7 +63,7 @@ def test_a_streams_rows_are_left_out_once_they_have_come(tmp_path):
 def test_formatted_rows_are_known_by_their_prompts(tmp_path):
     rows = make_rows("completion", 10)
     trainer = build("SFT", tmp_path, rows, formatting_func=lambda row: "".join(row.values()), eval_split=0.2)
-    assert sum(row in trainer.trained_rows for row in rows) == len(trainer.train_dataset) == 8
+    assert sum(row in trainer.training_data.trained_rows for row in rows) == len(trainer.train_dataset) == 8
 
 
 def test_the_stored_record(tmp_path):

@@ -51,7 +51,7 @@ def test_loss_and_gradient_are_those_of_full_logits(name, options, divergence, t
 
 def test_neither_models_logits_are_held_whole(tmp_path):
     trainer = build("KD", tmp_path, make_rows("text", 64), per_device_train_batch_size=64)
-    trainer.runner  # noqa: B018 (the self-check is not what is measured)
+    trainer.learner.policy.runner  # noqa: B018 (the self-check is not what is measured)
     with LargestTensor() as largest:
         trainer.train()
     assert largest.size < trainer.train_dataset.summary.scored_tokens * VOCABULARY / 2

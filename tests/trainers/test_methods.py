@@ -35,12 +35,16 @@ ROWS = make_rows("pair", 11)
 def test_it_learns_and_neither_the_split_nor_a_restart_matters(stem, options, tmp_path):
     def run(folder, **more):
         # A reference that differs from the start keeps the first step off ties and kinks, where rounding decides.
-        reference = tiny_model(rms_norm_eps=1e-3) if build(stem, tmp_path, ROWS, **options).uses_reference else None
+        reference = (
+            tiny_model(rms_norm_eps=1e-3) if build(stem, tmp_path, ROWS, **options).loss.needs.reference else None
+        )
         settings = {"max_steps": 4, "max_grad_norm": 1e-6, "learning_rate": 3e4, "activation_checkpointing": False}
         return trained(stem, tmp_path / folder, ROWS, ref_model=reference, **settings | options | more)
 
     def margin(model):
-        logps = [plain_logps(model, sequence).sum() for sequence in sequences_of(whole.prepare_data(ROWS, "rows"))]
+        logps = [
+            plain_logps(model, sequence).sum() for sequence in sequences_of(whole.training_data.prepare(ROWS, "rows"))
+        ]
         return sum(logps[0::2]) - sum(logps[1::2])
 
     whole = run("whole")
@@ -162,7 +166,7 @@ def test_the_list_the_docs_and_the_trainers_agree(tmp_path, capsys):
     assert [(name, reference == "yes", paper) for name, _, reference, paper in rows] == listed
     for name, stem, reference, _ in rows:
         assert stem == ALL_METHODS[name].stem
-        assert name not in METHODS or getattr(build(stem, tmp_path), "uses_reference", False) == (reference == "yes")
+        assert name not in METHODS or build(stem, tmp_path).loss.needs.reference == (reference == "yes")
 
 
 @pytest.mark.parametrize("command", ["cposimpo", "cpo_simpo", "cpo-simpo"])
@@ -176,7 +180,8 @@ def test_ktos_kl_comes_from_answers_to_other_prompts(tmp_path):
     reference, rows = tiny_model("qwen3"), ROWS[:2]
     trainer = build("KTO", tmp_path, rows, ref_model=reference)
     twins = [
-        example.sequences[1] for example in trainer.reference_step(list(trainer.prepare_data(rows, "rows"))).examples
+        example.sequences[1]
+        for example in trainer.loss.reference_step(list(trainer.training_data.prepare(rows, "rows"))).examples
     ]
     want = [rows[own]["prompt"] + rows[1 - own]["rejected"] + "<|im_end|>" for own in (0, 0, 1, 1)]
     assert [trainer.processing_class.decode(twin.tokens) for twin in twins] == want

@@ -22,11 +22,13 @@ def trained_adapter(**options):
 
 
 def reference_logps(trainer, rows):
-    return trainer.make_step(list(trainer.prepare_data(rows, "rows")), 8).per_token["reference"]
+    return trainer.steps.make_step(list(trainer.training_data.prepare(rows, "rows")), 8).per_token["reference"]
 
 
 def plain(trainer, model, rows):
-    return torch.cat([plain_logps(model, s) for s in Step(list(trainer.prepare_data(rows, "rows"))).sequences]).detach()
+    return torch.cat(
+        [plain_logps(model, s) for s in Step(list(trainer.training_data.prepare(rows, "rows"))).sequences]
+    ).detach()
 
 
 @pytest.fixture

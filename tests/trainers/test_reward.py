@@ -44,7 +44,7 @@ def test_loss_and_gradient_are_those_of_each_text_alone(name, kind, on_trees, tm
     loss.backward()
     gradient, start = take_gradient(model), weights(model)
     trainer = trained("Reward", tmp_path, rows, model, center_rewards_coefficient=0.3, learning_rate=1.0)
-    assert trainer.runner.engine.uses_trees == on_trees
+    assert trainer.learner.policy.runner.engine.uses_trees == on_trees
     assert logged(trainer, "loss") == pytest.approx([loss.item()], rel=1e-4)
     assert relative_error(start - weights(model), gradient) < 1e-4
 
@@ -54,7 +54,7 @@ def test_the_saved_model_gives_the_same_scores(adapter, tmp_path):
     rows = make_rows("chat_pair")
     trainer = trained("Reward", tmp_path / "run", rows, save_tiny(tmp_path / "base"), peft_config=adapter)
     trainer.save_model()
-    ours = trainer.runner.score(Step(list(trainer.train_dataset)), 8).values.view(-1, 2)
+    ours = trainer.learner.policy.score(Step(list(trainer.train_dataset)), trainer.loss.needs, 8).values.view(-1, 2)
     folder, options = tmp_path / "run", {"num_labels": 1} if adapter else {}
     models = [AutoModelForSequenceClassification.from_pretrained(folder, **options)]
     if adapter:

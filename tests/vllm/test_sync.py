@@ -11,8 +11,8 @@ pytestmark = pytest.mark.vllm
 
 def test_after_training_the_server_answers_as_the_trained_model(server, tmp_path, caplog):
     trainer = trained("GRPO", tmp_path, **through(server, max_steps=2))
-    with trainer.rollouts.serving():
-        got = [completion.tokens for completion in trainer.rollouts.generator.generate(PROMPTS, GREEDY)]
+    with trainer.learner.sampler.serving():
+        got = [completion.tokens for completion in trainer.learner.sampler.generator.generate(PROMPTS, GREEDY)]
     assert got == [plain_greedy(trainer.model.eval(), prompt) for prompt in PROMPTS]
     assert got != [plain_greedy(servable(), prompt) for prompt in PROMPTS]
     assert max(logged(trainer, GAP)) < 0.01

@@ -6,9 +6,11 @@ import pytest
 from peft import LoraConfig
 from transformers import TrainerCallback
 
+from tests.text import tiny_tokenizer
 from tests.training import build, logged, trained
 from tests.vllm.comparing import GAP, GREEDY, plain_greedy, through
-from tests.vllm.servers import real_server, run_beside_vllm, save_servable
+from tests.vllm.servers import real_server, run_beside_vllm, save_servable, servable
+from trl_ext import Learner, LearnerConfig
 from trl_ext.generation.interface import GenerationError, Prompt
 from trl_ext.generation.vllm.client import Client
 from trl_ext.generation.vllm.sampling import parameters
@@ -23,6 +25,24 @@ def test_grpo_learns_from_samples_of_its_newest_weights(adapter, server, tmp_pat
     rewards = logged(trainer, "reward")
     assert fmean(rewards[-3:]) > fmean(rewards[:2]) + 0.15
     assert max(logged(trainer, GAP)) < 0.01
+
+
+def test_a_learner_samples_from_its_newest_weights(server, tmp_path):
+    config = LearnerConfig(
+        str(tmp_path),
+        learning_rate=0.01,
+        use_vllm=True,
+        vllm_mode="server",
+        vllm_server_base_url=server.url,
+        max_completion_length=6,
+    )
+    with Learner(servable(), config, tiny_tokenizer()) as learner:
+        for _ in range(3):
+            (rollouts,) = learner.sample([[5, 6, 7]], n=4)
+            drawn = [logp for rollout in rollouts for logp in rollout.logps]
+            assert drawn == pytest.approx(learner.score(rollouts).logps.tolist(), abs=0.01)
+            learner.forward_backward(rollouts, lambda batch: batch.scores.logps.mean())
+            learner.step()
 
 
 def test_overlapped_samples_are_one_round_stale(server, tmp_path):

@@ -54,16 +54,16 @@ class Trial:
         self.begin("build")
         trainer = build_trainer("dpo", settings | self._short_run(planned.is_encoder_decoder))
         self.begin("self-check")
-        self.result["shares_prefixes"] = trainer.runner.engine.uses_trees
+        self.result["shares_prefixes"] = trainer.learner.policy.runner.engine.uses_trees
         self.begin("steps")
         loss = trainer.train().training_loss
-        if not math.isfinite(loss) or trainer.skipped_in_a_row:
+        if not math.isfinite(loss) or trainer.lifecycle.metrics.skipped_in_a_row:
             raise FloatingPointError("The loss is not finite.")
         self.result["loss"] = loss
         self.begin("save")
         trainer.save_model()
         probe = [list(trainer.train_dataset[0].sequences)]
-        wanted = trainer.runner.engine.score_groups(probe)[0].logps.cpu()
+        wanted = trainer.learner.policy.runner.engine.score_groups(probe)[0].logps.cpu()
         precision = "float32"
         if settings["bf16"]:
             precision = "bfloat16" if "dtype" in settings else "mixed"

@@ -38,7 +38,7 @@ class AlignPropTrainer(DiffusionTrainer):
     config_class = AlignPropConfig
 
     def backward(self) -> Tensor:
-        args, orders = self.args, self.draw()
+        args, orders = self.args, self.orders.draw(self.args.images_per_round)
         depth = args.backprop_steps or args.num_inference_steps
         if args.random_backprop:
             depth = 1 + int(torch.randint(depth, (), generator=self.choices()))
@@ -48,6 +48,7 @@ class AlignPropTrainer(DiffusionTrainer):
             self.accelerator.backward(-scores[:, 0].sum() / len(orders))
             self.log_images(batch, paths.images, scores)
             own.append(scores.detach())
-        self.note_rewards(self.accelerator.gather(scores := torch.cat(own)), self.means)
-        self.means.add({"backprop_steps": torch.tensor(depth)})
+        scores = torch.cat(own)
+        self.note_rewards(self.accelerator.gather(scores))
+        self.lifecycle.metrics.add({"backprop_steps": torch.tensor(depth)})
         return -scores[:, 0].sum() / len(orders)

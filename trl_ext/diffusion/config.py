@@ -24,13 +24,15 @@ class DiffusionConfig(RunConfig):
     reward_weights: list[float] | None = option(None, "The weight of each reward in their sum.")
     num_inference_steps: int = option(50, "Denoising steps for each image.", POSITIVE)
     guidance_scale: float = option(
-        5.0, "Classifier-free guidance. 1 switches it off.", (lambda it: it >= 1, "1 or more")
+        5.0, "Classifier-free guidance. 1 switches it off.", (lambda scale: scale >= 1, "1 or more")
     )
     eta: float = option(1.0, "The noise that each step adds, from none to that of DDPM.", SHARE)
     negative_prompt: str | None = option(None, "What guidance steers away from.")
     height: int | None = option(None, "In pixels. None takes the model's.", POSITIVE)
     width: int | None = option(None, "In pixels. None takes the model's.", POSITIVE)
-    log_images: int = option(4, "Images to write to sample-images/ for each logged step.", NOT_NEGATIVE)
+    log_images: int = option(
+        4, "Images to write to sample-images/ for each logged step.", NOT_NEGATIVE, may_change=True
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -38,3 +40,12 @@ class DiffusionConfig(RunConfig):
             raise InputError("Diffusion models are not sharded. Launch without DeepSpeed and FSDP.")
         self.refuse_idle(True, *IDLE)
         self.refuse_idle(self.guidance_scale == 1, "negative_prompt")
+
+    @property
+    def steps_per_round(self) -> int:
+        """The optimiser steps that one draw of prompts lasts."""
+        return 1
+
+    @property
+    def images_per_round(self) -> int:
+        return self.rows_per_step

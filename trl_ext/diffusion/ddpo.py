@@ -1,9 +1,11 @@
 """DDPO (Black 2023, 2305.13301): a clipped policy gradient, in which each denoising step is an action."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from math import ceil
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from trl_ext.diffusion.config import DiffusionConfig
 from trl_ext.diffusion.trainer import DiffusionTrainer
 from trl_ext.errors import InputError
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, option
+from trl_ext.trainers.run.lifecycle import Run
+from trl_ext.trainers.run.stateful import State, Stateful
 
 __all__ = ["DDPOConfig", "DDPOTrainer"]
 
@@ -26,7 +30,7 @@ class DDPOConfig(DiffusionConfig):
     epsilon: float = option(1e-4, "A step's probability ratio is clipped at 1 plus or minus this.", POSITIVE)
     advantage_clip: float = option(5.0, "The largest size of an advantage.", POSITIVE)
     timestep_fraction: float = option(
-        1.0, "The share of the denoising steps that an update trains.", (lambda it: 0 < it <= 1, "in (0, 1]")
+        1.0, "The share of the denoising steps that an update trains.", (lambda share: 0 < share <= 1, "in (0, 1]")
     )
     updates_per_round: int = option(4, "A round samples the images of this many optimiser steps at once.", POSITIVE)
     num_iterations: int = option(1, "Passes over each round.", POSITIVE)
@@ -46,6 +50,14 @@ class DDPOConfig(DiffusionConfig):
         if self.rows_per_step * self.updates_per_round < 2:
             raise InputError("A round has one image, and nothing to compare it with. Raise the batch size.")
 
+    @property
+    def steps_per_round(self) -> int:
+        return self.updates_per_round * self.num_iterations
+
+    @property
+    def images_per_round(self) -> int:
+        return self.updates_per_round * self.rows_per_step
+
 
 @dataclass
 class PromptStatistics:
@@ -59,7 +71,9 @@ class PromptStatistics:
         for prompt, reward in zip(prompts, rewards.tolist(), strict=True) if self.size else ():
             self.recent[prompt] = [*self.recent.get(prompt, ()), reward][-self.size :]
         peers = [own if len(own := self.recent.get(prompt, ())) >= self.min_count else rewards for prompt in prompts]
-        return (rewards - [np.mean(it) for it in peers]) / (np.array([np.std(it) for it in peers]) + 1e-6)
+        return (rewards - [np.mean(values) for values in peers]) / (
+            np.array([np.std(values) for values in peers]) + 1e-6
+        )
 
 
 class Sample(TypedDict):
@@ -69,32 +83,59 @@ class Sample(TypedDict):
     advantage: float
 
 
+class StoredRound(Stateful):
+    """The images that the current steps train on, and the rewards that they are judged against."""
+
+    def __init__(self, run: Run, own_numbers: set[int]) -> None:
+        self._run, self._args, self._own_numbers = run, run.args, own_numbers
+        self.samples: dict[int, Sample] = {}  # this process's share, by number
+        self.statistics = PromptStatistics(run.args.prompt_buffer_size, run.args.prompt_min_count)
+
+    def load_state_dict(self, state: State, checkpoint: Path | None) -> None:
+        saved = state.get("round", {"files": 0})
+        self.statistics.recent, self.samples = state.get("rewards", {}), {}
+        if not (checkpoint and saved["files"]):
+            return
+        if saved["images"] != self._args.images_per_round:
+            raise InputError(f"{checkpoint} stands within a round of {saved['images']} images. Restore the batch size.")
+        for process in range(saved["files"]):  # all of them, as the number of processes may have changed
+            samples = torch.load(checkpoint / ROUND_FILES.format(process), weights_only=True)
+            self.samples |= {number: sample for number, sample in samples.items() if number in self._own_numbers}
+
+    def snapshot(self, undo: ExitStack) -> None:
+        undo.callback(setattr, self, "samples", self.samples)
+        undo.callback(setattr, self.statistics, "recent", dict(self.statistics.recent))
+
+    def state_dict(self, checkpoint: Path) -> State:
+        args = self._args
+        is_in_round = self._run.step % args.steps_per_round > 0 and not args.save_only_model
+        if is_in_round:
+            torch.save(self.samples, checkpoint / ROUND_FILES.format(args.process_index))
+        saved = {"files": args.world_size if is_in_round else 0, "images": args.images_per_round}
+        return {"round": saved, "rewards": self.statistics.recent}
+
+
 class DDPOTrainer(DiffusionTrainer):
     """A reward is any function of the images."""
 
     config_class = DDPOConfig
-    _round: dict[int, Sample]  # this process's share, by number
 
-    @property
-    def steps_per_round(self) -> int:
-        return self.args.updates_per_round * self.args.num_iterations
-
-    @property
-    def images_per_round(self) -> int:
-        return self.args.updates_per_round * self.args.rows_per_step
+    def setup(self) -> None:
+        batches = [batch for update in range(self.args.updates_per_round) for batch in self._batches_of(update)]
+        self._round = self.lifecycle.add(StoredRound(self.lifecycle, set(chain(*batches))))
 
     def backward(self) -> Tensor:
-        args, position = self.args, self.state.global_step % self.steps_per_round
+        args, position = self.args, self.state.global_step % self.args.steps_per_round
         if position == 0:
             self._sample_round()
         steps = self._steps_to_train()
         count, totals = args.rows_per_step * len(steps), torch.zeros(3, device=args.device)
         for numbers in self._batches_of(position % args.updates_per_round):
-            batch = [self._round[number] for number in numbers]
-            conditions = self.sampler.conditions([it["prompt"] for it in batch])
-            latents = torch.stack([it["latents"] for it in batch]).to(args.device)
-            old_logps = torch.stack([it["logps"] for it in batch]).to(args.device)
-            advantages = old_logps.new_tensor([it["advantage"] for it in batch])
+            batch = [self._round.samples[number] for number in numbers]
+            conditions = self.sampler.conditions([sample["prompt"] for sample in batch])
+            latents = torch.stack([sample["latents"] for sample in batch]).to(args.device)
+            old_logps = torch.stack([sample["logps"] for sample in batch]).to(args.device)
+            advantages = old_logps.new_tensor([sample["advantage"] for sample in batch])
             for step in steps:
                 logps = self.sampler.transition(latents[:, step], step, conditions).log_prob(latents[:, step + 1])
                 ratio = (change := logps - old_logps[:, step]).exp()
@@ -103,14 +144,14 @@ class DDPOTrainer(DiffusionTrainer):
                 self.accelerator.backward(losses.sum() / count)
                 totals += torch.stack([losses, change.square() / 2, ratio != clipped]).detach().sum(1) / count
         _, kl, clip_ratio = self.accelerator.reduce(totals, "sum")
-        self.means.add({"approx_kl": kl, "clip_ratio": clip_ratio})
+        self.lifecycle.metrics.add({"approx_kl": kl, "clip_ratio": clip_ratio})
         return totals[0]
 
     def _batches_of(self, update: int) -> list[list[int]]:
         """An update's images are sampled in the batches that train them, so that their first ratios are exactly 1."""
         size = self.args.rows_per_step
         return [
-            [update * size + it for it in batch]
+            [update * size + number for number in batch]
             for batch in self.own_batches(size, self.args.per_device_train_batch_size)
         ]
 
@@ -121,36 +162,20 @@ class DDPOTrainer(DiffusionTrainer):
         return [noisy[index] for index in sorted(chosen.tolist())]
 
     def _sample_round(self) -> None:
-        orders, self._round = self.draw(), {}
+        orders, self._round.samples = self.orders.draw(self.args.images_per_round), {}
         scores = torch.zeros(len(orders), 1 + len(self.rewards.names), device=self.args.device)
         for update in range(self.args.updates_per_round):
             for numbers in self._batches_of(update):
                 paths, scores[numbers] = self.generate(batch := [orders[number] for number in numbers])
                 self.log_images(batch, paths.images, scores[numbers])
                 for number, latents, logps in zip(numbers, paths.latents.cpu(), paths.logps.cpu(), strict=True):
-                    self._round[number] = Sample(
+                    self._round.samples[number] = Sample(
                         prompt=orders[number].prompt, latents=latents, logps=logps, advantage=0
                     )
-        self.note_rewards(scores := self.accelerator.reduce(scores, "sum"), self.means)
-        advantages = self._statistics.advantages([it.prompt for it in orders], scores[:, 0].cpu().double().numpy())
-        for number, sample in self._round.items():
+        scores = self.accelerator.reduce(scores, "sum")
+        self.note_rewards(scores)
+        advantages = self._round.statistics.advantages(
+            [order.prompt for order in orders], scores[:, 0].cpu().double().numpy()
+        )
+        for number, sample in self._round.samples.items():
             sample["advantage"] = float(advantages[number].clip(-self.args.advantage_clip, self.args.advantage_clip))
-
-    def before_training(self, checkpoint: Path | None, state: dict[str, Any]) -> None:
-        super().before_training(checkpoint, state)
-        args, saved = self.args, state.get("round", {"files": 0, "images": self.images_per_round})
-        if saved["files"] and saved["images"] != self.images_per_round:
-            raise InputError(f"{checkpoint} stands within a round of {saved['images']} images. Restore the batch size.")
-        self._statistics = PromptStatistics(args.prompt_buffer_size, args.prompt_min_count, state.get("rewards", {}))
-        self._round = {}
-        for number in range(saved["files"]):  # all of them, as the number of processes may have changed
-            assert checkpoint is not None
-            self._round |= torch.load(checkpoint / ROUND_FILES.format(number), weights_only=True)
-        own = {it for update in range(args.updates_per_round) for batch in self._batches_of(update) for it in batch}
-        self._round = {number: sample for number, sample in self._round.items() if number in own}
-
-    def save_state(self, checkpoint: Path) -> dict[str, Any]:
-        if is_in_round := self.state.global_step % self.steps_per_round > 0 and not self.args.save_only_model:
-            torch.save(self._round, checkpoint / ROUND_FILES.format(self.args.process_index))
-        saved = {"files": self.args.world_size * is_in_round, "images": self.images_per_round}
-        return super().save_state(checkpoint) | {"round": saved, "rewards": self._statistics.recent}

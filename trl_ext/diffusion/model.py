@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trl_ext.diffusion.config import DiffusionConfig
 from trl_ext.errors import InputError, import_extra
 from trl_ext.models.loading import explaining, has_adapter
 from trl_ext.models.trainable import raise_trainable_to_float32
@@ -60,10 +61,11 @@ class Denoiser(nn.Module):
             raise InputError(f"Cannot add the adapter: {error}") from error
 
 
-def load_pipeline(model: Any, args: Any) -> Any:
+def load_pipeline(model: Any, args: DiffusionConfig) -> Any:
+    given: Any = args.model_init_kwargs or {}
     """With a DDIM scheduler, on the run's device."""
     diffusers = import_extra("diffusers", "diffusers")
-    options = {name: value for name, value in (args.model_init_kwargs or {}).items() if value is not None}
+    options = {name: value for name, value in given.items() if value is not None}
     if isinstance(model, str | Path):
         model = _from_pretrained(diffusers, str(model), {"trust_remote_code": args.trust_remote_code} | options)
     elif options:

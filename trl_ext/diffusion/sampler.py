@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trl_ext.diffusion.config import DiffusionConfig
 from trl_ext.diffusion.model import Denoiser
 from trl_ext.errors import InputError
 
@@ -27,7 +28,9 @@ class Transition(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, model: Denoiser, args: Any, autocast: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self, model: Denoiser, args: DiffusionConfig, autocast: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
         self._model, self._pipeline, self._args, self._autocast = model, model.pipeline, args, autocast
         scale, config = self._pipeline.vae_scale_factor, model.unet.config
         own = [config.sample_size] * 2 if isinstance(config.sample_size, int) else config.sample_size
@@ -77,7 +80,8 @@ class Sampler:
         generators, conditions = [torch.Generator().manual_seed(seed) for seed in seeds], self.conditions(prompts)
 
         def noise() -> Tensor:
-            return torch.stack([torch.randn(self._shape, generator=it) for it in generators]).to(self._args.device)
+            draws = [torch.randn(self._shape, generator=generator) for generator in generators]
+            return torch.stack(draws).to(self._args.device)
 
         latents, logps = [noise()], []
         for step, std in enumerate(self.stds):
@@ -98,7 +102,8 @@ class Sampler:
         latents = latents / vae.config.scaling_factor
         if vae.config.latents_mean and vae.config.latents_std:
             mean, std = (
-                latents.new_tensor(it)[:, None, None] for it in (vae.config.latents_mean, vae.config.latents_std)
+                latents.new_tensor(values)[:, None, None]
+                for values in (vae.config.latents_mean, vae.config.latents_std)
             )
             latents = latents * std + mean
         return (vae.decode(latents.to(vae.dtype)).sample.float() / 2 + 0.5).clamp(0, 1)

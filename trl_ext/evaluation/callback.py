@@ -43,7 +43,7 @@ class WinRateCallback(TrainerCallback):
             timeout=getattr(trainer.args, "reward_timeout", None),  # only online trainers have these two
             template_options=getattr(trainer.args, "chat_template_kwargs", None),
         )
-        self._cases = read_prompts(prompts, self._speaker().encoder, num_prompts, trainer.trained_rows)
+        self._cases = read_prompts(prompts, self._speaker().encoder, num_prompts, trainer.training_data.trained_rows)
         self._first: list[Answer] | None = None
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
@@ -80,7 +80,7 @@ class WinRateCallback(TrainerCallback):
     def _speaker(self) -> LocalModel:
         trainer = self._trainer
         speaker = LocalModel(trainer.model, trainer.processing_class)
-        speaker.generator = trainer.local_generator(speaker.batch_size)
+        speaker.generator = trainer.learner.policy.local_generator(speaker.batch_size)
         return speaker
 
     def _answer(self) -> list[Answer]:

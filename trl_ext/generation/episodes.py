@@ -58,9 +58,9 @@ class Episode:
 class Limits:
     tokens: int  # after the prompt, over all turns
     context: int | None  # with the prompt
-    replies: int | None  # how often tools or the environment may answer
-    seconds: float  # for each of their calls
-    reply_length: int  # in characters
+    replies: int | None = None  # how often tools or the environment may answer
+    seconds: float = 60.0  # for each of their calls
+    reply_length: int = 4000  # in characters
 
 
 @dataclass

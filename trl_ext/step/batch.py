@@ -39,6 +39,10 @@ class Batch:
         """From values for all scored tokens, one padded row for each sequence."""
         return self.layout.rows(values)
 
+    def sums(self, values: Tensor) -> Tensor:
+        """From values for all scored tokens, their sum for each sequence."""
+        return self.rows(values).sum(1)
+
     @property
     def numbers(self) -> Tensor:
         """What the rows hold for the loss beside their tokens: [numbers in a row, examples]."""
@@ -48,19 +52,25 @@ class Batch:
     def from_source(self, source: str) -> "Batch":
         """Of a whole step, the examples of one source in a mixture, as a step of their own."""
         owners = [owner for owner, example in enumerate(self.examples) if example.source == source]
-        numbers, step = [number for owner in owners for number in self.step.groups[owner]], self.step.part(owners)
-        return step.batch(Scores(self.step.pick(self.scores.table, numbers), step.lengths))
+        part = self.step.part(owners)
+        return part.batch(Scores(self.step.pick(self.scores.table, self.step.sequences_of(owners)), part.lengths))
 
 
 class Step:
     """The examples of one optimiser step on all processes. Their sequences are numbered in order."""
 
-    def __init__(self, examples: list[Example], per_token: dict[str, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        examples: list[Example],
+        per_token: dict[str, Tensor] | None = None,
+        constants: dict[str, Tensor] | None = None,
+    ) -> None:
         self.examples = examples
         self.sequences: list[TokenSequence] = sequences_of(examples)
         self.lengths = [sequence.num_scored for sequence in self.sequences]
         self.num_scored = sum(self.lengths)
         self.per_token = per_token or {}  # constants of the loss, such as the reference, for each scored token
+        self.constants = constants or {}  # others, which hold for the whole step and for any part of it
         self._layouts: dict[torch.device, Ragged] = {}
 
     @cached_property
@@ -78,9 +88,9 @@ class Step:
             self._layouts[device] = Ragged(self.lengths, device)
         return self._layouts[device]
 
-    def pick(self, values: Tensor, numbers: list[int]) -> Tensor:
+    def pick(self, values: Tensor, indices: list[int]) -> Tensor:
         """From values for all scored tokens, those of some sequences."""
-        return values.index_select(0, self.layout(values.device).places(numbers))
+        return values.index_select(0, self.layout(values.device).places(indices))
 
     def part(self, owners: list[int]) -> "Step":
         """Some of the examples, by their places, as a step of their own."""
@@ -88,41 +98,45 @@ class Step:
             whole = copy(self)
             whole.per_token = dict(self.per_token)
             return whole
-        numbers = [number for owner in owners for number in self.groups[owner]]
-        return Step([self.examples[owner] for owner in owners], self._per_token_of(numbers))
+        examples = [self.examples[owner] for owner in owners]
+        return Step(examples, self._per_token_of(self.sequences_of(owners)), self.constants)
 
-    def batch(self, scores: Scores, numbers: list[int] | None = None) -> Batch:
-        if numbers is None:
+    def sequences_of(self, owners: list[int]) -> list[int]:
+        """The indices of the sequences of some examples."""
+        return [index for owner in owners for index in self.groups[owner]]
+
+    def batch(self, scores: Scores, indices: list[int] | None = None) -> Batch:
+        if indices is None:
             return Batch(self.examples, scores, self.per_token, self)
-        examples = [self.examples[owner] for owner in dict.fromkeys(self._owners[number] for number in numbers)]
-        return Batch(examples, scores, self._per_token_of(numbers), self)
+        examples = [self.examples[owner] for owner in dict.fromkeys(self._owners[index] for index in indices)]
+        return Batch(examples, scores, self._per_token_of(indices), self)
 
     def to_plain(self) -> dict[str, Any]:
         """In the types that `torch.load` reads without running code."""
         examples = [
-            {
-                "row": it.row,
-                "source": it.source,
-                "sequences": [[s.tokens.tolist(), s.scored.tolist(), json.dumps(s.media)] for s in it.sequences],
-            }
-            for it in self.examples
+            {"row": example.row, "source": example.source, "sequences": list(map(_to_plain, example.sequences))}
+            for example in self.examples
         ]
         return {"examples": examples, "per_token": self.per_token}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "Step":
         examples = [
-            Example(tuple(_sequence(*parts) for parts in it["sequences"]), it["row"], source=it["source"])
-            for it in plain["examples"]
+            Example(tuple(_from_plain(*parts) for parts in stored["sequences"]), stored["row"], source=stored["source"])
+            for stored in plain["examples"]
         ]
         return cls(examples, {name: values.to(device) for name, values in plain["per_token"].items()})
 
-    def _per_token_of(self, numbers: list[int]) -> dict[str, Tensor]:
+    def _per_token_of(self, indices: list[int]) -> dict[str, Tensor]:
         if not self.per_token:
             return {}
-        places = self.layout(next(iter(self.per_token.values())).device).places(numbers)
+        places = self.layout(next(iter(self.per_token.values())).device).places(indices)
         return {name: values.index_select(0, places) for name, values in self.per_token.items()}
 
 
-def _sequence(tokens: list[int], scored: list[bool], media: str | None = None) -> TokenSequence:
+def _to_plain(sequence: TokenSequence) -> list[Any]:
+    return [sequence.tokens.tolist(), sequence.scored.tolist(), json.dumps(sequence.media)]
+
+
+def _from_plain(tokens: list[int], scored: list[bool], media: str | None = None) -> TokenSequence:
     return TokenSequence.of(tokens, scored, attachments_from(media))

@@ -18,7 +18,7 @@ def withhold_unless_finite(model: Any, accelerator: Any, loss: Tensor) -> bool:
     if hasattr(model, "was_step_applied"):  # DeepSpeed, which has already stepped or skipped
         return model.was_step_applied()
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-    norm = torch.nn.utils.get_total_norm([it.to_local() if is_shard(it) else it for it in gradients])
+    norm = torch.nn.utils.get_total_norm([grad.to_local() if is_shard(grad) else grad for grad in gradients])
     if accelerator.reduce(norm.to(accelerator.device) + loss, "sum").isfinite():
         return True
     model.zero_grad()  # optimisers pass over weights that have no gradient, and leave their state as it is
@@ -29,7 +29,8 @@ def name_suspects(step: Step, scores: Scores) -> str:
     """The rows with scores that are not finite, or failing that, all."""
     columns = [scores.table, *(values[:, None].to(scores.table) for values in step.per_token.values())]
     is_faulty = step.layout(scores.table.device).rows(~torch.cat(columns, 1).isfinite().all(1)).any(1).tolist()
-    faulty = [it for it, group in zip(step.examples, step.groups, strict=True) if any(is_faulty[n] for n in group)]
+    groups = zip(step.examples, step.groups, strict=True)
+    faulty = [example for example, group in groups if any(is_faulty[index] for index in group)]
     rows = sorted({(example.source or "", example.row) for example in faulty or step.examples})
     names = [f"{row} of {source}" if source else str(row) for source, row in rows[:MOST_NAMED]]
     more = f" and {len(rows) - MOST_NAMED:,} more" if len(rows) > MOST_NAMED else ""

@@ -36,9 +36,9 @@ class Ragged:
         """The opposite of `rows`."""
         return rows.flatten(0, 1).index_select(0, self._places_in_rows)
 
-    def places(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
+    def places(self, indices: Sequence[int] | np.ndarray) -> Tensor:
         """Where the tokens of these sequences lie."""
-        chosen = np.asarray(numbers, dtype=np.int64)
+        chosen = np.asarray(indices, dtype=np.int64)
         return Ragged(self.lengths[chosen], self.device)._counting_from(self.starts[chosen])
 
     @cached_property

@@ -14,7 +14,6 @@ from tqdm.auto import tqdm
 from trl_ext.models.reference import Reference
 from trl_ext.models.score_cache import ScoreCache
 from trl_ext.step.batch import Step
-from trl_ext.step.runner import StepRunner
 from trl_ext.step.schedule import Schedule
 
 # A run whose rows all fit into the first window never keeps the reference's weights. A later window is long enough
@@ -26,7 +25,7 @@ class ReferenceScores:
     """All processes call each method together. Only the first opens the cache, so nodes need share no disk.
 
     Args:
-        runner_for: Gives the runner for the policy, or for a second model.
+        score: Gives a step's log-probabilities under the policy or a second model, at some batch size.
         precision: What the scores depend on besides weights and tokens. `None` turns the cache and the windows off.
         by_step: A row's scores depend on the rest of its step.
     """
@@ -34,14 +33,14 @@ class ReferenceScores:
     def __init__(
         self,
         reference: Reference,
-        runner_for: Callable[[Any], StepRunner],
+        score: Callable[[Any, Step, int], Tensor],
         accelerator: Any,
         precision: str | None,
         by_step: bool,
     ) -> None:
         self.reference = reference
         self.is_live = precision is None
-        self._runner_for = runner_for
+        self._score_with = score
         self._accelerator = accelerator
         key = f"{reference.fingerprint} {reference.settings} {precision}"
         self._cache = ScoreCache(key, by_step) if precision is not None and accelerator.is_main_process else None
@@ -88,7 +87,7 @@ class ReferenceScores:
 
     def _score_for_run(self, position: int, seconds: float) -> bool:
         training, *evaluations = self._schedules
-        if is_done := self._score_window([(training, position), *((one, 0) for one in evaluations)], seconds):
+        if is_done := self._score_window([(training, position), *((schedule, 0) for schedule in evaluations)], seconds):
             self.reference.release()
         return is_done
 
@@ -112,7 +111,7 @@ class ReferenceScores:
         return True
 
     def _score(self, model: Any, step: Step, batch_size: int) -> Tensor:
-        logps = self._runner_for(model).score(step, batch_size).logps
+        logps = self._score_with(model, step, batch_size)
         if self._cache:
             self._cache.add(step.examples, logps.cpu().numpy())
         return logps

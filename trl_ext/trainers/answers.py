@@ -44,11 +44,10 @@ class AnswerScorer:
     def score(self, model: Any, generator: Generator, max_new_tokens: int) -> dict[str, float]:
         state, greedy = PartialState(), Sampling(temperature=0, stop_tokens=stop_tokens(model))
         first, end = share(len(self.sequences), state.process_index, state.num_processes)
+        own = self.sequences[first:end]
+        prompts = [Prompt(tuple(sequence.tokens.tolist()), 0, max_new_tokens, sequence.media) for sequence in own]
         with generator.serving(model, 0):
-            answers = generator.generate(
-                [Prompt(tuple(it.tokens.tolist()), 0, max_new_tokens, it.media) for it in self.sequences[first:end]],
-                greedy,
-            )
+            answers = generator.generate(prompts, greedy)
         texts = gather_object([self._text.decode(answer.tokens, greedy.stop_tokens) for answer in answers])
         completions = [text if isinstance(self.prompts[0], str) else [say("assistant", text)] for text in texts]
         result = self.function(

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate.utils import fsdp2_prepare_model, gather_object
+from transformers import TrainingArguments
 
 from trl_ext.engine import Engine
 from trl_ext.engine.recompute import spare_bytes
@@ -17,27 +18,28 @@ from trl_ext.media.processing import MediaProcessor
 from trl_ext.models.hollow import shard_from_first
 from trl_ext.models.loading import is_multimodal
 from trl_ext.models.trainable import raise_trainable_to_float32
+from trl_ext.patching import patched
 
 
-def wants_fsdp(args: Any) -> bool:
+def wants_fsdp(args: TrainingArguments) -> bool:
     return bool(args.fsdp) or _is_set("ACCELERATE_USE_FSDP")
 
 
-def fsdp_offloads(args: Any) -> bool:
+def fsdp_offloads(args: TrainingArguments) -> bool:
     return bool((args.fsdp_plugin_args or {}).get("cpu_offload")) or _is_set("FSDP_OFFLOAD_PARAMS")
 
 
-def shards_on_loading(args: Any) -> bool:
+def shards_on_loading(args: TrainingArguments) -> bool:
     """Accelerate must shard a model itself where FSDP is to leave some of its modules out."""
     return wants_fsdp(args) and not os.environ.get("FSDP_IGNORED_MODULES")
 
 
-def loads_hollow(args: Any) -> bool:
+def loads_hollow(args: TrainingArguments) -> bool:
     """Whether this process is handed its shards, and so need not read a model's weights."""
     return shards_on_loading(args) and args.process_index > 0
 
 
-def shard_policy(model: Any, accelerator: Any, args: Any, raises_trainable: bool) -> None:
+def shard_policy(model: Any, accelerator: Any, args: TrainingArguments, raises_trainable: bool) -> None:
     """Left to Accelerate, each process would first hold the whole model in float32."""
     if not shards_on_loading(args):
         return
@@ -66,14 +68,14 @@ def _prepare_keeping_parameters(prepare: Callable[..., Any], *objects: Any, **op
     return prepared
 
 
-def shard_frozen(model: Any, accelerator: Any, args: Any) -> None:
+def shard_frozen(model: Any, accelerator: Any, args: TrainingArguments) -> None:
     if shards_on_loading(args) and not (is_fully_sharded(model) or getattr(model, "is_quantized", False)):
         shard = partial(_shard_layers, model.requires_grad_(False), accelerator)
         shard_from_first(model, shard, False, fsdp_offloads(args))
 
 
-def check_request(args: Any) -> None:
-    """Refuse what cannot work, and adapt FSDP's settings, before any model is loaded."""
+def check_request(args: TrainingArguments) -> None:
+    """Refuse what cannot work, before any model is loaded."""
     if args.parallelism_config or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
         raise InputError(
             "Context, sequence and tensor parallelism (`parallelism_config`) are not supported, as a tree's tokens "
@@ -83,11 +85,26 @@ def check_request(args: Any) -> None:
         raise InputError("Megatron-LM is not supported. Use DDP, DeepSpeed ZeRO or FSDP2.")
     if args.deepspeed_plugin is not None:
         _check_deepspeed(args.deepspeed_plugin.deepspeed_config)
-    if wants_fsdp(args):
-        _adapt_fsdp(args, args.fsdp_plugin_args or {})
+    fsdp_version = (args.fsdp_plugin_args or {}).get("fsdp_version") if wants_fsdp(args) else 2
+    if int(fsdp_version or os.environ.get("FSDP_VERSION", 1)) != 2:
+        raise InputError("FSDP1 is not supported. Set `fsdp_version: 2`.")
 
 
-def check_in_use(args: Any, accelerator: Any, has_adapter: bool) -> None:
+def configure_request(args: TrainingArguments) -> None:
+    """Turn off the features of FSDP that ours replace, in `fsdp_config` and where `accelerate launch` has set them."""
+    if not wants_fsdp(args):
+        return
+    for name, instead in {
+        "cpu_ram_efficient_loading": "The first process always loads the model and hands out its shards",
+        "activation_checkpointing": "The model's own checkpointing is used, which keeps the names of its weights",
+    }.items():
+        if (args.fsdp_plugin_args or {}).pop(name, False) or _is_set(f"FSDP_{name.upper()}"):
+            logger.info(f"{instead}, in place of FSDP's `{name}`.")
+            args.activation_checkpointing |= name == "activation_checkpointing"
+        os.environ[f"FSDP_{name.upper()}"] = "false"
+
+
+def check_in_use(args: TrainingArguments, accelerator: Any) -> None:
     """Accelerate falls back to other back ends without a word."""
     if args.n_gpu > 1:
         raise InputError("Several GPUs are visible. Use them with `accelerate launch`, or set CUDA_VISIBLE_DEVICES.")
@@ -95,6 +112,9 @@ def check_in_use(args: Any, accelerator: Any, has_adapter: bool) -> None:
         raise InputError("`fsdp` needs several processes on GPUs, and would not shard here. Use DDP or DeepSpeed ZeRO.")
     if args.deepspeed_plugin is not None and accelerator.state.deepspeed_plugin is None:
         raise InputError("DeepSpeed is asked for, and Accelerate has not started it. Use `accelerate launch`.")
+
+
+def configure(args: TrainingArguments, accelerator: Any, has_adapter: bool) -> None:
     if accelerator.is_fsdp2 and has_adapter:  # Accelerate cannot load all of an adapter's shards again
         logger.info("An adapter's checkpoints are saved whole, whatever FSDP's `state_dict_type`.")
         plugin = accelerator.state.fsdp_plugin
@@ -102,6 +122,16 @@ def check_in_use(args: Any, accelerator: Any, has_adapter: bool) -> None:
         plugin.set_state_dict_type("FULL_STATE_DICT")
     if args.fp16 and args.device.type == "cpu" and args.deepspeed_plugin is None:
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")  # it has none for a CPU
+
+
+def autocast_dtype(model: Any, accelerator: Any) -> torch.dtype | None:
+    if accelerator.state.deepspeed_plugin is not None:
+        return None
+    if accelerator.mixed_precision in ("bf16", "fp16"):
+        return torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float16
+    # Frozen half-precision weights beside float32 trainable ones can only run together under autocast.
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    return next(iter(dtypes & {torch.bfloat16, torch.float16}), None) if torch.float32 in dtypes else None
 
 
 def is_zero3(accelerator: Any) -> bool:
@@ -132,23 +162,13 @@ def frozen_engine(model: Any, accelerator: Any, autocast: torch.dtype | None, me
     return Engine(model, None, autocast, media, trains=False)
 
 
-@contextmanager
-def saving_whole(wrapped: Any, accelerator: Any) -> Iterator[None]:
+def saving_whole(wrapped: Any, accelerator: Any) -> AbstractContextManager[None]:
     """Inside, `Trainer` saves one whole model. Some settings make it save shards, or nothing."""
-    value: Any
     if accelerator.is_fsdp2:
-        owner, name, value = accelerator.state.fsdp_plugin, "state_dict_type", "FULL_STATE_DICT"
-    elif hasattr(wrapped, "zero_gather_16bit_weights_on_model_save"):
-        owner, name, value = wrapped, "zero_gather_16bit_weights_on_model_save", lambda: True
-    else:
-        yield
-        return
-    earlier = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, earlier)
+        return patched(accelerator.state.fsdp_plugin, "state_dict_type", "FULL_STATE_DICT")
+    if hasattr(wrapped, "zero_gather_16bit_weights_on_model_save"):
+        return patched(wrapped, "zero_gather_16bit_weights_on_model_save", lambda: True)
+    return nullcontext()
 
 
 @contextmanager
@@ -189,20 +209,6 @@ def _check_deepspeed(config: dict[str, Any]) -> None:
         raise InputError("ZeRO stage 0 would apply gradients that are not finite. Use stage 1, 2 or 3, or plain DDP.")
     if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 or config.get("sequence_parallel_size", 1) > 1:
         raise InputError("DeepSpeed's tensor and sequence parallelism are not supported. Use ZeRO alone.")
-
-
-def _adapt_fsdp(args: Any, given: dict[str, Any]) -> None:
-    """`given` comes from `fsdp_config`. `accelerate launch` passes the same settings in the environment."""
-    if int(given.get("fsdp_version") or os.environ.get("FSDP_VERSION", 1)) != 2:
-        raise InputError("FSDP1 is not supported. Set `fsdp_version: 2`.")
-    for name, instead in {
-        "cpu_ram_efficient_loading": "The first process always loads the model and hands out its shards",
-        "activation_checkpointing": "The model's own checkpointing is used, which keeps the names of its weights",
-    }.items():
-        if given.pop(name, False) or _is_set(f"FSDP_{name.upper()}"):
-            logger.info(f"{instead}, in place of FSDP's `{name}`.")
-            args.activation_checkpointing |= name == "activation_checkpointing"
-        os.environ[f"FSDP_{name.upper()}"] = "false"
 
 
 def _zero_stage(accelerator: Any) -> int:

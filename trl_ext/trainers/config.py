@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 from transformers import TrainingArguments
 
 from trl_ext.errors import InputError, logger
-from trl_ext.options import POSITIVE, needless, option, refused
+from trl_ext.options import POSITIVE, needless, option, refuse_idle, refused
 from trl_ext.trainers import fusing
 from trl_ext.trainers.run_config import RunConfig
 
 NO_PADDING = "nothing is padded"
 NO_WORKERS = "rows are tokenised in batches, on all cores, and then read from a mapped file"
 NO_LOGITS = "evaluation keeps no logits"
+OF_SYNCING = ("ref_model_mixup_alpha", "ref_model_sync_steps")
 
 
 @dataclass
@@ -88,10 +89,9 @@ class BaseConfig(RunConfig):
                 "`selective` checkpointing is not supported. `every_n_layers` trades memory for speed too."
             )
 
-    def objective(self) -> dict[str, Any]:
-        return super().objective() | {
-            name: getattr(self, name) for name in ("freeze_encoders", "processor_init_kwargs")
-        }
+    def pinned_settings(self) -> dict[str, Any]:
+        of_encoders = {name: getattr(self, name) for name in ("freeze_encoders", "processor_init_kwargs")}
+        return super().pinned_settings() | of_encoders
 
     def _shared_options(self) -> set[str]:
         return {item.name for item in fields(BaseConfig)}
@@ -105,6 +105,33 @@ class BaseConfig(RunConfig):
                 logger.info("Offloading activations has no effect on a CPU, where they are in main memory already.")
 
 
+@dataclass
+class ReferenceConfig(BaseConfig):
+    """The options of methods that compare the policy with a reference."""
+
+    ref_model_name_or_path: str | None = option(
+        None, "The reference, if it is not the model as it was at the start.", may_change=True
+    )
+    sync_ref_model: bool = option(False, "Move the reference toward the policy at intervals (TR-DPO).")
+    ref_model_mixup_alpha: float = option(0.6, "How far each sync moves the reference, from 0 to 1.")
+    ref_model_sync_steps: int = option(512, "Steps between syncs.", POSITIVE)
+    precompute_ref_log_probs: bool = needless(
+        False, "a frozen reference is always scored ahead and cached, on a fixed data set"
+    )
+    precompute_ref_batch_size: int | None = needless(None, "the reference is scored in the packs that training uses")
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("ref_model_mixup_alpha", 0 <= self.ref_model_mixup_alpha <= 1, "from 0 to 1")
+        if self.sync_ref_model and self.precompute_ref_log_probs:
+            raise InputError("`sync_ref_model` moves the reference, so `precompute_ref_log_probs` would be stale.")
+        refuse_idle(self, not self.sync_ref_model, "needs `sync_ref_model`", *OF_SYNCING)
+
+    def pinned_settings(self) -> dict[str, Any]:
+        idle = () if self.sync_ref_model else OF_SYNCING
+        return {name: value for name, value in super().pinned_settings().items() if name not in idle}
+
+
 def given_once(name: str, argument: Any, args: TrainingArguments | None, field: str) -> Any:
     """What may be a constructor's argument, or be named in the config for the command line's sake."""
     named = getattr(args, field, None)
@@ -114,4 +141,6 @@ def given_once(name: str, argument: Any, args: TrainingArguments | None, field: 
 
 
 def listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

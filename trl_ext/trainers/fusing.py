@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers.trainer
 from accelerate.utils import DynamoBackend
+from transformers import TrainingArguments
 
 from trl_ext.engine.fusions import Fusion
 from trl_ext.engine.fusions.on_request import LIGER_LOSSES, compiled_layers, liger_kernels
@@ -13,7 +14,7 @@ from trl_ext.errors import InputError, import_extra
 from trl_ext.patching import patched
 
 
-def take_launcher_options(args: Any) -> None:
+def take_launcher_options(args: TrainingArguments) -> None:
     """`accelerate launch --dynamo_backend` asks for compiling too."""
     backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
     if backend != "no" and args.torch_compile_backend is None:
@@ -21,7 +22,7 @@ def take_launcher_options(args: Any) -> None:
         args.torch_compile_mode = args.torch_compile_mode or os.environ.get("ACCELERATE_DYNAMO_MODE")
 
 
-def check_options(args: Any) -> None:
+def check_options(args: TrainingArguments) -> None:
     if args.liger_kernel_config and not args.use_liger_kernel:
         raise InputError("`liger_kernel_config` needs `use_liger_kernel`.")
     for name in LIGER_LOSSES:
@@ -31,7 +32,7 @@ def check_options(args: Any) -> None:
         import_extra("liger_kernel", "liger")
 
 
-def requested_fusions(model: Any, args: Any) -> list[Fusion]:
+def requested_fusions(model: Any, args: TrainingArguments) -> list[Fusion]:
     fusions = []
     if args.use_liger_kernel:
         fusions.append(liger_kernels(model, args.liger_kernel_config))

@@ -37,7 +37,7 @@ def load_options(args: BaseConfig, quantization_config: Any = None) -> dict[str,
 class ModelLoader:
     """Loads a run's models, in the precision that it chooses for the run. All processes call it together."""
 
-    args: Any
+    args: BaseConfig
     model: Any  # a name, or the model itself
     quantization_config: Any
     peft_config: Any

@@ -12,6 +12,7 @@ from trl_ext.models import loading, memory, trainable
 from trl_ext.models.devices import total_memory
 from trl_ext.step.half.updates import can_update_bf16
 from trl_ext.trainers import backends
+from trl_ext.trainers.config import BaseConfig
 
 HALF = {"bf16": "bfloat16", "fp16": "float16"}
 FLOAT32_SHARE = 0.7  # of the memory. The rest is for longer rows, a reference, a teacher or a reward model.
@@ -24,7 +25,7 @@ class Precision:
     float32_weights: bool  # whether trainable weights are raised to float32
 
     @classmethod
-    def choose(cls, args: Any, wanted: "Wanted") -> "Precision":
+    def choose(cls, args: BaseConfig, wanted: "Wanted") -> "Precision":
         float32_weights = args.float32_weights
         if float32_weights is None:
             float32_weights = not _prefers_bf16(args, wanted)
@@ -42,7 +43,9 @@ class Precision:
     def state_dict(self) -> dict[str, Any]:
         return {"dtype": self.dtype, "float32_weights": self.float32_weights}
 
-    def resume(self, args: Any, state: dict[str, Any], model: Any, loaders: Mapping[Any, Callable[[str], Any]]) -> None:
+    def resume(
+        self, args: BaseConfig, state: dict[str, Any], model: Any, loaders: Mapping[Any, Callable[[str], Any]]
+    ) -> None:
         """Go on in a checkpoint's precision, wherever the user has left the choice open.
 
         `loaders` has, for each model that was loaded in `dtype`, a way to load it again in another.
@@ -72,7 +75,7 @@ class Wanted:
     optimiser: Any  # its class, if that is known
 
 
-def optimiser_class(args: Any, instance: Any, class_and_options: Any) -> Any:
+def optimiser_class(args: BaseConfig, instance: Any, class_and_options: Any) -> Any:
     if instance is not None or class_and_options:
         return class_and_options[0] if instance is None else type(instance)
     try:
@@ -81,7 +84,7 @@ def optimiser_class(args: Any, instance: Any, class_and_options: Any) -> Any:
         return None
 
 
-def _prefers_bf16(args: Any, wanted: Wanted) -> bool:
+def _prefers_bf16(args: BaseConfig, wanted: Wanted) -> bool:
     """Adapters are small, and DeepSpeed and FSDP spread their float32 weights over the processes."""
     is_plain = args.deepspeed_plugin is None and not backends.wants_fsdp(args)
     is_possible = is_plain and args.mixed_precision == "bf16" and can_update_bf16(wanted.optimiser)

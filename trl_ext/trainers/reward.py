@@ -11,11 +11,12 @@ from trl_ext import objectives
 from trl_ext.data.examples import Reader
 from trl_ext.data.layouts import Row, number_of
 from trl_ext.data.whole_texts import WholeTextEncoder
-from trl_ext.engine import ScalarEngine
 from trl_ext.options import NOT_NEGATIVE, option, refused
 from trl_ext.step.batch import Batch
 from trl_ext.trainers.base import BaseTrainer
 from trl_ext.trainers.config import BaseConfig
+from trl_ext.trainers.learner.policy import Policy
+from trl_ext.trainers.losses.loss import Loss
 
 __all__ = ["RMConfig", "RMTrainer", "RewardConfig", "RewardTrainer"]
 
@@ -30,11 +31,28 @@ class RewardConfig(BaseConfig):
     truncation_mode: str = refused("keep_start", "A reward is that of a whole text, so nothing is cut.")
 
 
+class RankLoss(Loss):
+    """`centering` is the weight of a pull on the rewards toward a mean of 0."""
+
+    def __init__(self, centering: float) -> None:
+        self.centering = centering
+
+    def __call__(self, batch: Batch) -> Tensor:
+        rewards, (margins,) = batch.scores.values, batch.numbers
+        return objectives.rm(rewards[0::2], rewards[1::2], margins, self.centering).sum()
+
+    def metrics(self, batch: Batch) -> dict[str, Tensor]:
+        rewards = batch.scores.values
+        margins = rewards[0::2] - rewards[1::2]
+        extremes = {"min_reward": rewards.min(), "max_reward": rewards.max()}
+        return {"accuracy": margins > 0, "margin": margins, "mean_reward": rewards, **extremes}
+
+
 class RewardTrainer(BaseTrainer):
     """Trains a sequence classifier to score the chosen text above the rejected one, by a row's `margin` if any."""
 
     config_class = RewardConfig
-    engine_class = ScalarEngine
+    trains_a_classifier = True
     encoder_class = WholeTextEncoder
     task = "ranking"
 
@@ -73,15 +91,8 @@ class RewardTrainer(BaseTrainer):
     def reader(self) -> Reader:
         return replace(super().reader(), numbers=_read_margin)
 
-    def batch_loss(self, batch: Batch) -> Tensor:
-        rewards, (margins,) = batch.scores.values, batch.numbers
-        return objectives.rm(rewards[0::2], rewards[1::2], margins, self.args.center_rewards_coefficient or 0.0).sum()
-
-    def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
-        rewards = batch.scores.values
-        margins = rewards[0::2] - rewards[1::2]
-        extremes = {"min_reward": rewards.min(), "max_reward": rewards.max()}
-        return {"accuracy": margins > 0, "margin": margins, "mean_reward": rewards, **extremes}
+    def make_loss(self, policy: Policy) -> RankLoss:
+        return RankLoss(self.args.center_rewards_coefficient or 0.0)
 
 
 RMConfig, RMTrainer = RewardConfig, RewardTrainer  # oxRL's name

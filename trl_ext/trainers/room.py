@@ -1,7 +1,5 @@
 """Refuse a run that cannot fit, before its model is loaded or its data is read."""
 
-from typing import Any
-
 import psutil
 import torch
 
@@ -9,10 +7,11 @@ from trl_ext.errors import DoesNotFit
 from trl_ext.models.devices import total_memory
 from trl_ext.models.memory import GB, Holding, least_memory
 from trl_ext.trainers import backends
+from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.precision import Precision, Wanted
 
 
-def require_room(args: Any, wanted: Wanted, precision: Precision) -> None:
+def require_room(args: BaseConfig, wanted: Wanted, precision: Precision) -> None:
     """Only weights, gradients and AdamW's state are counted, so that no run which might fit is refused."""
     is_cpu = args.device.type == "cpu"
     room = total_memory(args.device)
@@ -31,7 +30,7 @@ def require_room(args: Any, wanted: Wanted, precision: Precision) -> None:
         )
 
 
-def _holding(args: Any, wanted: Wanted, precision: Precision) -> Holding:
+def _holding(args: BaseConfig, wanted: Wanted, precision: Precision) -> Holding:
     loaded = (wanted.dtype or getattr(torch, precision.dtype or "float32")).itemsize
     trained = 4 if precision.float32_weights else loaded
     tuning = "qlora" if wanted.is_quantised else "lora" if wanted.has_adapter else "full"
@@ -49,7 +48,7 @@ def _holding(args: Any, wanted: Wanted, precision: Precision) -> Holding:
     return Holding(loaded, trained, "plain", False, False, **common)
 
 
-def _cures(args: Any, wanted: Wanted, holding: Holding) -> str:
+def _cures(args: BaseConfig, wanted: Wanted, holding: Holding) -> str:
     cures = []
     is_in_float32 = (holding.frozen_bytes if wanted.has_adapter else holding.trained_bytes) == 4
     if is_in_float32 and holding.backend == "plain" and not wanted.is_quantised:

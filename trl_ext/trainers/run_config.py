@@ -1,7 +1,6 @@
 """The options that every run has, whatever it trains."""
 
 import os
-import re
 from copy import deepcopy
 from dataclasses import MISSING, dataclass, fields
 from importlib.util import find_spec
@@ -17,11 +16,8 @@ from trl_ext.models.devices import cpu_has_bf16, has_fast_fp16_alone
 from trl_ext.options import Help, option, refuse_idle, refused
 from trl_ext.runs.record import without_secrets
 from trl_ext.runtime import Runtime
-from trl_ext.trainers.backends import check_request
+from trl_ext.trainers import backends
 
-OPERATIONAL = re.compile(
-    "^(eval|log|ref_model_name)_|vllm(?!_importance)|_(eval|timeout|to_print|init_kwargs)$|^max_generation"
-)
 # A checkpoint restores these with the optimiser, so a new value would be ignored.
 OF_THE_OPTIMISER = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 OF_THE_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
@@ -83,7 +79,8 @@ class RunConfig(TrainingArguments):
         self.require_one_of("train_sampling_strategy", ("random", "sequential"))
         steps_in_backward = "lomo" in self.optim.value or "layerwise" in self.optim.value
         self.require("optim", not steps_in_backward, "one that steps after the backward pass, as a step has several")
-        check_request(self)
+        backends.check_request(self)
+        backends.configure_request(self)
         is_sent_early = self.push_to_hub and "checkpoint" in self.hub_strategy.value
         self.require("hub_strategy", not is_sent_early, "end or every_save, as checkpoints would go before their seal")
         if self.accelerator_config.split_batches or self.include_for_metrics:
@@ -127,12 +124,20 @@ class RunConfig(TrainingArguments):
     def seed_of_data(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
 
-    def objective(self) -> dict[str, Any]:
-        """The optimiser's and the method's own options, less those that only say how to run it."""
+    def pinned_settings(self) -> dict[str, Any]:
+        """What a resumed run may not change: the optimiser's options, and the method's own unless they `may_change`."""
         shared = self._shared_options() - {*OF_THE_OPTIMISER, *OF_THE_SCHEDULE}
-        own = [item.name for item in fields(self) if not Help.of(item).is_idle]
-        values = {name: getattr(self, name) for name in own if name not in shared and not OPERATIONAL.search(name)}
-        return {"method": type(self).__name__.removesuffix("Config"), **values}
+        own = [item for item in fields(self) if item.name not in shared]
+        names = [item.name for item in own if not (Help.of(item).is_idle or Help.of(item).may_change)]
+        return {"method": type(self).__name__.removesuffix("Config"), **{name: getattr(self, name) for name in names}}
+
+    def order_settings(self) -> dict[str, Any]:
+        """The options that decide which rows each step holds."""
+        return {
+            "rows_per_step": self.rows_per_step,
+            "seed": self.seed_of_data,
+            "train_sampling_strategy": self.train_sampling_strategy,
+        }
 
     def require(self, name: str, holds: bool, what: str) -> None:
         if not holds:
@@ -166,15 +171,18 @@ class RunConfig(TrainingArguments):
         return cls(**values)
 
     def _shared_options(self) -> set[str]:
+        """The options that say how to run, whatever the method is."""
         return {item.name for item in fields(RunConfig)}
 
     def _check_declared_options(self) -> None:
         for item in fields(self):
-            if (value := getattr(self, item.name)) in (item.default, None):
+            value, rules = getattr(self, item.name), Help.of(item)
+            if value in (item.default, None):
                 continue
-            if check := (help := Help.of(item)).check:
-                self.require(item.name, check[0](value), check[1])
-            if help.is_refused:
-                raise InputError(f"`{item.name}` is n{help[1:]}")
-            if help.is_needless:
-                logger.info(f"`{item.name}` h{help[1:]}")
+            if rules.check:
+                passes, what = rules.check
+                self.require(item.name, passes(value), what)
+            if rules.is_refused:
+                raise InputError(f"`{item.name}` is not supported. {rules.reason}".strip())
+            if rules.is_needless:
+                logger.info(f"`{item.name}` has no effect: {rules.reason}.")

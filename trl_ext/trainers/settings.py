@@ -69,8 +69,8 @@ def finish(trainer: Any) -> dict[str, Any]:
     if trainer.eval_dataset is not None:
         metrics |= trainer.evaluate()
     result = {"output_dir": trainer.args.output_dir, "steps": trainer.state.global_step, **metrics}
-    if trainer.kept_step:
-        result["kept_step"] = trainer.kept_step
-    if trainer.warnings:
-        result["warnings"] = " ".join(trainer.warnings)
+    if trainer.lifecycle.kept_step:
+        result["kept_step"] = trainer.lifecycle.kept_step
+    if trainer.lifecycle.warnings:
+        result["warnings"] = " ".join(trainer.lifecycle.warnings)
     return result

@@ -52,13 +52,16 @@ def load_policy(
     return model, processing_class
 
 
-def _processing_class(given: Any, name: str, model: Any, args: Any, options: dict[str, Any], is_scalar: bool) -> Any:
+def _processing_class(
+    given: Any, name: str, model: Any, args: BaseConfig, options: dict[str, Any], is_scalar: bool
+) -> Any:
     if args.processor_init_kwargs and (given is not None or is_scalar):
         raise InputError("`processor_init_kwargs` applies to a processor that is loaded by name. Leave it out.")
     if is_scalar:
         return tokenizing.load_tokenizer(name, options) if given is None else tokenizer_of(given)
     if given is None:
-        return tokenizing.load_processing_class(name, options, model.config, args.processor_init_kwargs)
+        settings: Any = args.processor_init_kwargs  # a dict by now
+        return tokenizing.load_processing_class(name, options, model.config, settings)
     return tokenizing.with_one_template(given)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 from transformers import TrainerCallback, TrainingArguments
 
 from trl_ext.data.encoding import EncodingOptions
@@ -17,10 +16,12 @@ from trl_ext.errors import InputError
 from trl_ext.functions import load_function
 from trl_ext.objectives import dft, nll
 from trl_ext.options import option, refuse_idle
-from trl_ext.step.batch import Batch, Step
 from trl_ext.trainers.answers import AnswerScorer, ScoreFunction
 from trl_ext.trainers.base import BaseTrainer
 from trl_ext.trainers.config import BaseConfig, given_once
+from trl_ext.trainers.learner.policy import Policy
+from trl_ext.trainers.losses.tokens import TokenLoss
+from trl_ext.trainers.run.data import TrainingData
 
 __all__ = ["CPTConfig", "CPTTrainer", "SFTConfig", "SFTTrainer"]
 
@@ -40,12 +41,14 @@ class SFTConfig(BaseConfig):
     dataset_text_field: str = option("text", "The column that holds plain text.")
     packing: bool = option(False, "Count batches in blocks of `max_length` tokens instead of rows.")
     packing_strategy: str = option("bfd", "bfd cuts a long row, and bfd_split goes on with it in other blocks.")
-    eval_packing: bool | None = option(None, "`packing` for evaluation. None follows `packing`.")
+    eval_packing: bool | None = option(None, "`packing` for evaluation. None follows `packing`.", may_change=True)
     shuffle_dataset: bool = option(False, "Shuffle the rows, even under `train_sampling_strategy=sequential`.")
     dataset_kwargs: dict[str, Any] | str | None = option(None, "Only `skip_prepare_dataset`, for rows of `input_ids`.")
-    eval_score_func: str | None = option(None, "file.py:function. Evaluation then generates answers and scores them.")
-    eval_max_new_tokens: int = option(256, "The longest answer that evaluation generates.")
-    eval_num_answers: int | None = option(64, "How many evaluation rows to answer. None answers all.")
+    eval_score_func: str | None = option(
+        None, "file.py:function. Evaluation then generates answers and scores them.", may_change=True
+    )
+    eval_max_new_tokens: int = option(256, "The longest answer that evaluation generates.", may_change=True)
+    eval_num_answers: int | None = option(64, "How many evaluation rows to answer. None answers all.", may_change=True)
 
     def validate(self) -> None:
         super().validate()
@@ -67,22 +70,7 @@ class SFTConfig(BaseConfig):
             self.train_sampling_strategy = "random"
 
 
-class TokenTrainer(BaseTrainer):
-    """Its loss is a mean over all the scored tokens of a step."""
-
-    coupling = "sequence"
-
-    def token_loss(self, logps: Tensor) -> Tensor:
-        return nll(logps)
-
-    def batch_loss(self, batch: Batch) -> Tensor:
-        return self.token_loss(batch.scores.logps).sum()
-
-    def normaliser(self, step: Step) -> float:
-        return step.num_scored
-
-
-class SFTTrainer(TokenTrainer):
+class SFTTrainer(BaseTrainer):
     """Trains on text, completions or conversations. The arguments are those of TRL's `SFTTrainer`, and one more.
 
     Args:
@@ -135,8 +123,8 @@ class SFTTrainer(TokenTrainer):
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
 
-    def token_loss(self, logps: Tensor) -> Tensor:
-        return LOSSES[self.args.loss_type](logps)
+    def make_loss(self, policy: Policy) -> TokenLoss:
+        return TokenLoss(LOSSES[self.args.loss_type])
 
     def reader(self) -> Reader:
         return replace(
@@ -154,20 +142,20 @@ class SFTTrainer(TokenTrainer):
             assistant_only_loss=self.args.assistant_only_loss,
         )
 
-    def prepare_source(self, source: Source, is_training: bool) -> Any:
+    def prepare_source(self, data: TrainingData, source: Source, is_training: bool) -> Any:
         args = self.args
         if source.is_stream and args.shuffle_dataset and is_training:
             raise InputError("`shuffle_dataset` cannot shuffle a stream. Call its own `shuffle` first.")
         if (args.dataset_kwargs or {}).get("skip_prepare_dataset") and "input_ids" not in fields_of(source):
             raise InputError("`skip_prepare_dataset` needs rows of `input_ids`, as there is no collator to make them.")
-        data = super().prepare_source(source, is_training)
+        examples = data.encode(source)
         if args.packing if is_training or args.eval_packing is None else args.eval_packing:
-            data = (PackedStream if source.is_stream else PackedData)(data, args.max_length)
+            examples = (PackedStream if source.is_stream else PackedData)(examples, args.max_length)
         if self._score_func and not is_training:
-            self._scorers[id(data)] = AnswerScorer(
+            self._scorers[id(examples)] = AnswerScorer(
                 self._score_func, source, self.reader(), self.encoder, args.eval_num_answers
             )
-        return data
+        return examples
 
     def extra_eval_metrics(self, data: Any) -> dict[str, float]:
         if isinstance(data, MixedData):
@@ -176,7 +164,7 @@ class SFTTrainer(TokenTrainer):
         if id(data) not in self._scorers:
             return {}
         args = self.args
-        generator = self.local_generator(args.per_device_eval_batch_size)
+        generator = self.learner.policy.local_generator(args.per_device_eval_batch_size)
         return self._scorers[id(data)].score(self.model, generator, args.eval_max_new_tokens)
 
 

@@ -1,24 +1,21 @@
 """Trainers on single answers that are labelled desirable or not."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+from transformers import TrainerCallback, TrainingArguments
 
-from trl_ext import objectives
 from trl_ext.data.convert import checked_rows
 from trl_ext.data.examples import CheckedRow, Reader
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
-from trl_ext.objectives import Answers
-from trl_ext.objectives.unpaired import kl_estimate
 from trl_ext.options import POSITIVE, one_of, option
-from trl_ext.sequences import Example, TokenSequence
-from trl_ext.step.batch import Batch, Step
-from trl_ext.step.runner import Coupling
-from trl_ext.trainers.objective import ObjectiveConfig, ObjectiveTrainer
+from trl_ext.trainers.base import BaseTrainer, choose_reference
+from trl_ext.trainers.learner.policy import Policy
+from trl_ext.trainers.losses.labels import BCOLoss, KTOLoss
+from trl_ext.trainers.losses.objective import ObjectiveConfig
+from trl_ext.trainers.run.data import TrainingData
 
 __all__ = ["BCOConfig", "BCOTrainer", "KTOConfig", "KTOTrainer"]
 
@@ -31,24 +28,43 @@ class _LabelReader(Reader):
             yield row._replace(values=row.values | {"numbers": (float(row.values["label"]),)})
 
 
-class UnpairedTrainer(ObjectiveTrainer):
+class UnpairedTrainer(BaseTrainer):
+    """The arguments are those of TRL's `KTOTrainer`."""
+
     task = "unpaired"
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: TrainingArguments | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        self.ref_model = choose_reference(ref_model, args)
+        super().__init__(
+            model,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            quantization_config=quantization_config,
+            peft_config=peft_config,
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+        )
 
     def reader(self) -> Reader:
         return _LabelReader(self.task)
-
-    def labelled(self, batch: Batch) -> tuple[Answers, Tensor]:
-        return self.answers_of(batch), batch.numbers[0].bool()
-
-    def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
-        (answers, desirable), scores = self.labelled(batch), batch.scores
-        rewards, metrics = self.args.beta * answers.log_ratio, {"entropy": scores.entropies}
-        for side, rows in (("chosen", desirable), ("rejected", ~desirable)):
-            metrics[f"rewards/{side}"], metrics[f"logps/{side}"] = rewards[rows], answers.logp[rows]
-            metrics[f"logits/{side}"] = scores.mean_logits[batch.layout.repeat(rows)]
-        if desirable.any() and not desirable.all():
-            metrics["rewards/margins"] = rewards[desirable].mean() - rewards[~desirable].mean()
-        return metrics
 
 
 @dataclass
@@ -63,12 +79,8 @@ class BCOTrainer(UnpairedTrainer):
 
     config_class = BCOConfig
 
-    def loss_coupling(self) -> Coupling:
-        return "step" if self.args.reward_shift else "example"
-
-    def batch_loss(self, batch: Batch) -> Tensor:
-        unshifted = {} if self.args.reward_shift else {"state": None}
-        return self.call(objectives.bco, *self.labelled(batch), **unshifted).sum()
+    def make_loss(self, policy: Policy) -> BCOLoss:
+        return BCOLoss(policy)
 
 
 @dataclass
@@ -95,59 +107,11 @@ class KTOTrainer(UnpairedTrainer):
 
     config_class = KTOConfig
 
-    def prepare_source(self, source: Source, is_training: bool) -> Any:
-        data = super().prepare_source(source, is_training)
+    def prepare_source(self, data: TrainingData, source: Source, is_training: bool) -> Any:
+        examples = data.encode(source)
         if is_training and not source.is_stream:
-            data.shuffle(self.args.seed_of_data)  # once, so that every epoch has the same mismatched rows to look up
-        return data
+            examples.shuffle(self.args.seed_of_data)  # once, so that every epoch has the same mismatched rows
+        return examples
 
-    @property
-    def reference_depends_on_step(self) -> bool:
-        return self.args.loss_type == "kto"
-
-    def reference_step(self, examples: list[Example]) -> Step:
-        """Each row beside its mismatched twin, so that the reference computes their prompt once."""
-        if self.args.loss_type != "kto":
-            return Step(examples)
-        twins = _mismatched([example.sequences[0] for example in examples], self.args.max_length)
-        return Step(
-            [
-                replace(example, sequences=(*example.sequences, twin))
-                for example, twin in zip(examples, twins, strict=True)
-            ]
-        )
-
-    def make_step(self, examples: list[Example], batch_size: int) -> Step:
-        both, self._kl_log_ratios = super().make_step(examples, batch_size), None
-        if self.args.loss_type != "kto":
-            return both
-        twins = Step([replace(example, sequences=example.sequences[1:]) for example in both.examples])
-        logps = self.runner.score(twins, batch_size).logps
-        own, of_twins = (
-            both.pick(both.per_token["reference"], list(range(side, len(both.sequences), 2))) for side in (0, 1)
-        )
-        self._kl_log_ratios = twins.layout(logps.device).rows(logps - of_twins).sum(1)
-        return Step(examples, {"reference": own})
-
-    def batch_loss(self, batch: Batch) -> Tensor:
-        return self.call(objectives.kto, *self.labelled(batch), self._kl_log_ratios).sum()
-
-    def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
-        log_ratios = batch.scores.logps.new_zeros(1) if self._kl_log_ratios is None else self._kl_log_ratios
-        return super().batch_metrics(batch) | {"kl": kl_estimate(log_ratios)}
-
-
-def _mismatched(sequences: list[TokenSequence], max_length: int | None) -> list[TokenSequence]:
-    """Each prompt with the answer of the nearest earlier row that has another prompt, going round the step."""
-    starts = [sequence.scored_positions[0] for sequence in sequences]
-    prompts = [sequence[:start] for sequence, start in zip(sequences, starts, strict=True)]
-    identities, twins = [prompt.identities() for prompt in prompts], []
-    for index, prompt in enumerate(prompts):
-        earlier = range(index - 1, index - len(prompts), -1)
-        other = next(
-            (other for other in earlier if not np.array_equal(identities[other], identities[index])), index - 1
-        )
-        tokens, scored = sequences[other].tokens[starts[other] :], sequences[other].scored[starts[other] :]
-        twin = TokenSequence.of(np.append(prompt.tokens, tokens), np.append(prompt.scored, scored), prompt.media)
-        twins.append(twin[:max_length])
-    return twins
+    def make_loss(self, policy: Policy) -> KTOLoss:
+        return KTOLoss(policy)

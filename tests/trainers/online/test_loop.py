@@ -15,7 +15,7 @@ from trl_ext import InputError
 from trl_ext.cli.main import main
 from trl_ext.data import mix
 from trl_ext.generation.interface import GenerationError
-from trl_ext.trainers.online.policy import PolicyTrainer
+from trl_ext.trainers.losses.policy import PolicyLoss
 
 ROWS = [row | {"number": number} for number, row in enumerate(make_rows("chat_prompt", 6))]
 
@@ -40,7 +40,7 @@ def test_groups_with_equal_rewards_skip_the_update_and_change_nothing(tmp_path, 
         return [len(step.examples) for step in steps_of(trainer)], weights(trainer.model)
 
     sizes, skipping = run()
-    monkeypatch.setattr(PolicyTrainer, "_pulls_without_advantage", True)
+    monkeypatch.setattr(PolicyLoss, "_pulls_without_advantage", True)
     all_sizes, whole = run()
     assert sizes[0] <= 4 and sizes[1] == 0 and all_sizes == [8, 8, 8]
     assert_same_update(skipping, whole, tolerance=1e-3)
@@ -134,7 +134,7 @@ def test_dynamic_sampling_fills_a_round_by_the_named_reward_within_its_bound(tmp
 def test_the_overlong_penalty_rises_over_the_buffer(tmp_path):
     trainer = build("DAPO", tmp_path, max_completion_length=10, overlong_buffer=4)
     group = type("Group", (), {"rewards": [1.0] * 4})
-    assert trainer.shaped_rewards([group], [3, 6, 7, 10]).tolist() == [1, 1, 0.75, 0]
+    assert trainer.steps.advantages.shaped_rewards([group], [3, 6, 7, 10]).tolist() == [1, 1, 0.75, 0]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_a_failed_generator_leaves_a_checkpoint_that_resumes_exactly(tmp_path):
         return working(*arguments)
 
     broken, whole, resumed = make("broken"), make("whole"), make("broken")
-    working, broken.rollouts.generator.generate = broken.rollouts.generator.generate, generate
+    working, broken.learner.sampler.generator.generate = broken.learner.sampler.generator.generate, generate
     with pytest.raises(GenerationError, match="The server is gone. Step 2 is saved"):
         broken.train()
     whole.train()

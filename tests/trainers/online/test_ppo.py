@@ -83,7 +83,7 @@ def test_the_kl_adapts_and_a_drifting_round_ends_early(tmp_path):
     trainer = by_hand(tmp_path, tiny_model(), kl_target=1e-3, kl_horizon=6, early_stop_kl=1e-6)
     trainer.step(QUERIES, RESPONSES, SCORES)
     assert trainer.state.global_step == 2
-    assert trainer.kl_coef == pytest.approx(0.05 * (1 - 0.2 * 3 / 6))
+    assert trainer.loss.kl.coefficient == pytest.approx(0.05 * (1 - 0.2 * 3 / 6))
 
 
 @pytest.mark.parametrize("options", [{"peft_config": LoraConfig(r=2)}, {"separate": True}])

@@ -10,7 +10,7 @@ import torch
 import trl_ext
 from tests.training import ONLINE, StopAt, trained, weights
 from trl_ext import InputError
-from trl_ext.trainers.online.policy import LOSS_OPTIONS, PolicyTrainer
+from trl_ext.trainers.losses.policy import PolicyLoss
 from trl_ext.trainers.online.policy_config import LOSS_TYPES, PolicyConfig
 
 PRESETS = [stem for stem in ONLINE if issubclass(getattr(trl_ext, f"{stem}Config"), PolicyConfig)]
@@ -69,13 +69,9 @@ def test_a_run_of_the_first_release_keeps_its_bounds(tmp_path, monkeypatch):
         options = {"loss_type": "cispo", "dynamic_sampling": False, "max_steps": 2}
         return trained("DAPO", tmp_path / folder, **options | more)
 
-    whole, describe = run("whole", epsilon_high=0.28), PolicyTrainer.describe_objective
+    whole = run("whole", epsilon_high=0.28)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            PolicyTrainer,
-            "describe_objective",
-            lambda self: {name: value for name, value in describe(self).items() if name != LOSS_OPTIONS},
-        )
+        patch.setattr(PolicyLoss, "pinned_settings", lambda self: {})
         run("old", epsilon_high=0.28, callbacks=[StopAt(1)])
     assert torch.equal(weights(run("old", resume_from_checkpoint=True).model), weights(whole.model))
     assert json.loads((tmp_path / "old" / "run.json").read_bytes())["config"]["epsilon_high"] == 0.28

@@ -1,12 +1,11 @@
 """The options that all online methods share."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from trl_ext.errors import InputError
-from trl_ext.generation.vllm.options import VLLMOptions
-from trl_ext.options import NOT_NEGATIVE, POSITIVE, SHARE, needless, option, refused
-from trl_ext.trainers.config import BaseConfig
+from trl_ext.options import NOT_NEGATIVE, POSITIVE, needless, option, refused
+from trl_ext.trainers.learner.config import SamplingConfig
 
 OWN_BATCHES = "Local generation shares prompts and drops finished rows already."
 OWN_SAMPLER = "Use `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty` and `stop_strings`."
@@ -14,19 +13,20 @@ IN_THE_RUN_FOLDER = "Samples go to completions.jsonl in `output_dir`."
 
 
 @dataclass
-class OnlineConfig(VLLMOptions, BaseConfig):
+class OnlineConfig(SamplingConfig):
     """As in TRL's GRPO, batch sizes count completions."""
 
-    _VALID_DICT_FIELDS: ClassVar = [*BaseConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]
-
-    learning_rate: float = option(1e-6, "The peak learning rate.")
     reward_funcs: list[str] | None = option(None, "Built-in rewards, reward models, or file.py:function.")
     reward_model_name_or_path: str | None = option(None, "A reward model, which comes before `reward_funcs`.")
     reward_weights: list[float] | None = option(None, "The weight of each reward in their sum.")
-    reward_timeout: float | None = option(600.0, "Seconds that a reward may take for a batch.", POSITIVE)
+    reward_timeout: float | None = option(
+        600.0, "Seconds that a reward may take for a batch.", POSITIVE, may_change=True
+    )
 
     num_generations: int = option(8, "Completions for each prompt.", POSITIVE)
-    num_generations_eval: int | None = option(None, "The same in evaluation. None follows training.", POSITIVE)
+    num_generations_eval: int | None = option(
+        None, "The same in evaluation. None follows training.", POSITIVE, may_change=True
+    )
     generation_batch_size: int | None = option(None, "Completions in a round. None is one step's.", POSITIVE)
     steps_per_generation: int | None = option(None, "The same, in micro-batches.", POSITIVE)
     num_iterations: int = option(1, "Passes over each round.", POSITIVE)
@@ -35,27 +35,18 @@ class OnlineConfig(VLLMOptions, BaseConfig):
     dynamic_sampling_reward: str | None = option(None, "The reward that must vary. None takes their sum.")
     max_sampling_batches: int = option(10, "The most batches of prompts that dynamic sampling tries.", POSITIVE)
 
-    max_completion_length: int = option(512, "The most tokens after the prompt, over all turns.", POSITIVE)
-    max_length: int | None = option(None, "The most tokens with the prompt. None takes the model's context.")
-    temperature: float = option(1.0, "The logits are divided by this.", POSITIVE)
-    top_p: float = option(
-        1.0, "Draw from the likeliest tokens that reach this mass.", (lambda p: 0 < p <= 1, "in (0, 1]")
-    )
-    top_k: int = option(0, "Draw from this many tokens. 0 is all.", NOT_NEGATIVE)
-    min_p: float | None = option(None, "Draw from tokens at least this share as likely as the first.", SHARE)
-    repetition_penalty: float = option(1.0, "Above 1, tokens seen before are less likely.", POSITIVE)
-    stop_strings: list[str] | None = option(None, "Texts that end a turn, besides the model's end tokens.")
-    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Passed to the chat template.")
-    max_generation_rows: int = option(256, "The most rows in a local batch. Lower it to save memory.", POSITIVE)
-
     tools: list[str] | None = option(None, "Functions that the model may call, as file.py:function.")
     environment_factory: str | None = option(None, "What makes an environment, as file.py:name.")
     max_tool_calling_iterations: int | None = option(None, "How often tools or the environment may reply.", POSITIVE)
-    tool_timeout: float = option(60.0, "Seconds for each call of a tool or the environment.", POSITIVE)
+    tool_timeout: float = option(60.0, "Seconds for each call of a tool or the environment.", POSITIVE, may_change=True)
     max_tool_reply_length: int = option(4000, "Longer replies lose their middle. In characters.", POSITIVE)
 
-    log_completions: bool = option(False, "Write all completions to completions.jsonl, not one group a round.")
-    num_completions_to_print: int | None = option(None, "Also show this many of each round.", NOT_NEGATIVE)
+    log_completions: bool = option(
+        False, "Write all completions to completions.jsonl, not one group a round.", may_change=True
+    )
+    num_completions_to_print: int | None = option(
+        None, "Also show this many of each round.", NOT_NEGATIVE, may_change=True
+    )
 
     remove_unused_columns: bool = needless(False, "rewards are given every column")
     truncation_mode: str = refused("keep_start", "A prompt is never cut.")
@@ -72,16 +63,12 @@ class OnlineConfig(VLLMOptions, BaseConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.validate_vllm()
         if not self.shuffle_dataset:
             self.train_sampling_strategy = "sequential"
-        for name in ("reward_funcs", "stop_strings", "tools"):
+        for name in ("reward_funcs", "tools"):
             if isinstance(getattr(self, name), str):
                 setattr(self, name, [getattr(self, name)])
-        for name in ("num_generations", "max_completion_length"):
-            self.require(name, getattr(self, name) is not None, "set")
-        self.require("stop_strings", all(self.stop_strings or ()), "texts that are not empty")
-        self.require("chat_template_kwargs", not isinstance(self.chat_template_kwargs, str), "a JSON object")
+        self.require("num_generations", self.num_generations is not None, "set")
         if self.steps_per_generation and self.generation_batch_size not in (None, self._micro_batches):
             raise InputError("Give either `generation_batch_size` or `steps_per_generation`.")
         asked, step = self.generation_batch_size or self._micro_batches, self.rows_per_step
@@ -95,7 +82,19 @@ class OnlineConfig(VLLMOptions, BaseConfig):
         if self.dynamic_sampling:
             self.require("num_generations", self.num_generations > 1, "at least 2 for `dynamic_sampling`")
         self.refuse_idle(not self.dynamic_sampling, "dynamic_sampling_reward", "max_sampling_batches")
-        self.refuse_idle(self.use_vllm, "max_generation_rows")
+
+    def order_settings(self) -> dict[str, Any]:
+        names = ("num_generations", "rows_per_round", "num_iterations")
+        return super().order_settings() | {name: getattr(self, name) for name in names}
+
+    @property
+    def needs_generator_logps(self) -> bool:
+        """Whether the loss reads the log-probabilities that the generator gave its tokens."""
+        return False
+
+    @property
+    def prompts_per_round(self) -> int:
+        return self.rows_per_round // self.num_generations
 
     @property
     def rows_per_round(self) -> int:

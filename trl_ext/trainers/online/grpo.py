@@ -5,8 +5,8 @@ from typing import Any
 
 from trl_ext.objectives import policy
 from trl_ext.options import Default, preset
-from trl_ext.trainers.online.policy import PolicyTrainer
 from trl_ext.trainers.online.policy_config import PolicyConfig
+from trl_ext.trainers.online.trainer import OnlineTrainer
 
 __all__ = [
     "CISPOConfig",
@@ -41,7 +41,7 @@ class GRPOConfig(PolicyConfig):
     """The options of `GRPOTrainer`, named as in TRL."""
 
 
-class GRPOTrainer(PolicyTrainer):
+class GRPOTrainer(OnlineTrainer):
     """Raises the completions that beat their prompt's others. Its defaults are TRL's."""
 
     config_class = GRPOConfig
@@ -55,7 +55,7 @@ class DrGRPOConfig(PolicyConfig):
     scale_rewards: str = preset(PolicyConfig, "scale_rewards", "none")
 
 
-class DrGRPOTrainer(PolicyTrainer):
+class DrGRPOTrainer(OnlineTrainer):
     """GRPO that divides by neither a group's spread nor a completion's length."""
 
     config_class = DrGRPOConfig
@@ -77,7 +77,7 @@ class DAPOConfig(PolicyConfig):
         super().validate()
 
 
-class DAPOTrainer(PolicyTrainer):
+class DAPOTrainer(OnlineTrainer):
     """GRPO with a wider upper clip, dynamic sampling and a penalty on long completions."""
 
     config_class = DAPOConfig
@@ -92,7 +92,7 @@ class GSPOConfig(PolicyConfig):
     epsilon_high: float | None = preset(PolicyConfig, "epsilon_high", Default(0.0004))
 
 
-class GSPOTrainer(PolicyTrainer):
+class GSPOTrainer(OnlineTrainer):
     """Clips one ratio for each completion."""
 
     config_class = GSPOConfig
@@ -105,7 +105,7 @@ class CISPOConfig(PolicyConfig):
     loss_type: str = preset(PolicyConfig, "loss_type", "cispo")
 
 
-class CISPOTrainer(PolicyTrainer):
+class CISPOTrainer(OnlineTrainer):
     """Clips a token's weight, so that no token loses its gradient."""
 
     config_class = CISPOConfig
@@ -118,7 +118,7 @@ class SAPOConfig(PolicyConfig):
     loss_type: str = preset(PolicyConfig, "loss_type", "sapo")
 
 
-class SAPOTrainer(PolicyTrainer):
+class SAPOTrainer(OnlineTrainer):
     """A smooth gate in place of the clip."""
 
     config_class = SAPOConfig
@@ -132,7 +132,7 @@ class GMPOConfig(PolicyConfig):
     epsilon: float = preset(PolicyConfig, "epsilon", Default(0.4))
 
 
-class GMPOTrainer(PolicyTrainer):
+class GMPOTrainer(OnlineTrainer):
     """Takes the geometric mean of a completion's clipped ratios."""
 
     config_class = GMPOConfig
@@ -148,7 +148,7 @@ class SGRPOConfig(PolicyConfig):
         return ({"eps": 1e-8} if self.estimator == "grpo" else {}) | super().advantage_options()
 
 
-class SGRPOTrainer(PolicyTrainer):
+class SGRPOTrainer(OnlineTrainer):
     """oxRL's GRPO: a token mean, with a plain KL term."""
 
     config_class = SGRPOConfig
@@ -165,7 +165,7 @@ class RLOOConfig(PolicyConfig):
     kl_in_reward: bool = preset(PolicyConfig, "kl_in_reward", True)
 
 
-class RLOOTrainer(PolicyTrainer):
+class RLOOTrainer(OnlineTrainer):
     """REINFORCE with the mean of a prompt's other completions as the baseline. Its defaults are TRL's."""
 
     config_class = RLOOConfig
@@ -181,7 +181,7 @@ class ReinforcePPConfig(PolicyConfig):
     kl_in_reward: bool = preset(PolicyConfig, "kl_in_reward", True)
 
 
-class ReinforcePPTrainer(PolicyTrainer):
+class ReinforcePPTrainer(OnlineTrainer):
     """REINFORCE++: whitens the returns over the round, so one completion a prompt is enough."""
 
     config_class = ReinforcePPConfig
@@ -198,7 +198,7 @@ class ReMaxConfig(PolicyConfig):
     kl_in_reward: bool = preset(PolicyConfig, "kl_in_reward", True)
 
 
-class ReMaxTrainer(PolicyTrainer):
+class ReMaxTrainer(OnlineTrainer):
     """REINFORCE with the greedy completion's reward as the baseline."""
 
     config_class = ReMaxConfig

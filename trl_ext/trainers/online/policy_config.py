@@ -9,8 +9,8 @@ from trl_ext.errors import InputError, did_you_mean, logger
 from trl_ext.objectives import advantages, corrections, policy
 from trl_ext.objectives.samples import AGGREGATIONS
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, SHARE, Default, one_of, option, refuse_idle, refused
+from trl_ext.trainers.config import ReferenceConfig
 from trl_ext.trainers.online.config import OnlineConfig
-from trl_ext.trainers.referenced import ReferenceConfig
 
 # Each `loss_type` is a loss and the aggregation that goes with it. The first five are TRL's names for `ppo_clip`.
 LOSS_TYPES = {
@@ -21,6 +21,29 @@ LOSS_TYPES = {
     "luspo": ("ppo_clip", "seq_mean_token_sum"),
     **{name: (name, "token_mean") for name in policy.LOSSES},
     **{name: (name, "seq_mean_token_mean") for name in ("gspo", "sapo", "gmpo", "sequence_clip")},
+}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a policy loss asks of the trainer, and what can be said about it."""
+
+    is_coupled: bool = False  # it compares the tokens of a whole step
+    pulls_without_advantage: bool = False  # a token whose advantage is 0 still has a gradient
+    draws: bool = False  # it takes a random generator
+    reports_clipping: bool = False
+    has_either_level: bool = False  # `importance_sampling_level` chooses between a ratio per token and per sequence
+    is_per_sequence: bool = False
+
+
+TRAITS = dict.fromkeys(policy.LOSSES, Traits()) | {
+    "ppo_clip": Traits(reports_clipping=True, has_either_level=True),
+    "gspo": Traits(reports_clipping=True, has_either_level=True, is_per_sequence=True),
+    "cispo": Traits(reports_clipping=True, has_either_level=True),
+    "sapo": Traits(has_either_level=True),
+    "dro": Traits(pulls_without_advantage=True),
+    "clip_cov": Traits(is_coupled=True, draws=True),
+    "kl_cov": Traits(is_coupled=True, pulls_without_advantage=True),
 }
 # The fields that fill the parameters of losses.
 LOSS_FIELDS = {
@@ -122,7 +145,7 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
         self._check_parameters(self.loss, LOSS_FIELDS, "loss_kwargs")
         self._check_parameters(advantages.ESTIMATORS[self.estimator], ADVANTAGE_FIELDS, "advantage_kwargs")
         self.refuse_idle(self.loss is policy.cispo, "epsilon")
-        self.refuse_idle(self.loss.__name__ not in ("ppo_clip", "gspo", "cispo", "sapo"), "importance_sampling_level")
+        self.refuse_idle(not self.traits.has_either_level, "importance_sampling_level")
         self.refuse_idle(not self.beta, "kl_in_reward", "kl_estimator")
         self.refuse_idle(self.kl_in_reward, "use_bias_correction_kl")
         self.refuse_idle(not self.overlong_buffer, "overlong_penalty")
@@ -166,11 +189,17 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
             self.epsilon_high = None if bound is None else Default(bound)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: float(it) if isinstance(it, Default) else it for name, it in super().to_dict().items()}
+        return {
+            name: float(value) if isinstance(value, Default) else value for name, value in super().to_dict().items()
+        }
 
     @property
     def loss(self) -> Callable[..., Any]:
         return policy.LOSSES[LOSS_TYPES[self.loss_type][0]]
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.loss.__name__]
 
     @property
     def aggregation(self) -> str:
@@ -183,6 +212,10 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
     @property
     def corrects_rollouts(self) -> bool:
         return self.use_vllm and self.vllm_importance_sampling_correction
+
+    @property
+    def needs_generator_logps(self) -> bool:
+        return self.corrects_rollouts or bool(self.rollout_rejection)
 
     def loss_options(self) -> dict[str, Any]:
         options = self._options_for(self.loss, LOSS_FIELDS)

@@ -57,7 +57,9 @@ def why_rewards_are_flat(groups: list[Group]) -> str:
     episodes = [episode for group in groups for episode in group.episodes]
     if np.isnan(rewards).all():
         return "Every reward returns None. Check that the data has the columns that they read."
-    if all(len(group.episodes) > 1 and len({tuple(it.tokens) for it in group.episodes}) == 1 for group in groups):
+    if all(
+        len(group.episodes) > 1 and len({tuple(episode.tokens) for episode in group.episodes}) == 1 for group in groups
+    ):
         return "Each prompt's completions are all the same. Raise `temperature`, `top_k` or `top_p`."
     if all(episode.stop_reason == "length" for episode in episodes):
         return "Every completion is cut short. Raise `max_completion_length`."

@@ -1,20 +1,22 @@
 """RFT and distillation in rounds, on answers that the model generates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from transformers import TrainerCallback, TrainingArguments
 
 from trl_ext.data.candidates import select
 from trl_ext.options import POSITIVE, option, preset
 from trl_ext.sequences import Example
-from trl_ext.trainers.kd import TeacherConfig, TeacherTrainer
+from trl_ext.trainers.learner.policy import Policy
+from trl_ext.trainers.losses.tokens import DistillLoss, TeacherConfig, TokenLoss, choose_teacher
 from trl_ext.trainers.online.config import OnlineConfig
 from trl_ext.trainers.online.groups import Group
-from trl_ext.trainers.online.loop import OnlineTrainer
+from trl_ext.trainers.online.trainer import OnlineTrainer
 from trl_ext.trainers.rft import SelectionConfig
-from trl_ext.trainers.sft import TokenTrainer
 
 __all__ = ["OnlineKDConfig", "OnlineKDTrainer", "OnlineRFTConfig", "OnlineRFTTrainer"]
 
@@ -26,11 +28,14 @@ class OnlineRFTConfig(OnlineConfig, SelectionConfig):
     learning_rate: float = preset(OnlineConfig, "learning_rate", 2e-5)
 
 
-class OnlineRFTTrainer(OnlineTrainer, TokenTrainer):
+class OnlineRFTTrainer(OnlineTrainer):
     """Each round, fine-tunes on the completions that `RFTTrainer` would keep."""
 
     config_class = OnlineRFTConfig
     needs_spread = False
+
+    def make_loss(self, policy: Policy) -> TokenLoss:
+        return TokenLoss()
 
     def examples_from(self, groups: list[Group]) -> list[Example]:
         candidates = [
@@ -40,7 +45,7 @@ class OnlineRFTTrainer(OnlineTrainer, TokenTrainer):
         ]
         scored = (candidate for candidate in candidates if not np.isnan(candidate[1]))
         kept = list(select(scored, self.args.reward_threshold, self.args.keep_best))
-        self.means.add({"frac_skipped": torch.arange(len(candidates)) >= len(kept)})
+        self.lifecycle.metrics.add({"frac_skipped": torch.arange(len(candidates)) >= len(kept)})
         return kept
 
 
@@ -57,8 +62,52 @@ class OnlineKDConfig(OnlineConfig, TeacherConfig):
     alpha: float = preset(TeacherConfig, "alpha", 0.0)
 
 
-class OnlineKDTrainer(OnlineTrainer, TeacherTrainer):
+class OnlineKDTrainer(OnlineTrainer):
     """Distils a `teacher_model` on the student's own completions. Any rewards are only logged."""
 
     config_class = OnlineKDConfig
     needs_rewards = False
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: list[Callable[..., Any]] | None = None,
+        rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
+        environment_factory: Any = None,
+        *,
+        teacher_model: Any = None,
+        **others: Any,
+    ) -> None:
+        self.teacher_model = choose_teacher(teacher_model, model, args)
+        super().__init__(
+            model,
+            reward_funcs,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            reward_processing_classes,
+            callbacks,
+            optimizers,
+            quantization_config,
+            peft_config,
+            tools,
+            rollout_func,
+            environment_factory,
+            **others,
+        )
+
+    def make_loss(self, policy: Policy) -> DistillLoss:
+        loss = DistillLoss(policy, self.teacher_model)
+        self.teacher_model = loss.teacher
+        return loss

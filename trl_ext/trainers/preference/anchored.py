@@ -36,7 +36,7 @@ class APOTrainer(PairedTrainer):
     config_class = APOConfig
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
-        return self.call(objectives.apo_zero if self.args.mode == "zero" else objectives.apo_down, pairs)
+        return self.loss.call(objectives.apo_zero if self.args.mode == "zero" else objectives.apo_down, pairs)
 
 
 @dataclass

@@ -37,7 +37,7 @@ class AOTTrainer(PairedTrainer):
     coupling = "step"
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
-        return self.call(objectives.aot if self.args.paired else objectives.aot_unpaired, pairs)
+        return self.loss.call(objectives.aot if self.args.paired else objectives.aot_unpaired, pairs)
 
 
 @dataclass
@@ -70,7 +70,7 @@ class BetaDPOTrainer(PairedTrainer):
     coupling = "step"
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
-        return self.call(objectives.beta_dpo, pairs, generator=self.generator())
+        return self.loss.call(objectives.beta_dpo, pairs, generator=self.lifecycle.random_generator())
 
 
 @dataclass

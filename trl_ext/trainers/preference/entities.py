@@ -55,7 +55,7 @@ class FPOTrainer(PairedTrainer):
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
         chosen, rejected = batch.numbers
-        return self.call(objectives.fpo, pairs, chosen_mismatch=chosen, rejected_mismatch=rejected)
+        return self.loss.call(objectives.fpo, pairs, chosen_mismatch=chosen, rejected_mismatch=rejected)
 
     def batch_metrics(self, batch: Batch) -> dict[str, Tensor]:
         chosen, rejected = batch.numbers

@@ -40,8 +40,11 @@ class SamPOTrainer(PairedTrainer):
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
         keep = torch.zeros(2, *pairs.chosen.mask.shape, dtype=torch.bool)
         for index, example in enumerate(batch.examples):
-            lengths, generator = [side.num_scored for side in example.sequences], self.generator(example.row)
+            lengths, generator = (
+                [side.num_scored for side in example.sequences],
+                self.lifecycle.random_generator(example.row),
+            )
             for side, length in enumerate(lengths):
                 keep[side, index, torch.randperm(length, generator=generator)[: min(lengths)]] = True
         chosen, rejected = to_device(keep.numpy(), pairs.chosen.mask.device, torch.bool)
-        return self.call(objectives.sampo, pairs, chosen_keep=chosen, rejected_keep=rejected)
+        return self.loss.call(objectives.sampo, pairs, chosen_keep=chosen, rejected_keep=rejected)

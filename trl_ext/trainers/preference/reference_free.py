@@ -8,6 +8,7 @@ from torch import Tensor
 from trl_ext import objectives
 from trl_ext.objectives import Answers
 from trl_ext.options import BELOW_HALF, NOT_NEGATIVE, POSITIVE, one_of, option
+from trl_ext.trainers.losses.pairs import PairLoss
 from trl_ext.trainers.paired import FLIPPED, PairedConfig, PairedTrainer
 
 
@@ -54,15 +55,18 @@ class CPOConfig(PairedConfig):
         self.require("label_smoothing", self.loss == "sigmoid" or not self.label_smoothing, "0 for the hinge")
 
 
+class _SummedPairLoss(PairLoss):
+    def reward(self, answers: Answers) -> Tensor:
+        return self.args.beta * answers.logp
+
+
 class CPOTrainer(PairedTrainer):
     """A margin on the summed log-probability, plus SFT."""
 
     config_class = CPOConfig
     objective = objectives.cpo
+    loss_class = _SummedPairLoss
     needs_reference = False
-
-    def reward(self, answers: Answers) -> Tensor:
-        return self.args.beta * answers.logp
 
 
 @dataclass
@@ -115,5 +119,5 @@ class SPOTrainer(PairedTrainer):
     objective = objectives.spo
 
     @property
-    def uses_reference(self) -> bool:
+    def needs_reference(self) -> bool:  # type: ignore[override]
         return not self.args.reference_free

@@ -43,10 +43,10 @@ class ODPOTrainer(PairedTrainer):
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
         (gaps,) = batch.numbers
-        scored = self.call(
+        scored = self.loss.call(
             objectives.odpo, pairs, chosen_score=gaps.nan_to_num(1.0), rejected_score=torch.zeros_like(gaps)
         )
-        return torch.where(gaps.isnan(), self.call(objectives.odpo, pairs), scored)
+        return torch.where(gaps.isnan(), self.loss.call(objectives.odpo, pairs), scored)
 
     @staticmethod
     def _read_gap(row: Row) -> tuple[float]:
@@ -71,7 +71,7 @@ class SPPOTrainer(PairedTrainer):
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
         chosen, rejected = batch.numbers
-        return self.call(objectives.sppo, pairs, chosen_prob=chosen, rejected_prob=rejected)
+        return self.loss.call(objectives.sppo, pairs, chosen_prob=chosen, rejected_prob=rejected)
 
     @staticmethod
     def _read_chances(row: Row) -> tuple[float, float]:

@@ -4,30 +4,34 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import TrainerCallback
 
 from trl_ext.errors import logger
 
+if TYPE_CHECKING:
+    from trl_ext.trainers.run.lifecycle import Run
+
 WAIT_FOR_THE_OTHERS = timedelta(seconds=20)
 
 
 class Rescue(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
-        self._undo: ExitStack | None = None  # leads back to the last whole step, unless the weights have left it
+    """Takes a snapshot of the run after each step. It serves until the optimiser changes the weights again."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        self._undo: ExitStack | None = None
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._undo = None
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._undo = ExitStack()
-        self.trainer.note_step_state(self._undo)
+        self._undo = self.run.snapshot()
 
     def on_log(self, *_: Any, **__: Any) -> None:
-        """Logging takes the metrics that were waiting for it."""
+        """Logging has taken the waiting metrics, which an older snapshot would bring back."""
         if self._undo:
             self.on_step_end()
 
@@ -36,24 +40,39 @@ class Rescue(TrainerCallback):
         self._undo = None
         try:
             yield
+        except KeyboardInterrupt:
+            if self._undo and self._can_save and self._saves_on_ctrl_c:
+                self._undo.close()
+                self._save()
+            raise
         except Exception as error:
-            trainer = self.trainer
-            if self._undo and trainer.can_save_a_new_step and _all_failed_alike(error, trainer.args.world_size):
+            if self._undo and self._can_save and _all_failed_alike(error, self.run.args.world_size):
                 if isinstance(error, torch.OutOfMemoryError):
                     traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
                 self._undo.close()
                 self._save()
             raise
 
+    @property
+    def _can_save(self) -> bool:
+        """Not if saving is what has failed, if the step is saved already, or if the best checkpoint has been loaded."""
+        checkpointer = self.run.checkpointer
+        return not (checkpointer.is_writing or checkpointer.is_up_to_date) and self.run.kept_step is None
+
+    @property
+    def _saves_on_ctrl_c(self) -> bool:
+        """In `train`, only a second Ctrl-C gets here, which means "at once". DeepSpeed may be amid its update."""
+        trainer = self.run.trainer
+        return self.run.args.world_size == 1 and not (trainer.is_in_train or trainer.is_deepspeed_enabled)
+
     def _save(self) -> None:
-        step = self.trainer.state.global_step
-        self.trainer.model.zero_grad()
+        self.run.trainer.model.zero_grad()
         try:
-            self.trainer.save_checkpoint()
+            self.run.save_checkpoint()
         except Exception as error:  # the first error is the one to act on
-            logger.warning(f"Step {step} could not be saved: {error}")
+            logger.warning(f"Step {self.run.step} could not be saved: {error}")
         else:
-            logger.warning(f"Step {step} is saved. Go on from it with `resume_from_checkpoint`.")
+            logger.warning(f"Step {self.run.step} is saved. Go on from it with `resume_from_checkpoint`.")
 
 
 def _all_failed_alike(error: Exception, processes: int) -> bool:

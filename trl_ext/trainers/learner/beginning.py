@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
+from transformers import TrainingArguments
 
 from trl_ext.errors import InputError, logger
 from trl_ext.models import base_weights, loading, stored, trainable, weights
@@ -20,7 +21,7 @@ from trl_ext.runs.record import read_run
 class Beginning:
     model: Any
     processing_class: Any
-    args: Any
+    args: TrainingArguments
     name: str | None  # that it was loaded by, if it has not been trained or in the user's hands since
     options: dict[str, Any]  # that it was loaded with
 

@@ -1,4 +1,4 @@
-"""Rows as online trainers read them."""
+"""Read rows as prompts to sample from."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -43,7 +43,7 @@ def _without_adapter(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def noting(source: Source, reader: Reader, trained: TrainedRows) -> Source:
+def recording(source: Source, reader: Reader, trained: TrainedRows) -> Source:
     """The same rows, which are added to `trained` as they are read. That takes no pass of its own."""
 
     def keeps(values: Row) -> bool:

@@ -1,0 +1,131 @@
+"""The reference model's log-probabilities, for losses that compare the policy with it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from trl_ext.engine import Request
+from trl_ext.errors import InputError
+from trl_ext.models.reference import Reference
+from trl_ext.step.batch import Step
+from trl_ext.step.reference_scores import ReferenceScores
+from trl_ext.step.runner import PassOptions, StepRunner
+from trl_ext.trainers.learner.files import BASE_WEIGHTS
+from trl_ext.trainers.learner.needs import Needs
+from trl_ext.trainers.learner.policy import Policy
+from trl_ext.trainers.run.stateful import State, Stateful
+
+
+@dataclass(frozen=True)
+class Sync:
+    """Every so many steps, move the reference this share of the way toward the policy."""
+
+    every: int
+    share: float
+
+
+class ReferenceScorer(Stateful):
+    """All processes call each method together.
+
+    Args:
+        given: A model or its name. `None` takes the policy as it is before training.
+        needs: Of the loss. The reference is scored in the same packs and at the same temperature.
+        may_cache: Says whether the rows are known ahead, so that a frozen reference can score them in windows.
+        by_step: A row's scores depend on the rest of its step.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        given: Any,
+        needs: Needs,
+        sync: Sync | None = None,
+        may_cache: Callable[[], bool] = lambda: False,
+        by_step: bool = False,
+    ) -> None:
+        load = partial(policy.loader.load_reference, accelerator=policy.accelerator)
+        if isinstance(given, str | Path):
+            given = load(str(given), is_given=True)
+        elif given is policy.loader.model:
+            given = policy.model  # to be refused, even if an adapter has been put around it
+        if given is not None and given.config.get_text_config().vocab_size < len(policy.encoder.tokenizer):
+            raise InputError("`ref_model` has a smaller vocabulary than the tokenizer. They must share their tokens.")
+        self.given = given
+        self.weights = Reference(policy.model, given, load, sync.share if sync else None)
+        self._policy, self._needs, self._sync = policy, needs, sync
+        self._may_cache, self._by_step = may_cache, by_step
+        self._scores: ReferenceScores | None = None
+        self._second_runner: StepRunner | None = None
+
+    @property
+    def scores(self) -> ReferenceScores:
+        """Opened on first use, so that the policy may be edited until then."""
+        if self._scores is None:
+            self.weights.begin()
+            key = self._cache_key() if self._may_cache() and not self._sync else None
+            score = partial(self._score, needs=self._needs)
+            self._scores = ReferenceScores(self.weights, score, self._policy.accelerator, key, self._by_step)
+        return self._scores
+
+    def logps(self, step: Step, batch_size: int) -> Tensor:
+        """As the loss needs them, and from the cache where there is one."""
+        logps = self.scores.logps(step, batch_size)
+        if not self.weights.is_a_second_model:  # or one that was released would stay on the device
+            self._second_runner = None
+        return logps
+
+    @contextmanager
+    def running(self) -> Iterator[StepRunner]:
+        """A runner whose model has the reference's weights, on the device."""
+        self.weights.begin()
+        with self.weights.model() as model:
+            yield self._runner_for(model)
+
+    def pinned_settings(self) -> State:
+        return {"ref_model_sync_steps": self._sync.every} if self._sync else {}
+
+    def load_state_dict(self, state: State, checkpoint: Path | None) -> None:
+        weights, self._scores = self.weights, None
+        weights.begin(self._policy.run.pinned.get(BASE_WEIGHTS))
+        if checkpoint:
+            if "reference" not in state:
+                raise InputError(f"{checkpoint} was trained without a reference. Resume it without one.")
+            weights.restore(checkpoint, state["reference"])
+        if self.scores.is_live:
+            weights.keep()
+        elif checkpoint and not weights.policy_has_moved:  # the checkpoint is about to replace the policy's weights
+            weights.keep(is_parked=True)
+        weights.policy_has_moved |= checkpoint is not None
+
+    def on_step_end(self) -> None:
+        self.weights.policy_has_moved = True
+        if self._sync and self._policy.run.step % self._sync.every == 0:
+            self.weights.blend()
+
+    def state_dict(self, checkpoint: Path) -> State:
+        return {"reference": self.weights.save(checkpoint, self._policy.args.should_save)}
+
+    def _score(self, model: Any, step: Step, batch_size: int, needs: Needs) -> Tensor:
+        options = PassOptions(batch_size, needs.coupling, Request(temperature=needs.temperature))
+        return self._runner_for(model).score(step, options).logps
+
+    def _runner_for(self, model: Any) -> StepRunner:
+        policy = self._policy
+        if model is policy.model:
+            return policy.runner
+        if self._second_runner is None or self._second_runner.engine.model is not model:
+            self._second_runner = replace(policy.runner, engine=policy.frozen_engine(model))
+        return self._second_runner
+
+    def _cache_key(self) -> str:
+        """What the scores depend on besides the weights and the tokens."""
+        policy, args = self._policy, self._policy.args
+        dtypes = sorted({str(parameter.dtype) for parameter in (self.given or policy.model).parameters()})
+        is_deepspeed = policy.run.trainer.is_deepspeed_enabled
+        precision = (args.device.type, policy.accelerator.mixed_precision, args.tf32, is_deepspeed or dtypes)
+        return f"{precision}{policy.encoder.media.identity() if policy.encoder.media else ''}"

@@ -1,0 +1,193 @@
+"""Sample completions from the policy, with each process taking a share."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from trl_ext.data.media_rows import for_a_file
+from trl_ext.errors import InputError
+from trl_ext.generation.episodes import Episode, EpisodeRunner
+from trl_ext.generation.interface import Completion, GenerationError, Generator, Sampling
+from trl_ext.generation.vllm import Demand, open_vllm
+from trl_ext.models.loading import stop_tokens
+from trl_ext.seeds import seed_from, seeded
+from trl_ext.sequences import Example, share
+from trl_ext.together import on_each
+from trl_ext.trainers.learner.config import SamplingConfig
+from trl_ext.trainers.learner.policy import Policy
+from trl_ext.trainers.learner.prompts import prompt_of
+from trl_ext.trainers.learner.reference import ReferenceScorer
+from trl_ext.trainers.learner.rollout import Rollout, compact
+from trl_ext.trainers.run.stateful import State, Stateful
+
+RolloutFunction = Callable[[list[Any]], dict[str, Any]]
+
+TRAINING, EVALUATION = 0, 1  # keys for seeds
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    examples: list[Example]
+    size: int  # of each prompt's group of completions
+    seed: int
+    sampling: Sampling
+
+
+class Sampler(Stateful):
+    """All processes call each method together. A completion does not depend on which process samples it.
+
+    Args:
+        rollout_func: The user's own way to generate, in place of the runner's.
+    """
+
+    generator: Generator  # once it is open
+
+    def __init__(self, policy: Policy, runner: EpisodeRunner, rollout_func: RolloutFunction | None = None) -> None:
+        self.runner, self.rollout_func = runner, rollout_func
+        self.args: SamplingConfig = policy.run.args
+        self.calls = 0  # from a loop of the user's, where each call needs a seed of its own
+        self.from_reference: ReferenceScorer | None = None  # to sample from that instead of the policy
+        self.is_open = False
+        self._policy = policy
+        self._in_background: list[Future[list[Episode]]] = []
+
+    def open(self, demand: Demand, needs_logps: bool) -> None:
+        args, policy = self.args, self._policy
+        if args.use_vllm:
+            self.generator = open_vllm(
+                args,
+                args.runtime,
+                policy.model,
+                policy.encoder.tokenizer,
+                self.sampling,
+                needs_logps,
+                demand,
+                policy.encoder.media,
+                output_dir=args.output_dir,
+                seed=args.seed,
+            )
+        else:
+            self.generator = policy.local_generator(args.max_generation_rows)
+        self.is_open = True
+
+    def close(self) -> None:
+        if self.is_open:
+            self.generator.close()
+
+    @property
+    def sampling(self) -> Sampling:
+        """As the config says."""
+        args, media = self.args, self._policy.encoder.media
+        return Sampling(
+            temperature=args.temperature,
+            top_p=args.top_p,
+            top_k=args.top_k or 0,
+            min_p=args.min_p or 0.0,
+            repetition_penalty=args.repetition_penalty,
+            stop_tokens=stop_tokens(self._policy.model),
+            stop_strings=tuple(args.stop_strings or ()),
+            banned_tokens=media.placeholders if media else (),
+        )
+
+    @property
+    def keeps_groups_whole(self) -> bool:
+        """An environment stays in its process, where the rewards of its group need it."""
+        return bool(self.runner.environment_factory)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """The context in which `generator` has the weights to sample from."""
+        with ExitStack() as stack:
+            model = self._policy.model
+            if self.from_reference:
+                model = stack.enter_context(self.from_reference.running()).engine.model
+            stack.enter_context(self.generator.serving(model, self._policy.version))
+            yield
+
+    def start(self, request: RolloutRequest, in_background: bool = False) -> Future[list[Episode]]:
+        """Run this process's share of the episodes."""
+        self.wait()
+        run, future = partial(self._run, request), Future[list[Episode]]()
+        with self.serving():
+            if in_background:
+                pool = ThreadPoolExecutor(1)
+                future = pool.submit(run)
+                pool.shutdown(wait=False)
+                self._in_background.append(future)
+                return future
+            try:
+                with seeded(seed_from(request.seed, self.args.process_index)):
+                    future.set_result(run())
+            except Exception as error:
+                future.set_exception(error)
+        return future
+
+    def gather(self, future: Future[list[Episode]]) -> list[Rollout]:
+        """The episodes of all processes, one group after the other."""
+        return list(chain(*on_each(self.args.runtime, lambda: compact(future.result()), error_type=GenerationError)))
+
+    def wait(self) -> None:
+        wait(self._in_background)
+        self._in_background.clear()
+
+    def snapshot(self, undo: ExitStack) -> None:
+        undo.callback(setattr, self, "calls", self.calls)
+
+    def state_dict(self, checkpoint: Path) -> State:
+        return {"sampling_calls": self.calls}
+
+    def load_state_dict(self, state: State, checkpoint: Path | None) -> None:
+        self.calls = state.get("sampling_calls", self.calls)
+
+    def on_train_end(self) -> None:
+        self.wait()
+
+    def _run(self, request: RolloutRequest) -> list[Episode]:
+        episodes = self._own_episodes(request)
+        if self.rollout_func and episodes:
+            prompts = [for_a_file({"prompt": episode.fields["prompt"]})["prompt"] for episode in episodes]
+            return self._from_users(self.rollout_func(prompts), episodes, request.sampling)
+        return self.runner.run(episodes, self.generator, request.sampling)
+
+    def _own_episodes(self, request: RolloutRequest) -> list[Episode]:
+        size = request.size
+        unit = size if self.keeps_groups_whole else 1
+        bounds = share(len(request.examples) * size // unit, self.args.process_index, self.args.world_size)
+        first, end = (bound * unit for bound in bounds)
+        episodes, drawn = [], Counter[int]()  # a row that comes twice draws afresh
+        for number, example in enumerate(request.examples):
+            members = range(max(0, first - number * size), min(size, end - number * size))
+            if members:
+                prompt, fields = prompt_of(example), example.fields or {}
+                seeds = (seed_from(request.seed, example.row, drawn[example.row] + member) for member in members)
+                episodes += [Episode(fields, prompt.tokens.tolist(), seed, prompt.media) for seed in seeds]
+            drawn[example.row] += size
+        return episodes
+
+    def _from_users(self, output: dict[str, Any], episodes: list[Episode], sampling: Sampling) -> list[Episode]:
+        for name in ("prompt_ids", "completion_ids"):
+            if len(output.get(name) or ()) != len(episodes) or not all(map(len, output[name])):
+                raise InputError(
+                    f"`rollout_func` must return `{name}` with tokens for each of {len(episodes)} prompts."
+                )
+        for number, episode in enumerate(episodes):
+            own = {name: values[number] if isinstance(values, list) else values for name, values in output.items()}
+            prompt, tokens = list(own.pop("prompt_ids")), list(own.pop("completion_ids"))
+            end_of_media = episode.media[-1].end if episode.media else 0
+            if prompt[:end_of_media] != episode.prompt_tokens[:end_of_media]:
+                raise InputError("The `prompt_ids` of `rollout_func` must keep the processor's image and audio tokens.")
+            episode.prompt_tokens = prompt
+            sampled = [bool(flag) for flag in own.pop("env_mask", None) or [True] * len(tokens)]
+            if len(sampled) != len(tokens) or not any(sampled):
+                raise InputError("Each `env_mask` of `rollout_func` must be as long as its completion, and hold a 1.")
+            logps = [logp for logp, flag in zip(own.pop("logprobs", None) or (), sampled, strict=False) if flag]
+            completion = Completion(tokens, logps, "stop" if tokens[-1] in sampling.stop_tokens else "length")
+            self.runner.add_turn(episode, completion, sampling)
+            episode.sampled, episode.fields = sampled, episode.fields | own
+        return episodes

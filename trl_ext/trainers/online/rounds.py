@@ -1,0 +1,258 @@
+"""The steps of an online method: generate a round, and cut it into steps."""
+
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
+from math import ceil
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trl_ext.data.problems import count_rows
+from trl_ext.errors import RewardError, logger, printable
+from trl_ext.generation.episodes import Episode
+from trl_ext.generation.interface import GenerationError
+from trl_ext.seeds import seed_from
+from trl_ext.sequences import Example
+from trl_ext.step.batch import Batch, Step
+from trl_ext.step.loader import Loader
+from trl_ext.trainers.learner.learner import Learner
+from trl_ext.trainers.learner.sampler import EVALUATION, TRAINING, RolloutRequest
+from trl_ext.trainers.losses.loss import Loss
+from trl_ext.trainers.online import reports
+from trl_ext.trainers.online.advantages import Advantages
+from trl_ext.trainers.online.groups import Group, GroupScorer
+from trl_ext.trainers.online.tally import Tally
+from trl_ext.trainers.run.cursor import PromptCursor
+from trl_ext.trainers.run.stateful import State
+from trl_ext.trainers.steps import StepSource
+
+ROUND_FILE = "round.pt"
+FLAT_GROUPS_BEFORE_WARNING = 8
+
+Selector = Callable[[list[Group]], list[Example]]
+
+
+@dataclass
+class _Progress:
+    """Where a run stands. Checkpoints hold all but `flat`."""
+
+    drawn: int = 0  # batches of prompts whose completions have been scored
+    round: Step | None = None
+    position: int = 0  # steps taken in the round
+    tally: Tally | None = field(default_factory=Tally)  # None if the run began without one
+    flat: list[Group] | None = field(default_factory=list)  # the groups so far, until rewards vary
+
+
+class Rounds(StepSource):
+    """Draws its own prompts, so `Trainer`'s loader is only a clock.
+
+    Args:
+        select: Gives the examples to train on, from a round's groups.
+        needs_rewards: The method learns from rewards, and does not only log them.
+        needs_spread: It learns nothing from rewards that are all equal.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        loss: Loss,
+        scorer: GroupScorer,
+        select: Selector,
+        advantages: Advantages | None,
+        needs_rewards: bool,
+        needs_spread: bool,
+    ) -> None:
+        super().__init__(learner, loss)
+        self.scorer, self.sampler, self.advantages = scorer, scorer.sampler, advantages
+        self._select, self._needs_rewards, self._needs_spread = select, needs_rewards, needs_spread
+        self._cursor = PromptCursor(self.data, self.args.prompts_per_round)
+        self._progress = _Progress()
+        self._ahead: tuple[RolloutRequest, Future[list[Episode]]] | None = None  # being generated during the update
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        rounds = self._cursor.batches_per_epoch
+        return rounds and rounds * self.args.steps_per_round
+
+    @property
+    def is_in_round(self) -> bool:
+        return self._progress.round is not None
+
+    def loader(self) -> Loader:
+        return self.data.clock(self.steps_per_epoch)
+
+    def before_step(self) -> None:
+        if self.is_in_round:
+            return
+        undo = self.run.snapshot()
+        try:
+            self.begin_round(self._collect())
+        except (GenerationError, RewardError) as error:
+            undo.close()
+            self.run.stop(error)
+
+    def begin_round(self, groups: list[Group]) -> None:
+        progress = self._progress
+        progress.round, progress.position = self._make_round(groups, self.args.per_device_train_batch_size), 0
+        sources = (group.example.source for group in groups for _ in group.episodes)
+        self.run.count_tokens((episode.sequence for group in groups for episode in group.episodes), sources)
+
+    def next_step(self) -> Step:
+        """Groups stay side by side, so that a step shares their prompts."""
+        progress, parts = self._progress, self.args.steps_per_pass
+        assert progress.round is not None
+        size, part = len(progress.round.examples), progress.position % parts
+        step = progress.round.part(list(range(ceil(size * part / parts), ceil(size * (part + 1) / parts))))
+        progress.position += 1
+        if progress.position == self.args.steps_per_round:
+            self.end_round()
+        return self.loss.weigh(step)
+
+    def end_round(self) -> None:
+        """Drop any steps that are left of it."""
+        self._progress.round = None
+
+    def training_step(self, examples: list[Example]) -> Step:
+        return self.next_step()
+
+    def after_backward(self, batch: Batch) -> None:
+        if self.loss.ends_round(batch):
+            self.end_round()
+
+    def evaluation_step(self, examples: list[Example]) -> Step:
+        """A batch counts prompts here. Each evaluation uses the same seeds."""
+        size = self.args.num_generations_eval or self.args.num_generations
+        request = RolloutRequest(examples, size, seed_from(self.args.seed, EVALUATION), self.sampler.sampling)
+        groups = self._measured(self.scorer.roll_out(request))
+        return self.loss.weigh(self._make_round(groups, self.args.per_device_eval_batch_size))
+
+    # State
+
+    def pinned_settings(self) -> State:
+        """Rewards go by their own names, whether the config or the constructor was given them."""
+        return {"reward_funcs": self.scorer.names}
+
+    def load_state_dict(self, state: State, checkpoint: Path | None) -> None:
+        saved, progress = state.get("loop", {}), _Progress()
+        if checkpoint:
+            progress.tally = Tally(**saved["tally"]) if saved.get("tally") else None
+        if checkpoint and not self.args.ignore_data_skip:
+            progress.drawn = saved.get("batches_drawn", 0)
+            if saved.get("position") is not None:
+                plain = torch.load(checkpoint / ROUND_FILE, "cpu", weights_only=True)
+                progress.round, progress.position = Step.from_plain(plain, self.args.device), saved["position"]
+        self._go_to(progress)
+
+    def on_train_begin(self) -> None:
+        if self.learner.loop.has_begun:  # the user gives the rounds
+            return
+        args = self.args
+        rows = "A stream" if self.data.is_stream else count_rows(len(self.data.train))
+        steps = "1 step" if args.steps_per_round == 1 else f"{args.steps_per_round} steps"
+        size = f"{args.prompts_per_round} x {args.num_generations}"
+        logger.info(f"{rows}. A round has {size} completions, and takes {steps}.")
+
+    def snapshot(self, undo: ExitStack) -> None:
+        """A round that fails half way is drawn anew, and a step is taken anew from its round."""
+        undo.callback(self._go_to, replace(self._progress, tally=deepcopy(self._progress.tally)))
+
+    def state_dict(self, checkpoint: Path) -> State:
+        progress = self._progress
+        if progress.round is not None and self.args.should_save:
+            torch.save(progress.round.to_plain(), checkpoint / ROUND_FILE)
+        position = progress.position if self.is_in_round else None
+        tally = progress.tally and asdict(progress.tally)
+        return {"loop": {"batches_drawn": progress.drawn, "position": position, "tally": tally}}
+
+    def warnings(self) -> list[str]:
+        tally = self._progress.tally
+        compares_prompts = bool(self.advantages and self.advantages.compares_prompts)
+        needs_spread = self._needs_rewards and self._needs_spread
+        return tally.warnings(self.scorer.names, needs_spread, compares_prompts) if tally else []
+
+    def _go_to(self, progress: _Progress) -> None:
+        self._progress, self._ahead = progress, None
+        self._cursor.seek(progress.drawn)
+
+    # Making a round
+
+    def _make_round(self, groups: list[Group], batch_size: int) -> Step:
+        """All that is to be trained on, with whatever must be computed before the weights move."""
+        step = self.make_step(self._select(groups), batch_size)
+        if self.advantages and groups:
+            self.advantages.add_to(step, groups, batch_size)
+        return step
+
+    def _collect(self) -> list[Group]:
+        args, began = self.args, time.perf_counter()
+        groups = self._next_groups()
+        if args.dynamic_sampling:
+            wanted, groups, batches = len(groups), list(filter(self._has_signal, groups)), 1
+            while len(groups) < wanted and batches < args.max_sampling_batches:
+                groups += filter(self._has_signal, self._next_groups())
+                batches += 1
+            groups = groups[:wanted]
+            self.run.metrics.add(
+                {"sampling/batches": torch.tensor(batches), "sampling/filled": torch.tensor(len(groups) / wanted)}
+            )
+        self.run.metrics.add({"generation_time": torch.tensor(time.perf_counter() - began)})
+        return groups
+
+    def _next_groups(self) -> list[Group]:
+        request, future = self._ahead or self._start_next()
+        self._ahead = None
+        has_more = self.run.step + self.args.steps_per_round < self.run.max_steps
+        if self.args.vllm_overlap and has_more and not future.exception():
+            self._ahead = self._start_next()
+        groups = self._measured(self.scorer.finish(request, future))
+        self._progress.drawn += 1
+        if self._progress.tally:
+            self._progress.tally.add(groups, self.scorer.names)
+        self._watch_rewards(groups)
+        self._write_samples(groups)
+        return groups
+
+    def _start_next(self) -> tuple[RolloutRequest, Future[list[Episode]]]:
+        seed = seed_from(self.args.seed, TRAINING, self._cursor.drawn)
+        request = RolloutRequest(self._cursor.draw(), self.args.num_generations, seed, self.sampler.sampling)
+        return request, self.sampler.start(request, in_background=self.args.vllm_overlap)
+
+    def _measured(self, groups: list[Group]) -> list[Group]:
+        logged = {name: torch.tensor(values) for name, values in self.scorer.logged.items()}
+        self.run.metrics.add(reports.rollout_metrics(groups, self.scorer.names) | logged)
+        return groups
+
+    def _has_signal(self, group: Group) -> bool:
+        name = self.args.dynamic_sampling_reward
+        return reports.varies(group.scores[:, self.scorer.names.index(name)] if name else group.rewards)
+
+    def _watch_rewards(self, groups: list[Group]) -> None:
+        if self._progress.flat is None or not self._needs_rewards:
+            return
+        self._progress.flat += groups
+        sets = [group.rewards for group in self._progress.flat]
+        if any(map(reports.varies, sets if self.args.num_generations > 1 else [np.concatenate(sets)])):
+            self._progress.flat = None
+        elif len(self._progress.flat) >= FLAT_GROUPS_BEFORE_WARNING or self.run.step + 1 >= self.run.max_steps:
+            reason = reports.why_rewards_are_flat(self._progress.flat)
+            logger.warning(
+                f"Rewards have not varied for {len(self._progress.flat)} prompts, so they teach nothing. {reason}"
+            )
+            self._progress.flat = None
+
+    def _write_samples(self, groups: list[Group]) -> None:
+        args = self.args
+        kept = sum(len(group.episodes) for group in groups) if args.log_completions else args.num_generations
+        kept, printed = kept if self.run.record else 0, args.num_completions_to_print or 0
+        needed = groups[: ceil(max(kept, printed) / args.num_generations)]
+        samples = reports.samples_of(needed, self.scorer.names, self.run.step + 1)
+        if self.run.record:
+            self.run.record.add_samples(samples[:kept])
+        for sample in samples[:printed]:
+            logger.info(printable(json.dumps(sample, ensure_ascii=False, default=str)))
