@@ -22,6 +22,7 @@ nav:
       - dpo.md
       - online.md
       - rewards.md
+      - learner.md
       - multimodal.md
       - diffusion.md
   - Running:
@@ -40,6 +41,7 @@ nav:
       - performance.md
       - results.md
       - architecture.md
+      - one-step.md
       - glossary.md
       - Contributing: contributing.md
       - Changelog: changelog.md

@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BLOCK = re.compile(r"(?ms)^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```")
 WITHOUT_A_RUN = ("docs/synthesis.md",)
-QUOTING_THE_SOURCE = ("docs/architecture.md",)
+QUOTING_THE_SOURCE = ("docs/architecture.md", "docs/one-step.md")
 
 
 def snippets(page):
@@ -76,8 +76,6 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_snippets(page, monkeypatch, save_tiny(tmp_path / "tiny"))
     statuses = {read_run(path.parent)["status"] for path in tmp_path.glob("outputs/**/run.json")}
-    if ".step(" in (ROOT / page).read_text(encoding="utf-8"):
-        statuses.discard("running")  # nothing marks the end of a loop that the user owns
     assert statuses <= {"completed"}
     assert statuses or page in WITHOUT_A_RUN
 
