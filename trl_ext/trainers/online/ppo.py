@@ -89,6 +89,7 @@ class PPOTrainer(OnlineTrainer):
         **options: Any,
     ) -> None:
         self._value_model = given_once("value_model", value_model, args, "value_model_name_or_path")
+        self._is_stepping = False
         super().__init__(model, reward_funcs, args, *arguments, **options)
 
     def make_loss(self, policy: Policy) -> ActorCriticLoss:
@@ -103,7 +104,7 @@ class PPOTrainer(OnlineTrainer):
         sampler = self.steps.sampler
         if self.train_dataset is None:  # so that it samples from the checkpoint, if the run is resumed
             self.learner.loop.begin()
-        if self.learner.loop.has_begun:
+        if self.learner.loop.has_begun and not self._is_stepping:  # a callback may generate during a round
             self._finish_round()
         sampler.calls += 1
         seed = seed_from(self.args.seed, self.args.process_index, self.state.global_step, sampler.calls)
@@ -152,10 +153,12 @@ class PPOTrainer(OnlineTrainer):
 
     def _finish_round(self) -> dict[str, float]:
         logs: dict[str, float] = {}
+        self._is_stepping = True
         try:
             while self.steps.is_in_round:
                 logs |= self.take_step(self.steps.next_step())
         finally:
+            self._is_stepping = False
             self.steps.end_round()  # or a call that failed would be finished by the next
         return logs
 
