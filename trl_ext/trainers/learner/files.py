@@ -43,6 +43,9 @@ class PolicyFiles(ModelFiles):
             if self._keeps_names_in_memory(is_checkpoint):
                 save = partial(model.save_pretrained, save_original_format=False)
                 stack.enter_context(patched(model, "save_pretrained", save))
+            elif is_deepspeed_zero3_enabled():
+                # Loading has noted every renaming as made. transformers' default adds no prefix that was never there.
+                stack.enter_context(patched(model, "_weight_conversions", None))
             write_as_usual()
         if should_save:
             outputs.write(folder, measured, with_checksums=not is_checkpoint)  # a checkpoint's seal has its own
