@@ -33,4 +33,5 @@ if __name__ == "__main__":
     if backend == "fsdp2" and not torch.cuda.is_available():
         allow_fsdp_on_a_cpu()
     run(method, model, folder, 2, backend)
+    torch.distributed.barrier()  # as `trainer.end` does: a process that exits while the first saves can abort
     torch.distributed.destroy_process_group()

@@ -206,4 +206,5 @@ if __name__ == "__main__":
         facts = run(case, model, f"{folder}/{case}", 2, backend)
         if torch.distributed.get_rank() == 0:
             Path(folder, case, "facts.json").write_text(json.dumps(facts), encoding="utf-8")
+    torch.distributed.barrier()  # as `trainer.end` does: a process that exits while the first saves can abort
     torch.distributed.destroy_process_group()
