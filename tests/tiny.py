@@ -23,6 +23,26 @@ COMMON = {
 }
 MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 7,
+    "layer_types": MIXED["layer_types"] * 2,
+    "vocab_size_per_layer_input": VOCABULARY + 8,
+    "hidden_size_per_layer_input": 8,
+}
+LATENT = EXPERTS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 8,
+    "q_lora_rank": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 100.0,
@@ -38,6 +58,16 @@ ON_TREES = {
     "mistral": {"sliding_window": 7},
     "gemma2": {**MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
     "gemma3_text": MIXED,
+    "gemma3n_text": SHARED_KEYS | {"activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 4},
+    "gemma4_text": SHARED_KEYS | {"global_head_dim": 8},
+    "ministral3": {},
+    "olmo3": MIXED,
+    "smollm3": {},
+    "glm4_moe": {**EXPERTS, "n_routed_experts": 4},
+    "glm4_moe_lite": LATENT,
+    "deepseek_v3": LATENT,
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "laguna": {**EXPERTS, "num_experts": 4},
     "phi3": {},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gpt_neox": {},
@@ -68,15 +98,71 @@ ON_TREES = {
         "max_position_embeddings": 32,
     },
 }
+LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_NET = LINEAR | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+SHARED_EXPERT = {**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16}
+CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
+MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+# These run on trees in training and scoring, and generate through transformers.
+HYBRIDS = {
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "olmo_hybrid": DELTA_NET,
+    "kimi_linear": LINEAR
+    | EXPERTS
+    | {
+        "num_local_experts": 4,
+        "num_key_value_heads": 4,
+        "linear_num_heads": 2,
+        "linear_head_dim": 8,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "granitemoehybrid": LINEAR | MAMBA2 | {"num_local_experts": 4, "shared_intermediate_size": 16},
+    "bamba": MAMBA2 | {"attn_layer_indices": [1]},
+    "falcon_h1": MAMBA2 | {"mamba_d_ssm": 64},
+    "nemotron_h": {
+        "layer_types": ["linear_attention", "mlp", "full_attention"],
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 4,
+        "n_groups": 2,
+        "chunk_size": 8,
+    },
+    "lfm2": CONVOLUTION,
+    "lfm2_moe": CONVOLUTION | EXPERTS | {"num_experts": 4, "num_dense_layers": 1},
+    "lfm3": CONVOLUTION,
+}
 ON_PADDED_ROWS = {
     "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 4},
     "bloom": {},
+    "glm_moe_dsa": LATENT | {"index_n_heads": 2, "index_head_dim": 16},
+    "qwen4_text": DELTA_NET | {"num_hidden_layers": 4, "layer_types": None},
+    "deepseek_v4": EXPERTS
+    | {
+        "n_routed_experts": 4,
+        "num_key_value_heads": 1,
+        "q_lora_rank": 8,
+        "o_lora_rank": 8,
+        "o_groups": 2,
+        "head_dim": 64,
+    },
 }
+FAMILIES = ON_TREES | HYBRIDS | ON_PADDED_ROWS
 
 
 def tiny_model(name="llama", attention=None, **overrides):
-    settings = COMMON | (ON_TREES | ON_PADDED_ROWS).get(name, {}) | overrides
+    settings = COMMON | FAMILIES.get(name, {}) | overrides
     config = AutoConfig.for_model(name.partition("/")[0], **settings)
     torch.manual_seed(0)
     # SDPA in transformers leaves out Gemma 2's soft cap, so eager attention is the truth there.
@@ -84,7 +170,7 @@ def tiny_model(name="llama", attention=None, **overrides):
 
 
 def tiny_classifier(name="llama", **overrides):
-    settings = COMMON | (ON_TREES | ON_PADDED_ROWS).get(name, {}) | {"num_labels": 1} | overrides
+    settings = COMMON | FAMILIES.get(name, {}) | {"num_labels": 1} | overrides
     torch.manual_seed(0)
     return AutoModelForSequenceClassification.from_config(AutoConfig.for_model(name.partition("/")[0], **settings))
 

@@ -85,6 +85,18 @@ def test_two_processes_equal_one(backend, case, runs, model, tmp_path):
         torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in exports))
 
 
+@pytest.mark.distributed
+@pytest.mark.parametrize("backend", ["ddp", "zero3", "fsdp2"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "falcon_h1"])
+def test_a_hybrid_shares_prefixes_in_two_processes(name, backend, tmp_path):
+    model = save_tiny(tmp_path / "model", name)
+    done = launch("-m", "tests.distributed.worker", backend, model, tmp_path, "dpo", cache=tmp_path / "cache")
+    assert done.returncode == 0, done.stderr[-9000:]
+    assert json.loads((tmp_path / "dpo" / "facts.json").read_bytes()) == facts_of(backend)
+    worker.run("dpo", model, tmp_path / "alone", 1)
+    assert_same_run(tmp_path / "dpo", tmp_path / "alone", model)
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [

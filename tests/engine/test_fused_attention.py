@@ -163,7 +163,7 @@ def test_flex_skips_no_visible_key_and_leaves_no_hidden_one_unmasked(seed, reach
     assert (partial_by_key == partial.T).all() and (full_by_key == full.T).all()
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "jamba"])
 def test_cudnn_is_off_for_every_attention_call_and_on_again_afterwards(name, monkeypatch):
     sdpa, allowed = torch.nn.functional.scaled_dot_product_attention, set()
 

@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from tests.text import tiny_tokenizer
-from tests.tiny import ON_PADDED_ROWS, ON_TREES, VOCABULARY, plain_logits, tiny_model, tiny_t5
+from tests.tiny import FAMILIES, VOCABULARY, plain_logits, tiny_model, tiny_t5
 from trl_ext.generation import keys
 from trl_ext.generation.interface import Prompt, Sampling
 from trl_ext.generation.local import LocalGenerator
@@ -37,7 +37,7 @@ def generate(model, asked, sampling, max_rows=64, budget=None):
         return generator.generate(asked, sampling)
 
 
-@pytest.mark.parametrize("name", [*ON_TREES, *ON_PADDED_ROWS])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_logps_are_those_of_the_plain_model_at_the_temperature(name, monkeypatch):
     monkeypatch.setattr(keys, "FIRST_STEPS", 2)
     assert_logps_are_plain(tiny_model(name), prompts())

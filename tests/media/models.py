@@ -1,12 +1,14 @@
 """Tiny models that see or hear, with their real processors, and rows for them."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
 
 from tests.text import assistant, tiny_tokenizer, user
-from tests.tiny import COMMON, MIXED, VOCABULARY
+from tests.tiny import COMMON, DELTA_NET, MIXED, ON_TREES, VOCABULARY
 
 RATE = 16000
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -61,6 +63,46 @@ def _qwen_vl(text):
     return Qwen2_5_VLProcessor(images, tokenizer, tokenizer.chat_template), config
 
 
+def _qwen3_5(text):
+    processor, like = _qwen_vl(dict(text))
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
+    vision |= {"out_hidden_size": text["hidden_size"], "num_position_embeddings": 16}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    ids = {
+        f"{name}_token_id": getattr(like, f"{name}_token_id")
+        for name in ("image", "video", "vision_start", "vision_end")
+    }
+    return processor, hf.Qwen3_5Config(
+        vision_config=vision, text_config=text | DELTA_NET | {"rope_parameters": rope}, **ids
+    )
+
+
+class Gemma4Processor(hf.Gemma4Processor):
+    """Without its video processor, which needs torchvision."""
+
+    def check_argument_for_proper_class(self, name, argument):
+        return None if argument is None else super().check_argument_for_proper_class(name, argument)
+
+
+def _gemma4(text, **own):
+    """Its processor takes audio, and the model has no encoder for that."""
+    names = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+    names |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    tokenizer = _tokenizer("image", "<|image|>", **names)
+    images = hf.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70, pooling_kernel_size=2)
+    processor = Gemma4Processor(hf.Gemma4AudioFeatureExtractor(), images, tokenizer, None, tokenizer.chat_template)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "patch_size": 2,
+        "pooling_kernel_size": 2,
+        "position_embedding_size": 80,
+    }
+    ids = {"image_token_id": tokenizer.image_token_id, "audio_token_id": tokenizer.audio_token_id}
+    return processor, hf.Gemma4Config(vision_config=vision, text_config=text | ON_TREES["gemma4_text"] | own, **ids)
+
+
 def _gemma(text):
     names = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
     tokenizer = _tokenizer("image", "<start_of_image>", **names)
@@ -89,6 +131,8 @@ def _qwen_audio(text):
 
 
 FAMILIES = {"llava": _llava, "qwen_vl": _qwen_vl, "gemma": _gemma, "smolvlm": _smolvlm, "qwen_audio": _qwen_audio}
+FAMILIES |= {"qwen3_5": _qwen3_5, "gemma4": _gemma4}
+FAMILIES["gemma4_large"] = partial(_gemma4, use_bidirectional_attention="vision", num_kv_shared_layers=0)
 
 
 def tiny_multimodal(name, **text):

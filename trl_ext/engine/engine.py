@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_ext.engine import layouts, limits, recompute, sharding
+from trl_ext.engine import layouts, limits, recompute, recurrence, sharding
 from trl_ext.engine.attention import tree_attention_in, without_cudnn
 from trl_ext.engine.attention.spans import to_device
 from trl_ext.engine.fusions import Fusion
@@ -67,6 +67,8 @@ class Engine:
         self.media = MediaInputs(model, processor, self.device) if processor else None
         self._longest_shared_row = limits.longest_shared_row(self.config)
         self._may_add_in_place = not self.is_wrapped  # wrappers must see each gradient
+        self._mixing_functions = recurrence.mixing_functions(model)
+        self.is_hybrid = bool(self._mixing_functions)
         self.path = ExecutionPath()
         with in_eval_mode(model):
             self.path = choose_path(self, trains, fusions)
@@ -103,6 +105,7 @@ class Engine:
             stack.enter_context(without_cudnn())
             if self.uses_trees and on_trees:
                 stack.enter_context(tree_attention_in(self.model))
+                stack.enter_context(recurrence.taking_trees(self._mixing_functions))
             for fusion in self.path.fusions:
                 stack.enter_context(fusion.applied())
             yield
@@ -175,13 +178,14 @@ class Engine:
     def decodes_on_trees(self, length: int) -> bool:
         """Whether a row of this length can be decoded a token at a time with tree attention and a KV cache."""
         bounds = (self._longest_shared_row, limits.largest_pack(self.config))
-        return self.uses_trees and all(length <= bound for bound in bounds if bound)
+        return self.uses_trees and not self.is_hybrid and all(length <= bound for bound in bounds if bound)
 
     def casting(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
 
     def _check_media_supported(self, sequences: list[TokenSequence]) -> None:
-        if self.media is None and any(sequence.media for sequence in sequences):
+        kinds = {attachment.item.kind for sequence in sequences for attachment in sequence.media}
+        if kinds and not kinds.issubset(self.media.kinds if self.media else ()):
             raise InputError(
                 f"The rows have images or clips, which a {type(self.model).__name__} cannot be given here."
             )
@@ -237,7 +241,8 @@ class Engine:
 
     def _selective_checkpointing(self, layout: layouts.Layout, request: Request) -> AbstractContextManager[None]:
         """Switch gradient checkpointing off in as many layers as `request.spare_bytes` has room for."""
-        if self.path.keeps_attention_weights or not (request.spare_bytes and torch.is_grad_enabled()):
+        is_size_unknown = self.path.keeps_attention_weights or self.is_hybrid
+        if is_size_unknown or not (request.spare_bytes and torch.is_grad_enabled()):
             return nullcontext()
         decoder = self.model.get_decoder() if self.media else self.model
         tree = layout.inputs["tree_attention"].tree
@@ -263,7 +268,8 @@ class Engine:
             limits.forget_longest_row(self.model, self.device)
         rows = [self._row(sequence) for sequence in sequences]
         if self.uses_trees:
-            return layouts.as_tree(rows, sequences, self.device, self.media, self.path.images_look_ahead)
+            looking_ahead = self.path.images_look_ahead, limits.looks_ahead_in_windows_alone(self.config)
+            return layouts.as_tree(rows, sequences, self.device, self.media, *looking_ahead)
         return layouts.as_padded_rows(rows, sequences, self.device, media=self.media)
 
     # The interface of `self_check.CheckedEngine`
@@ -290,9 +296,10 @@ class Engine:
         """Why the model cannot run on trees, if that can be told without running it."""
         if self.model.config.is_encoder_decoder:
             return "it is an encoder-decoder"
-        if others := limits.other_layer_types(self.config):
+        if others := limits.other_layer_types(self.config, self.is_hybrid):
             return f"it has {' and '.join(sorted(others))} layers"
-        if not (self.model.get_decoder() if self.media else self.model).is_backend_compatible():
+        decoder = self.model.get_decoder() if self.media else self.model
+        if not (self.is_hybrid or decoder.is_backend_compatible()):  # few hybrids claim it, though their attention does
             return "its layers do not go through transformers' attention interface"
         return None
 

@@ -25,6 +25,7 @@ def as_tree(
     device: torch.device,
     media: MediaInputs | None = None,
     images_look_ahead: bool = False,
+    in_windows_alone: bool = False,
 ) -> Layout:
     tree = fold([sequence.identities(len(row)) for row, sequence in zip(rows, sequences, strict=True)])
     tokens = tree.tokens.copy()
@@ -32,7 +33,7 @@ def as_tree(
         tokens[path] = row
     input_ids, position_ids = to_device(tokens, device)[None], to_device(tree.positions, device)[None]
     bidirectional = media.is_placeholder(tokens) if media and images_look_ahead else None
-    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, bidirectional))
+    inputs = tree_inputs(input_ids, position_ids, TreeAttention(tree, bidirectional, in_windows_alone))
     inputs |= media.for_tree(tree, tokens, sequences) if media else {}
     nodes = [path[sequence.scored_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
     return Layout(inputs, np.concatenate(nodes))

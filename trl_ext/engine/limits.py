@@ -6,11 +6,25 @@ import torch
 from torch import nn
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
+TOKENWISE_LAYERS = {"mlp", "moe"}
 
 
-def other_layer_types(config: Any) -> set[str]:
-    """The model's recurrent, convolutional and sparse layer types, which a short test could mistake for attention."""
-    return set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
+def other_layer_types(config: Any, is_hybrid: bool) -> set[str]:
+    """The layer types that cannot take a tree, such as sparse attention, which a short test would let through."""
+    known = ATTENTION_LAYERS | TOKENWISE_LAYERS | (RECURRENT_LAYERS if is_hybrid else set())
+    return set(_layer_types(config)) - known
+
+
+def has_attention_alone(config: Any) -> bool:
+    """Whether the config lists its layers, and all are attention."""
+    kinds = set(_layer_types(config))
+    return bool(kinds) and kinds <= ATTENTION_LAYERS
+
+
+def count_mixing_layers(config: Any) -> int:
+    """How many layers pass anything from one token to another."""
+    return config.num_hidden_layers - sum(kind in TOKENWISE_LAYERS for kind in _layer_types(config))
 
 
 def longest_shared_row(config: Any) -> int | None:
@@ -30,6 +44,11 @@ def largest_pack(config: Any) -> int | None:
     return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else None
 
 
+def looks_ahead_in_windows_alone(config: Any) -> bool:
+    """In the larger Gemma 4 models an image's tokens see each other, except in the layers of full attention."""
+    return getattr(config, "use_bidirectional_attention", None) == "vision"
+
+
 def forget_longest_row(model: nn.Module, device: torch.device) -> None:
     """Reset dynamic RoPE, which keeps the frequencies of the longest row so far until it sees a short one."""
     position = torch.zeros(1, 1, dtype=torch.long, device=device)
@@ -43,3 +62,7 @@ def forget_longest_row(model: nn.Module, device: torch.device) -> None:
                 module(position.float(), position, layer_type)
             else:
                 module(position.float(), position)
+
+
+def _layer_types(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or []

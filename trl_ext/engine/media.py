@@ -23,6 +23,11 @@ class MediaInputs:
     processor: "MediaProcessor"
     device: torch.device
 
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """A family's processor may take audio where one size of its model has no encoder for it."""
+        return tuple(kind for kind in self.processor.kinds if self.model.get_encoder(kind) is not None)
+
     def for_rows(self, media: list[tuple[Attachment, ...]], input_ids: Tensor) -> dict[str, Any]:
         """The keyword arguments that a forward pass on padded rows needs besides `input_ids` and the mask."""
         features, marks = self.processor.features([[attachment.item for attachment in row] for row in media])

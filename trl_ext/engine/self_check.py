@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from trl_ext.engine import kernels, layouts, probes
+from trl_ext.engine import kernels, layouts, limits, probes
 from trl_ext.engine.attention import without_cudnn
 from trl_ext.engine.fusions import Fusion, find_fusions, sparing_adapter_casts
 from trl_ext.engine.media import MediaInputs
@@ -110,7 +110,7 @@ class _SelfCheck:
             attention.may_fuse = False
             with trial.active(), probes.first_root_poisoned(trial.model, layout) as healthy:
                 has_leak = trial.probe(layout, self.sequences)[healthy].isnan().any()
-            if has_leak or calls < trial.config.num_hidden_layers:
+            if has_leak or calls < limits.count_mixing_layers(trial.config):
                 fault = "it mixes tokens by other means than attention"
         except torch.OutOfMemoryError:
             raise
@@ -130,7 +130,7 @@ class _SelfCheck:
     def _try_media(self, path: ExecutionPath, media: MediaInputs) -> tuple[bool, str | None]:
         """Returns whether an image's tokens attend to each other both ways, and a fault if neither choice fits."""
         engine, cases = self.engine, []
-        for kind in media.processor.kinds:
+        for kind in media.kinds:
             sequences = probes.media_probe(media.probe(kind), engine.config.vocab_size)
             plain = layouts.as_padded_rows([sequences[-1].tokens], sequences[-1:], engine.device, media=media)
             wanted, spread = engine.plain_outputs(plain.inputs, sequences[-1:])

@@ -152,7 +152,7 @@ def encoders_of(model: Any) -> list[Any]:
     """The model's image and audio encoders, without the projections that follow them."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     found = [base.get_encoder(kind) for kind in KINDS] if is_multimodal(base.config) else []
-    return [encoder for encoder in found if encoder is not base]
+    return [encoder for encoder in found if encoder is not None and encoder is not base]
 
 
 def is_classifier(config: Any) -> bool:

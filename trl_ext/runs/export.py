@@ -105,7 +105,7 @@ def _logits(model: Any, processing_class: Any) -> Tensor:
     inputs: dict[str, Any] = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     if processor := MediaProcessor.of(processing_class):  # so that the encoders are checked too
         media = MediaInputs(model, processor, model.device)
-        probes = [media.probe(kind) for kind in processor.kinds]
+        probes = [media.probe(kind) for kind in media.kinds]
         tokens = tokens.new_tensor([[*(token for probe in probes for token in probe.tokens.tolist()), *probe_ids]])
         inputs = media.for_rows([tuple(probe.media[0] for probe in probes)], tokens)
     return model(input_ids=tokens, **inputs).logits[:, -len(probe_ids) :].float().cpu()

@@ -1,9 +1,9 @@
 """Attention over a tree, registered with transformers so that no model needs code of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,18 +18,22 @@ from trl_ext.engine.tree import Tree
 
 NAME = "trl_ext_tree"
 
+Index = TypeVar("Index")
+
 
 class TreeAttention:
     """One pack's tree. It reaches the layers as a forward keyword, which survives gradient checkpointing."""
 
-    def __init__(self, tree: Tree, bidirectional: np.ndarray | None = None) -> None:
+    def __init__(self, tree: Tree, bidirectional: np.ndarray | None = None, in_windows_alone: bool = False) -> None:
+        """`bidirectional` marks the nodes that see later ones, in all layers or in those with a window alone."""
         self.tree = tree
+        self._in_windows_alone = in_windows_alone
         self.bidirectional = bidirectional if bidirectional is not None and bidirectional.any() else None
         self.may_fuse = self.bidirectional is None
         self.calls = 0
         self.was_eager = False
         self.recorded: list[tuple[Tensor, Tensor]] | None = None  # if set, each layer appends its keys and values
-        self._indices: dict[tuple[Route, Reach, torch.device], Any] = {}
+        self._indices: dict[tuple[Any, ...], Any] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
@@ -45,9 +49,16 @@ class TreeAttention:
         self.was_eager |= route is PORTABLE and layer.needs_eager
         return route.attend(query, key, value, self._index(route, layer.reach, query.device), layer)[None]
 
+    def index(self, build: Callable[[Tree, Any, torch.device], Index], setting: Any, device: torch.device) -> Index:
+        """What `build` makes of the tree, which all layers with the same setting share."""
+        if (build, setting, device) not in self._indices:
+            self._indices[build, setting, device] = build(self.tree, setting, device)
+        return self._indices[build, setting, device]
+
     def _index(self, route: Route, reach: Reach, device: torch.device) -> Any:
         if (route, reach, device) not in self._indices:
-            build = route.index if self.bidirectional is None else partial(Spans, bidirectional=self.bidirectional)
+            is_causal = self.bidirectional is None or (self._in_windows_alone and not reach.window)
+            build = route.index if is_causal else partial(Spans, bidirectional=self.bidirectional)
             self._indices[route, reach, device] = build(self.tree, reach, device)
         return self._indices[route, reach, device]
 

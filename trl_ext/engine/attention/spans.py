@@ -24,6 +24,12 @@ class Reach:
     def __hash__(self) -> int:
         return hash((self.window, self.chunk))
 
+    def __getitem__(self, parts: tuple[slice, ...]) -> "Reach":
+        """Gemma 4 cuts its mask down to the last queries, and by default that keeps them all."""
+        if not isinstance(parts, tuple) or any(part not in (slice(None), slice(0, None)) for part in parts):
+            raise NotImplementedError("it takes a part of its attention mask")
+        return self
+
     def first_visible(self, position: Any) -> Any:
         """The earliest position that a query at `position` attends to. Takes an integer or an array."""
         if self.chunk:
