@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from trl_ext.engine.logprobs import CPU_TILE, DEVICE_TILE, KEPT_LOGITS
 from trl_ext.engine.recompute import bytes_per_layer, training_bytes
 from trl_ext.models import loading
-from trl_ext.models.trainable import in_decoder
+from trl_ext.models.adapter_targets import in_decoder
 
 GB = 1e9
 LORA_RANK = 16

@@ -1,17 +1,14 @@
 """Make a loaded model fit for training."""
 
 import copy
-import re
 from itertools import chain
 from typing import Any
 
 import torch
 
 from trl_ext.errors import InputError, import_extra
-from trl_ext.models.loading import (
-    has_adapter,
-    is_multimodal,
-)
+from trl_ext.models.adapter_targets import with_targets
+from trl_ext.models.loading import has_adapter
 
 
 def add_adapter(model: Any, peft_config: Any, new_tokens: list[int]) -> Any:
@@ -22,19 +19,10 @@ def add_adapter(model: Any, peft_config: Any, new_tokens: list[int]) -> Any:
         embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
         names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in embeddings]
         peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *names})
-    if is_multimodal(model.config) and getattr(peft_config, "target_modules", "") is None:
-        peft_config = copy.deepcopy(peft_config)  # PEFT has defaults for few of these, and none that spare the encoder
-        peft_config.target_modules = in_decoder(model, "(q|v|qkv)_proj")
     try:
-        return import_extra("peft", "peft").get_peft_model(model, peft_config)
+        return import_extra("peft", "peft").get_peft_model(model, with_targets(model, peft_config))
     except ValueError as error:
         raise InputError(f"Cannot add the adapter: {error}") from error
-
-
-def in_decoder(model: Any, ending: str) -> str:
-    """A `target_modules` pattern for the language model of one that also has encoders."""
-    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
-    return rf"{re.escape(decoder)}\..*{ending}"
 
 
 def check_adapters(model: Any) -> None:

@@ -1,5 +1,7 @@
 """From a trainer's constructor arguments to a model and a tokenizer that agree with each other."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, set_seed
 from trl_ext.errors import InputError
 from trl_ext.media.processing import tokenizer_of
 from trl_ext.models import loading, tokenizing, trainable
+from trl_ext.runs import checkpoints
 from trl_ext.trainers.config import BaseConfig
 
 
@@ -41,7 +44,7 @@ def load_policy(
             peft_config, task_type="SEQ_CLS"
         )  # or the head is neither trained nor saved
     if peft_config is not None:
-        model = trainable.add_adapter(model, peft_config, new_tokens)
+        model = trainable.add_adapter(model, _with_stored_targets(peft_config, args), new_tokens)
         if options.get("revision") not in (None, "main"):
             model.active_peft_config.revision = options["revision"]
     if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
@@ -50,6 +53,18 @@ def load_policy(
     trainable.check_adapters(model)
     trainable.keep_quantised_layers_differentiable(model)
     return model, processing_class
+
+
+def _with_stored_targets(peft_config: Any, args: BaseConfig) -> Any:
+    """A run that left its adapter's layers to the default goes on with those that the default gave it."""
+    named = args.resume_from_checkpoint
+    found = [Path(named)] if isinstance(named, str) and Path(named).is_dir() else []
+    for checkpoint in found + checkpoints.in_order(Path(args.output_dir)):
+        file = checkpoint / "adapter_config.json"
+        if getattr(peft_config, "target_modules", "") is None and (checkpoint / checkpoints.SEAL).exists():
+            with suppress(OSError, ValueError):  # resuming names what is damaged
+                return replace(peft_config, target_modules=json.loads(file.read_bytes())["target_modules"])
+    return peft_config
 
 
 def _processing_class(
