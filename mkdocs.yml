@@ -23,6 +23,7 @@ nav:
       - online.md
       - rewards.md
       - learner.md
+      - models.md
       - multimodal.md
       - diffusion.md
   - Running:
