@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LNTuningConfig, LoraConfig
 
 from tests.media.models import tiny_multimodal
 from tests.tiny import FAMILIES, HYBRIDS, ON_PADDED_ROWS, ON_TREES, tiny_model
 from tests.training import StopAt, assert_same_update, trained, weights
+from trl_ext import InputError
 from trl_ext.engine import Engine
 from trl_ext.models.trainable import add_adapter
 
@@ -39,6 +40,18 @@ def test_an_adapter_on_a_multimodal_hybrid_has_both_kinds_of_layer_and_no_encode
     model = add_adapter(tiny_multimodal("qwen3_5")[0], LoraConfig(r=2), [])
     adapted = [name for name, _ in model.named_parameters() if "lora_A" in name]
     assert [name.split(".")[-4] for name in adapted] == ["in_proj_qkv", "q_proj", "v_proj"]
+
+
+def test_a_method_for_other_layers_does_not_get_loras():
+    with pytest.raises(InputError, match="target_modules"):
+        add_adapter(tiny_model("olmo3"), LNTuningConfig(), [])
+
+
+def test_layers_that_share_a_weight_get_no_adapter():
+    model = tiny_model("olmo3")
+    first, second = (layer.self_attn for layer in model.model.layers)
+    second.q_proj.weight = first.q_proj.weight
+    assert add_adapter(model, LoraConfig(), []).active_peft_config.target_modules == {"v_proj"}
 
 
 def test_a_stored_run_keeps_the_layers_that_an_earlier_default_gave_it(tmp_path):

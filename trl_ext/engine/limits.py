@@ -46,7 +46,8 @@ def largest_pack(config: Any) -> int | None:
 
 def looks_ahead_in_windows_alone(config: Any) -> bool:
     """In the larger Gemma 4 models an image's tokens see each other, except in the layers of full attention."""
-    return getattr(config, "use_bidirectional_attention", None) == "vision"
+    # Gemma 4 Unified has the same setting, and looks ahead in all layers.
+    return config.model_type == "gemma4_text" and config.use_bidirectional_attention == "vision"
 
 
 def forget_longest_row(model: nn.Module, device: torch.device) -> None:

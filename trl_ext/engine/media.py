@@ -26,7 +26,8 @@ class MediaInputs:
     @property
     def kinds(self) -> tuple[str, ...]:
         """A family's processor may take audio where one size of its model has no encoder for it."""
-        return tuple(kind for kind in self.processor.kinds if self.model.get_encoder(kind) is not None)
+        parts = {"image": "vision_config", "audio": "audio_config"}
+        return tuple(kind for kind in self.processor.kinds if getattr(self.model.config, parts[kind], True) is not None)
 
     def for_rows(self, media: list[tuple[Attachment, ...]], input_ids: Tensor) -> dict[str, Any]:
         """The keyword arguments that a forward pass on padded rows needs besides `input_ids` and the mask."""

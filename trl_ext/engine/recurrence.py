@@ -108,7 +108,8 @@ def mixing_functions(model: Any) -> list[tuple[ModuleType, str]]:
     """The functions of `ON_A_TREE` that the model's layers call. Most models have none."""
     if limits.has_attention_alone(model.config.get_text_config(decoder=True)):  # as some sizes of a hybrid family do
         return []
-    sources = sorted({kind.__module__ for module in model.modules() for kind in type(module).__mro__})
+    layers = model.get_decoder().modules()  # and not a critic's or an encoder's
+    sources = sorted({kind.__module__ for module in layers for kind in type(module).__mro__})
     modules = [sys.modules[source] for source in sources if source in sys.modules]
     return [(module, name) for module in modules for name in ON_A_TREE if name in vars(module)]
 

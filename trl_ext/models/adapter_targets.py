@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -10,9 +11,11 @@ from trl_ext.engine.recurrence import is_hybrid
 from trl_ext.errors import import_extra
 from trl_ext.models.loading import is_multimodal
 
+QUERY_AND_VALUE = {"q_proj", "v_proj", "qkv_proj"}
 # Where a layer that mixes tokens takes its queries and values from, which is PEFT's choice for most models.
 MIXING_INPUTS = (
-    *("q_proj", "v_proj", "qkv_proj"),
+    *QUERY_AND_VALUE,
+    *("query_key_value", "c_attn"),
     *("q_b_proj", "kv_b_proj", "kv_proj"),  # latent attention
     *("in_proj", "in_proj_qkv", "in_proj_qkvz"),  # convolutions, Mamba and linear attention
 )
@@ -20,12 +23,14 @@ MIXING_INPUTS = (
 FUSED_MAMBA_MODELS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 # These subclass `Linear`, and return something other than its product.
 NOT_PLAIN_LINEAR = ("Router", "GroupedLinear")
+WITH_OTHER_TARGETS = ("IA3", "LN_TUNING")  # methods that go on other layers than LoRA does
 
 
 def with_targets(model: Any, config: Any) -> Any:
     """A PEFT config with `target_modules` that suit the model, unless it names its own."""
     targets = getattr(config, "target_modules", "")
-    if targets is None and not getattr(config, "target_parameters", None) and _needs_our_choice(model):
+    is_open = targets is None and not getattr(config, "target_parameters", None)
+    if is_open and config.peft_type not in WITH_OTHER_TARGETS and _needs_our_choice(model):
         config = copy.deepcopy(config)
         config.target_modules = _mixing_inputs(model)
     elif targets == "all-linear" and hasattr(config, "exclude_modules") and (unfit := _unfit_layers(model)):
@@ -49,11 +54,14 @@ def _needs_our_choice(model: Any) -> bool:
 
 def _mixing_inputs(model: Any) -> str | set[str] | None:
     decoder = model.get_decoder() if is_multimodal(model.config) else model
-    linear = {name.rpartition(".")[2] for name, module in decoder.named_modules() if isinstance(module, nn.Linear)}
-    names = linear.intersection(MIXING_INPUTS)
-    if names and is_multimodal(model.config):
-        return in_decoder(model, rf"\.({'|'.join(sorted(names))})")
-    return names or None
+    layers = [(name.rpartition(".")[2], module) for name, module in decoder.named_modules()]
+    # Layers that share a weight, as Zamba 2's do, could not each have their adapter merged into it.
+    uses = Counter(id(weight) for _, weight in decoder.named_parameters(remove_duplicate=False))
+    tied = {name for name, module in layers if uses[id(getattr(module, "weight", None))] > 1}
+    names = {name for name, _ in layers if name in MIXING_INPUTS} - tied
+    if not is_multimodal(model.config):
+        return names or None
+    return in_decoder(model, "(q|v|qkv)_proj" if names <= QUERY_AND_VALUE else rf"\.({'|'.join(sorted(names))})")
 
 
 def _unfit_layers(model: Any) -> set[str]:
