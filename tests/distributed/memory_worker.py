@@ -89,4 +89,5 @@ if __name__ == "__main__":
         "read": read_weights(output / "read") if backend == "fsdp2" else None,
     }
     (output / f"{rank}.json").write_text(json.dumps(facts), encoding="utf-8")
+    torch.distributed.barrier()  # as `trainer.end` does: a process that exits ahead of the other can abort
     torch.distributed.destroy_process_group()
