@@ -51,7 +51,7 @@ class SamplingConfig(VLLMOptions, BaseConfig):
 
 @dataclass
 class LearnerConfig(SamplingConfig):
-    """The options of `Learner`. A batch size is the most examples in one forward pass, and never changes an update."""
+    """The options of `Learner`. A batch size is the most examples in one forward pass."""
 
     gradient_accumulation_steps: int = refused(1, "Call `forward_backward` as often as you like before `step`.")
     num_train_epochs: float = refused(3.0, f"{OWN_ORDER} For a learning rate that decays, set `max_steps`.")
