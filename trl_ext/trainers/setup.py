@@ -57,11 +57,13 @@ def load_policy(
 
 def _with_stored_targets(peft_config: Any, args: BaseConfig) -> Any:
     """A run that left its adapter's layers to the default goes on with those that the default gave it."""
+    if getattr(peft_config, "target_modules", "") is not None:
+        return peft_config
     named = args.resume_from_checkpoint
     found = [Path(named)] if isinstance(named, str) and Path(named).is_dir() else []
     for checkpoint in found + checkpoints.in_order(Path(args.output_dir)):
         file = checkpoint / "adapter_config.json"
-        if getattr(peft_config, "target_modules", "") is None and (checkpoint / checkpoints.SEAL).exists():
+        if (checkpoint / checkpoints.SEAL).exists():
             with suppress(OSError, ValueError):  # resuming names what is damaged
                 return replace(peft_config, target_modules=json.loads(file.read_bytes())["target_modules"])
     return peft_config

@@ -29,6 +29,7 @@ class TreeAttention:
         self.tree = tree
         self._in_windows_alone = in_windows_alone
         self.bidirectional = bidirectional if bidirectional is not None and bidirectional.any() else None
+        self._bidirectional_spans = partial(Spans, bidirectional=self.bidirectional)
         self.may_fuse = self.bidirectional is None
         self.calls = 0
         self.was_eager = False
@@ -56,11 +57,10 @@ class TreeAttention:
         return self._indices[build, setting, device]
 
     def _index(self, route: Route, reach: Reach, device: torch.device) -> Any:
-        if (route, reach, device) not in self._indices:
-            is_causal = self.bidirectional is None or (self._in_windows_alone and not reach.window)
-            build = route.index if is_causal else partial(Spans, bidirectional=self.bidirectional)
-            self._indices[route, reach, device] = build(self.tree, reach, device)
-        return self._indices[route, reach, device]
+        is_causal = self.bidirectional is None or (self._in_windows_alone and not reach.window)
+        if is_causal:
+            return self.index(route.index, reach, device)
+        return self.index(self._bidirectional_spans, reach, device)
 
 
 @torch.compiler.disable  # a compiled layer then depends on the number of tokens alone, and not on the tree

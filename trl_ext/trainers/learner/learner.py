@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import Reader
-from trl_ext.engine import Request, Scores
+from trl_ext.engine import Scores
 from trl_ext.engine.sharding import reshard
 from trl_ext.errors import InputError, logger
 from trl_ext.generation.episodes import EpisodeRunner, Limits
@@ -22,7 +22,7 @@ from trl_ext.seeds import seed_from
 from trl_ext.sequences import Example, batched
 from trl_ext.step.batch import Batch, Step
 from trl_ext.step.finite import name_suspects, withhold_unless_finite
-from trl_ext.step.runner import Coupling, LossShare, PassOptions
+from trl_ext.step.runner import Coupling, LossShare
 from trl_ext.trainers.learner import own_loss
 from trl_ext.trainers.learner.config import LearnerConfig
 from trl_ext.trainers.learner.inputs import Inputs, values_at_each_token
@@ -162,8 +162,8 @@ class Learner:
         step, batch_size = Step(self._inputs.examples(examples)), self.args.per_device_eval_batch_size
         needs = self._needs("example", reference, temperature)
         self._begin_with(step.examples)
-        if reference:
-            return self._score_reference(step, needs, batch_size, stats=True)
+        if reference and self.reference:
+            return self.reference.score(step, needs, batch_size, stats=True)
         return self.policy.score(step, replace(needs, entropy_gradient=False), batch_size, stats=True)
 
     def forward_backward(
@@ -196,9 +196,9 @@ class Learner:
             step.per_token = values_at_each_token(step, per_token or {}, per_sequence or {}, self.args.device)
             self._begin_with(step.examples)
             self.loop.begin_step()
-            if reference:
+            if reference and self.reference:
                 batch_size = self.args.per_device_train_batch_size
-                step.per_token["reference"] = self._score_reference(step, needs, batch_size).logps
+                step.per_token["reference"] = self.reference.score(step, needs, batch_size).logps
             with torch.enable_grad():
                 result = self.backward(step, needs, own_loss.checked(loss), ends_step=False)
                 own_loss.check_reads_scores_alone(loss, result.batch)
@@ -337,12 +337,6 @@ class Learner:
         if self.run.data.train is None:  # a trainer with data of its own may yet be told to `train`
             self.loop.begin()
         self.run.data.check_same_rows(examples)
-
-    def _score_reference(self, step: Step, needs: Needs, batch_size: int, stats: bool = False) -> Scores:
-        assert self.reference is not None
-        options = PassOptions(batch_size, needs.coupling, Request(stats=stats, temperature=needs.temperature))
-        with self.reference.running() as runner:
-            return runner.score(step, options)
 
     def _note_as_trained(self, step: Step) -> None:
         self.run.count_tokens(step.sequences, (example.source for example in step.examples))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trl_ext.engine import Request
+from trl_ext.engine import Request, Scores
 from trl_ext.errors import InputError
 from trl_ext.models.reference import Reference
 from trl_ext.step.batch import Step
@@ -68,8 +68,9 @@ class ReferenceScorer(Stateful):
         if self._scores is None:
             self.weights.begin()
             key = self._cache_key() if self._may_cache() and not self._sync else None
-            score = partial(self._score, needs=self._needs)
-            self._scores = ReferenceScores(self.weights, score, self._policy.accelerator, key, self._by_step)
+            self._scores = ReferenceScores(
+                self.weights, self._logps_under, self._policy.accelerator, key, self._by_step
+            )
         return self._scores
 
     def logps(self, step: Step, batch_size: int) -> Tensor:
@@ -78,6 +79,11 @@ class ReferenceScorer(Stateful):
         if not self.weights.is_a_second_model:  # or one that was released would stay on the device
             self._second_runner = None
         return logps
+
+    def score(self, step: Step, needs: Needs, batch_size: int, stats: bool = False) -> Scores:
+        """For any `needs`, and never from the cache."""
+        with self.running() as runner:
+            return runner.score(step, _pass_options(needs, batch_size, stats))
 
     @contextmanager
     def running(self) -> Iterator[StepRunner]:
@@ -110,9 +116,8 @@ class ReferenceScorer(Stateful):
     def state_dict(self, checkpoint: Path) -> State:
         return {"reference": self.weights.save(checkpoint, self._policy.args.should_save)}
 
-    def _score(self, model: Any, step: Step, batch_size: int, needs: Needs) -> Tensor:
-        options = PassOptions(batch_size, needs.coupling, Request(temperature=needs.temperature))
-        return self._runner_for(model).score(step, options).logps
+    def _logps_under(self, model: Any, step: Step, batch_size: int) -> Tensor:
+        return self._runner_for(model).score(step, _pass_options(self._needs, batch_size)).logps
 
     def _runner_for(self, model: Any) -> StepRunner:
         policy = self._policy
@@ -129,3 +134,8 @@ class ReferenceScorer(Stateful):
         is_deepspeed = policy.run.trainer.is_deepspeed_enabled
         precision = (args.device.type, policy.accelerator.mixed_precision, args.tf32, is_deepspeed or dtypes)
         return f"{precision}{policy.encoder.media.identity() if policy.encoder.media else ''}"
+
+
+def _pass_options(needs: Needs, batch_size: int, stats: bool = False) -> PassOptions:
+    """The policy's packs and temperature, without its teacher, critic or router loss."""
+    return PassOptions(batch_size, needs.coupling, Request(stats=stats, temperature=needs.temperature))

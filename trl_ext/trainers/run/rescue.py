@@ -40,13 +40,8 @@ class Rescue(TrainerCallback):
         self._undo = None
         try:
             yield
-        except KeyboardInterrupt:
-            if self._undo and self._can_save and self._saves_on_ctrl_c:
-                self._undo.close()
-                self._save()
-            raise
-        except Exception as error:
-            if self._undo and self._can_save and _all_failed_alike(error, self.run.args.world_size):
+        except BaseException as error:
+            if self._undo and self._can_save and self._saves_after(error):
                 if isinstance(error, torch.OutOfMemoryError):
                     traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
                 self._undo.close()
@@ -59,11 +54,12 @@ class Rescue(TrainerCallback):
         checkpointer = self.run.checkpointer
         return not (checkpointer.is_writing or checkpointer.is_up_to_date) and self.run.kept_step is None
 
-    @property
-    def _saves_on_ctrl_c(self) -> bool:
-        """In `train`, only a second Ctrl-C gets here, which means "at once". DeepSpeed may be amid its update."""
-        trainer = self.run.trainer
-        return self.run.args.world_size == 1 and not (trainer.is_in_train or trainer.is_deepspeed_enabled)
+    def _saves_after(self, error: BaseException) -> bool:
+        trainer, processes = self.run.trainer, self.run.args.world_size
+        if isinstance(error, KeyboardInterrupt):
+            # In `train`, only a second Ctrl-C gets here, which means "at once". DeepSpeed may be amid its update.
+            return processes == 1 and not (trainer.is_in_train or trainer.is_deepspeed_enabled)
+        return isinstance(error, Exception) and _all_failed_alike(error, processes)
 
     def _save(self) -> None:
         self.run.trainer.model.zero_grad()
