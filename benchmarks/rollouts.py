@@ -1,9 +1,10 @@
-"""Two ways to roll out, each against plain GRPO. The model is tiny, so these measure the method and not the engine."""
+"""Ways to roll out, each against the plain one. A tiny model serves where the method is measured and not the engine."""
 
 import random
 import statistics
 import tempfile
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,11 @@ import tyro
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 from benchmarks.host import tokenizer_of_numbers
+from benchmarks.logs import episode
+from benchmarks.workloads import MODEL
 from trl_ext import GRPOConfig, GRPOTrainer
+from trl_ext.generation.interface import Sampling
+from trl_ext.generation.local_model import LocalModel
 
 TEMPLATE = "{% for message in messages %}{{ message.content }} <end> {% endfor %}"
 TURNS, LENGTH = 3, 16
@@ -87,5 +92,23 @@ def branching(tokens: int = 15_000, seeds: int = 5) -> None:
         print(f"fork_at={fork_at}: {statistics.fmean(results):.3f} ± {statistics.stdev(results) / seeds**0.5:.3f}")
 
 
+def reuse(episodes: int = 4, calls: int = 8, reply_tokens: int = 16) -> None:
+    """The time of an agent's calls to a real model, with and without the keys of its earlier calls."""
+    model = LocalModel(MODEL)
+    generator = model.generator
+    turns = [
+        [model.prompt({"prompt": call["request"]["messages"]}, 0, reply_tokens) for call in turn]
+        for turn in zip(*(episode(number, calls) for number in range(episodes)), strict=True)
+    ]
+    model.generate(turns[0][:1], Sampling(), is_chat=True)  # so that the self-check is not timed
+    for keeps_keys in (False, True):
+        began = time.process_time()
+        with generator.serving(model.model, 0) if keeps_keys else nullcontext():
+            for prompts in turns:
+                with nullcontext() if keeps_keys else generator.serving(model.model, 0):
+                    generator.generate(prompts, Sampling())
+        print(f"keeps_keys={keeps_keys}: {time.process_time() - began:.1f} processor seconds")
+
+
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"asynchronous": asynchronous, "branching": branching})
+    tyro.extras.subcommand_cli_from_dict({"asynchronous": asynchronous, "branching": branching, "reuse": reuse})
