@@ -99,6 +99,15 @@ def test_a_dry_run_finds_what_would_stop_the_run(flags, tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_dry_run_reads_and_tokenises_as_the_trainer_does(flags, tmp_path, capsys):
+    rows = [{"prompt": "why", "completion": "blue sky " * count, "reward": count % 2} for count in range(1, 9)]
+    words = "--method", "rft", "--added_tokens", "blue sky ", "--max_steps", 1, "--use_cpu"
+    counts = run(capsys, *flags(rows, *words, "--dry_run"))["data"]
+    run(capsys, *flags(rows, *words))
+    assert counts["rows"] == 4
+    assert counts.items() <= read_run(tmp_path / "run")["data"].items()
+
+
 def test_the_figures_are_those_of_the_plain_models(flags, tiny, tmp_path, capsys):
     held, tokenizer = make_rows("chat_pair", 8, seed=1), AutoTokenizer.from_pretrained(tiny)
 

@@ -162,6 +162,12 @@ def test_a_template_that_would_lose_tool_calls_is_refused():
         encode(tool_row({"x": 1}))
 
 
+def test_a_template_that_shows_calls_without_their_argument_names_is_told_apart():
+    template = text.WITH_TOOLS.replace("call.function | tojson", "call.function.name")
+    with pytest.raises(RowError, match="cannot show the names of a tool call's arguments"):
+        encode(tool_row({"x": 1}), tiny_tokenizer(template))
+
+
 def test_a_row_renders_the_same_whatever_other_rows_the_data_set_holds():
     tokenizer, rows = tiny_tokenizer(text.WITH_TOOLS), [tool_row({"x": 1}), tool_row({"y": 2})]
     assert [whole(row, tokenizer) for row in Dataset.from_list(rows)] == [whole(row, tokenizer) for row in rows]

@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import groupby
 
 import pytest
@@ -7,17 +8,23 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from tests.commands import run, write_jsonl
-from tests.logs import call, episode, interleaved
+from tests.logs import as_row, call, episode, interleaved
 from tests.reading import checked, read
 from tests.text import assistant, tiny_tokenizer, user
+from trl_ext import InputError
 from trl_ext.cli.data_text import describe_audit
+from trl_ext.cli.main import main
 from trl_ext.data import episodes, load_dataset
 from trl_ext.data.audit import audit
 from trl_ext.data.candidates import CandidateReader
 from trl_ext.data.encoding import Encoder, EncodingOptions
 from trl_ext.data.examples import Reader
+from trl_ext.data.held import HeldData
 from trl_ext.data.holdout import hold_out
 from trl_ext.data.problems import BadRows, RowError, UnusableRow
+from trl_ext.data.streams import StreamedData
+from trl_ext.evaluation.cases import Case
+from trl_ext.evaluation.tool_calls import good_turns
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 FUNCTION = {"name": "look", "parameters": {"type": "object"}}
@@ -212,3 +219,56 @@ def test_an_episode_may_span_files(tmp_path):
     report = audit(load_dataset(tmp_path / "*.jsonl"), "sft")
     assert report["episodes"]["count"] == 2
     assert report["duplicates"]["examples"] == [f"{tmp_path / 'b.jsonl'}, row 2 and {tmp_path / 'a.jsonl'}, row 2"]
+
+
+@pytest.mark.parametrize("reason", ["abort", "error"])
+def test_a_response_that_its_server_gave_up_is_dropped(reason):
+    with pytest.raises(UnusableRow, match="cut short"):
+        read([call([user("why")], assistant("the"), reason)], "sft")
+
+
+def test_a_continued_message_is_read_as_a_prefill():
+    messages, options = [user("why"), assistant("the sky")], {"chat_template_kwargs": {"enable_thinking": False}}
+    line = call(messages, assistant(" is blue"))
+    line["request"]["extra_body"] = {"continue_final_message": True, **options}
+    prefilled = {"request": {"messages": messages, **options}, "response": {"content": " is blue"}}
+    assert checked(line, "sft") == checked(prefilled, "sft")
+
+
+def test_any_column_may_name_the_episode():
+    log = [call([user(word)], assistant("yes"), trace=trace) for word, trace in (("a", 7), ("b", 8), ("c", 7))]
+    assert numbers_by_episode(read(log, "sft", columns="episode=trace")) == [[1, 3], [2]]
+    with pytest.raises(InputError, match="is no log"):
+        read([{"text": "sky", "trace": 7}], "text", columns="episode=trace")
+
+
+@pytest.mark.parametrize("how", [HeldData, StreamedData])
+def test_bad_calls_are_weighed_against_all_calls(how):
+    def episodes_kept(calls):
+        log = [line for number in range(4) for line in episode(number, calls, error="timeout")]
+        return len(list(how(load_dataset(log), Reader("sft"), Encoder(tiny_tokenizer(), EncodingOptions()), False)))
+
+    assert episodes_kept(20) == 4
+    with pytest.raises(InputError, match="4 of 40 rows"):
+        episodes_kept(10)
+
+
+def test_each_call_of_a_log_is_scored_once_for_its_tools():
+    turns = [turn for row in read(episode(1), "sft") for turn, _ in good_turns(Case(row.where, row.values, {}))]
+    assert [len(turn.values["prompt"]) for turn in turns] == [1, 3, 5]
+
+
+def test_show_names_each_call_by_its_own_line(tiny, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "log.jsonl", interleaved([episode(1), episode(2)]))
+    main(["data", "show", str(path), "--model", tiny, "--start", "2", "--rows", "2"])
+    assert re.findall(r"row \d, episode \d", capsys.readouterr().out) == ["row 3, episode 1", "row 5, episode 1"]
+
+
+def test_a_run_is_fitted_to_the_number_of_episodes(tiny, tmp_path, capsys):
+    def chosen(rows):
+        return run(capsys, "train", tiny, "--dataset_name", write_jsonl(tmp_path / "rows.jsonl", rows), "--dry_run")
+
+    log = [episode(number, 6) for number in range(20)]
+    of_log, of_rows = chosen(interleaved(log)), chosen([as_row(lines[0]) for lines in log])
+    for name in ("per_device_train_batch_size", "num_train_epochs", "warmup_steps", "learning_rate"):
+        assert of_log[name] == of_rows[name]

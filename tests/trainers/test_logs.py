@@ -101,3 +101,13 @@ def test_evaluation_gets_whole_episodes(tmp_path):
 def test_requests_are_never_trained(tmp_path):
     with pytest.raises(InputError, match="completion_only_loss=False"):
         build("SFT", tmp_path, LOG, completion_only_loss=False)
+
+
+def test_a_row_is_shown_for_each_labelled_call(tmp_path):
+    shown, as_rows = (build("BCO", tmp_path, rows).train_dataset for rows in (LOG, ROWS))
+    assert (len(shown), list(shown), shown[-1]) == (len(ROWS), list(as_rows), as_rows[-1])
+
+
+def test_predict_says_how_to_make_rows_of_a_log(tmp_path):
+    with pytest.raises(InputError, match="is a log.*data convert"):
+        build("SFT", tmp_path, LOG).predict(LOG)

@@ -1,5 +1,6 @@
 import math
 import random
+import re
 from itertools import permutations
 
 import pytest
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 import trl
 from datasets import Dataset
 
+from tests.commands import fails, read_jsonl, run, write_jsonl
 from tests.text import WORDS, assistant, make_rows, tiny_tokenizer, user
 from tests.tiny import relative_error, take_gradient, tiny_classifier, tiny_model
 from tests.training import StopAt, assert_same_update, build, logged, save_tiny, trained, weights
 from trl_ext import InputError, objectives
+from trl_ext.cli.main import main
 
 # Lists of several sizes, out of order, and with ties at the top, in the middle and at the bottom.
 SCORES = [[0.2, 0.9, 0.5, 0.5, 0.0], [1.0, 3.0], [7.0, 7.0, 2.0], [-1.0, -3.0, -2.0, -3.0]]
@@ -233,3 +236,39 @@ def test_a_collator_that_is_set_later_is_refused_too(tmp_path):
     trainer.data_collator = print
     with pytest.raises(InputError, match="`data_collator` needs padded batches"):
         trainer.train()
+
+
+def one_answer_a_row(lists):
+    return [
+        {"prompt": row["prompt"], "completion": answer, "score": score}
+        for row in lists
+        for answer, score in zip(row["completions"], row["scores"], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("layout", [list, one_answer_a_row])
+def test_the_commands_see_every_answer_that_the_trainer_does(layout, tiny, tmp_path, capsys):
+    lists, flag = make_lists(is_chat=True), ("--ranked_lists", "all_pairs")
+    path, output = write_jsonl(tmp_path / "rows.jsonl", layout(lists)), tmp_path / "out.jsonl"
+    shown = list(build("SimPO", tmp_path, lists, ranked_lists="all_pairs").train_dataset)
+    scored = sum(len(answer) for row in shown for answer in row["completions_ids"])
+    assert run(capsys, "data", "check", path, "--model", tiny, *flag)["scored_tokens"] == scored
+    assert run(capsys, "train", tiny, "--dataset_name", path, "--dry_run", *flag)["data"]["scored_tokens"] == scored
+    run(capsys, "data", "convert", path, "--output", output, *flag)
+    assert list(build("SimPO", tmp_path, read_jsonl(output), ranked_lists="all_pairs").train_dataset) == shown
+    main(["data", "show", str(path), "--model", tiny, "--rows", "1", *flag])
+    assert re.findall(r"score ([\d.]+) ", capsys.readouterr().out) == ["0.9", "0.5", "0.5", "0.2", "0"]
+
+
+def test_check_weighs_all_pairs_and_the_whole_tree(tmp_path, capsys):
+    row = {"prompt": "ab", "completions": ["x", "yyy", "yy"], "scores": [3, 2, 1]}
+    command = "data", "check", write_jsonl(tmp_path / "rows.jsonl", [row]), "--ranked_lists", "lambda"
+    report = run(capsys, *command)
+    assert (report["longer_answer_wins"], report["saved_by_sharing"]) == (1 / 3, 6 / 12)
+    assert "needs `--task preference`" in fails(capsys, *command, "--task", "unpaired")
+
+
+def test_a_pairs_own_scores_win_over_those_of_its_row(tmp_path):
+    row = {"prompt": " sky", "completions": [" yes", " blue", " why"], "scores": [4, 3, 1]}
+    trainer = build("ODPO", tmp_path, [row | {"chosen_score": 4, "rejected_score": 1}], ranked_lists="all_pairs")
+    assert trainer.train_dataset[0].numbers[3:] == (1, 3, 2)

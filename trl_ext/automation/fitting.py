@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from math import ceil, sqrt
 from pathlib import Path
 from statistics import fmean
@@ -15,6 +15,7 @@ from trl_ext.data.convert import checked_rows
 from trl_ext.data.holdout import held_out_prompts, prompt_key
 from trl_ext.data.layouts import Row
 from trl_ext.data.problems import BadRows
+from trl_ext.data.prompt_keys import joining_episode
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError, logger
 from trl_ext.methods import METHODS
@@ -47,6 +48,10 @@ class Data:
     def rows(self) -> Iterator[Row]:
         """The good ones. The trainer reports the others."""
         return (row.values for row in checked_rows(self.task, self.source, BadRows()))
+
+    def count(self) -> int:
+        """In what a batch counts, which for a log is episodes."""
+        return sum(1 if episode else sum(1 for _ in rows) for episode, rows in groupby(self.rows(), joining_episode))
 
     def test_prompts(self, skip_bad_rows: bool) -> set[int]:
         """Those that are not among the rows. There are none if the test split would stop a run."""
@@ -87,7 +92,7 @@ class Fit:
             fitted["loss_type"] = ["sigmoid", "sft"]
         steps = self._get("max_steps")
         if not self._data.source.is_stream:
-            count = sum(1 for _ in self._data.rows())
+            count = self._data.count()
             fitted |= self._hold_out(count)
             share = (fitted | self._given).get("eval_split") or 0
             batch, epochs, in_epochs = self._schedule(count * (1 - share) * self._size_of_a_row(tokenizer))

@@ -39,6 +39,7 @@ from trl_ext.runs import checkpoints
 from trl_ext.runs.files import to_json, write_whole
 from trl_ext.runs.folder import has_weights, locked, set_aside, was_run_here
 from trl_ext.runs.record import without_secrets
+from trl_ext.trainers.ranked import BEST_WORST
 from trl_ext.trainers.settings import build_trainer, finish
 
 
@@ -179,11 +180,12 @@ def _as_yaml(settings: dict[str, Any]) -> str:
 
 
 def _as_pairs(source: Source, options: dict[str, Any]) -> str:
-    """Write the rows as preference pairs, in a cache folder named by content so that no run's data is replaced."""
+    """Write the rows as pairs or as lists, in a cache folder named by content so that no run's data is replaced."""
     folder = cache_folder("pairs")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, "pairs.jsonl")
-        convert(source, "preference", draft, options.get("skip_bad_rows", False))
+        keeps_lists = options.get("ranked_lists", BEST_WORST) != BEST_WORST
+        convert(source, "preference", draft, options.get("skip_bad_rows", False), keeps_lists)
         home = folder / xxhash.xxh3_64_hexdigest(draft.read_bytes())
         home.mkdir(exist_ok=True)
         name = re.sub(r"[^\w.-]", "_", Path(source.name).stem)  # for messages and the model card

@@ -13,18 +13,39 @@ from trl_ext.cli.flags import leading, options_of, parse
 from trl_ext.cli.reading import Reading
 from trl_ext.data.audit import audit
 from trl_ext.data.convert import checked_rows, convert
+from trl_ext.data.examples import fields_of
 from trl_ext.data.outputs import check_apart, drafted
 from trl_ext.data.problems import BadRows, count_rows
 from trl_ext.data.recipes import RECIPES, prepare_recipe
 from trl_ext.data.sources import Source, has_splits, load_dataset
 from trl_ext.data.split_names import NoSuchSplit
-from trl_ext.errors import InputError, did_you_mean
+from trl_ext.errors import InputError, did_you_mean, logger
 from trl_ext.media.processing import tokenizer_of
 from trl_ext.options import option, required, take
+from trl_ext.trainers.ranked import BEST_WORST, MODES, list_option
 
 
 @dataclass
-class Tokenising(Reading):
+class Listing(Reading):
+    ranked_lists: str = list_option()
+
+    @property
+    def keeps_lists(self) -> bool:
+        return self.ranked_lists != BEST_WORST
+
+    def open(self, name: str) -> tuple[Source, str]:
+        if self.ranked_lists not in MODES:
+            raise InputError(f"`--ranked_lists` must be one of {', '.join(MODES)}.")
+        source, task = super().open(name)
+        if self.keeps_lists and task != "preference":
+            raise InputError("`--ranked_lists` needs `--task preference`.")
+        if task == "preference" and not self.keeps_lists and "completions" in fields_of(source):
+            logger.info("Taking the best and the worst of each row's answers. `--ranked_lists all_pairs` takes all.")
+        return source, task
+
+
+@dataclass
+class Tokenising(Listing):
     model: str | None = option(None, "The model whose tokenizer and chat template to use.")
     max_length: int | None = option(1024, "As in training. Needs --model.")
     assistant_only_loss: bool = option(False, "As in training.")
@@ -51,7 +72,7 @@ class Tokenising(Reading):
 
 
 @dataclass
-class Convert(Reading):
+class Convert(Listing):
     """Write the examples in TRL's layout. Also turns scored candidates into pairs, and pairs into unpaired rows."""
 
     output: str = required("The .jsonl file to write.")
@@ -66,7 +87,7 @@ class Convert(Reading):
         check_apart(output, name)
         source, task = self.open(name)
         with drafted(output.parent, self.overwrite) as draft:
-            rows = convert(source, task, draft / output.name, self.skip_bad_rows)
+            rows = convert(source, task, draft / output.name, self.skip_bad_rows, self.keeps_lists)
         result = {"output": str(output), "task": task, "rows": rows}
         print(json.dumps(result) if self.json else f"Wrote {count_rows(rows)} to {output}.")
 
@@ -81,7 +102,7 @@ class Check(Tokenising):
     def run(self, name: str) -> None:
         source, task = self.open(name)
         evaluation = self._open_evaluation(self.eval_file) if self.eval_file else None
-        report = audit(source, task, self.encoder(), evaluation)
+        report = audit(source, task, self.encoder(), evaluation, self.keeps_lists)
         print(json.dumps(report) if self.json else data_text.describe_audit(report))
         if bad_rows := report["bad_rows"]:
             raise InputError(f"{name} has {count_rows(len(bad_rows), 'bad')}. The first is {bad_rows[0]}")
@@ -104,8 +125,8 @@ class Show(Tokenising):
         if self.model is None or self.rows < 1 or self.start < 1:
             raise InputError("`--model` is required, and `--rows` and `--start` must be positive.")
         (source, task), encoder, bad_rows = self.open(name), self.encoder(), BadRows()
-        rows = islice((row for row in checked_rows(task, source, bad_rows) if row.number >= self.start), self.rows)
-        shown = list(encoder.encode_checked(rows, bad_rows))
+        rows = (row for row in checked_rows(task, source, bad_rows, self.keeps_lists) if row.number >= self.start)
+        shown = list(encoder.encode_each(islice(rows, self.rows), bad_rows))
         if shown:
             print(data_text.show_rows(shown, encoder.tokenizer, data_text.wants_colour(sys.stdout)))
         elif not bad_rows.count:

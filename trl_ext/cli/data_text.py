@@ -10,6 +10,7 @@ from trl_ext.data.examples import CheckedRow
 from trl_ext.data.problems import count_rows
 from trl_ext.data.prompt_keys import episode_of
 from trl_ext.data.shortening import PARTLY_READ
+from trl_ext.data.tokenised import is_pair
 from trl_ext.errors import printable
 from trl_ext.sequences import TokenSequence
 
@@ -75,12 +76,13 @@ def show_rows(rows: list[tuple[CheckedRow, Any]], tokenizer: Any, colour: bool) 
 
 def titles_of(row: CheckedRow, encoded: Any) -> list[str]:
     """A title for each sequence of an encoded row, such as `chosen` and `rejected`."""
-    if "chosen" in row.values:
+    if "completions" in row.values:
+        return [f"score {score:g}" for score in row.values["numbers"]]
+    if is_pair(row.values):
         return ["chosen", "rejected"]
     label = f"label {str(row.values['label']).lower()}" if "label" in row.values else ""
     if episode := episode_of(row.values):
-        calls = (f"call {number + 1} of episode {episode}" for number in range(len(encoded.sequences)))
-        return [f"{call}, {label}" if label else call for call in calls]
+        label = ", ".join(filter(None, (f"episode {episode}", label)))
     if len(encoded.sequences) > 1:
         return [f"branch {number + 1}" for number in range(len(encoded.sequences))]
     return [label]

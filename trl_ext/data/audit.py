@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from trl_ext.data import unused
 from trl_ext.data.convert import SIDES, checked_rows
 from trl_ext.data.examples import CheckedRow, guess_task, locate
+from trl_ext.data.lists import pairs_among
 from trl_ext.data.problems import BadRows, RowError
 from trl_ext.data.prompt_keys import Episode, episode_of, prompt_key, prompt_keys
 from trl_ext.data.sources import Source
@@ -38,11 +39,15 @@ class _EveryBadRow(BadRows):
 
 
 def audit(
-    source: Source, task: str, encoder: "Encoder | None" = None, evaluation: Source | None = None
+    source: Source,
+    task: str,
+    encoder: "Encoder | None" = None,
+    evaluation: Source | None = None,
+    keeps_lists: bool = False,
 ) -> dict[str, Any]:
     """Lengths are in tokens with an `encoder`, and in characters without."""
     bad_rows, tally = _EveryBadRow(), _Tally(wants_prompts=evaluation is not None)
-    rows = tqdm(checked_rows(task, source, bad_rows), "Checking", unit=" rows", delay=2)
+    rows = tqdm(checked_rows(task, source, bad_rows, keeps_lists), "Checking", unit=" rows", delay=2)
     for row, encoded in encoder.encode_each(rows, bad_rows, in_full=True) if encoder else zip(rows, repeat(None)):
         tally.add(row, encoded)
     if not tally.row_numbers and not bad_rows.count:
@@ -116,19 +121,20 @@ class _Tally:
                 self.prompts.extend((len(self.row_numbers) - 1, key))
         if encoded:
             self.summary.add(encoded)
-            first, *others = (sequence.tokens for sequence in encoded.sequences)
-            shared = sum(common_prefix_length(first, other) for other in others)
-            lengths, whole = [len(first), *map(len, others)], encoded.uncut_lengths
+            shared = _repeated([sequence.tokens for sequence in encoded.sequences])
+            lengths, whole = list(map(len, encoded.sequences)), encoded.uncut_lengths
         else:
             start = _text(values.get("prompt") or values.get("messages") or values.get("text") or "")
-            answers = [_text(values[name]) for name in ANSWERS if name in values] or [""]
-            shared = len(start) + len(commonprefix(answers)) if len(answers) > 1 else 0
+            given = values.get("completions") or [values[name] for name in ANSWERS if name in values]
+            answers = list(map(_text, given)) or [""]
+            shared = sum(len(start) + len(commonprefix(neighbours)) for neighbours in pairwise(sorted(answers)))
             lengths = whole = [len(start) + len(answer) for answer in answers]
         self.lengths[max(whole)] += 1
         self.total += sum(lengths)
         self.shared += shared
-        if is_pair(values) and whole[0] != whole[-1]:
-            self.longer[whole[0] > whole[-1]] += 1
+        if is_pair(values):
+            pairs = pairs_among(values["numbers"]) if "completions" in values else [(0, -1)]
+            self.longer.update(whole[better] > whole[worse] for better, worse in pairs if whole[better] != whole[worse])
 
     def report(self) -> dict[str, Any]:
         lengths = sorted(self.lengths)
@@ -189,9 +195,14 @@ class _Episodes:
         self._sequences.append(sequence)
 
     def close(self) -> None:
-        calls, self._sequences = sorted(self._sequences, key=np.ndarray.tobytes), []
+        calls, self._sequences = self._sequences, []
         self.calls, self.most_calls = self.calls + len(calls), max(self.most_calls, len(calls))
-        self.shared += sum(common_prefix_length(*neighbours) for neighbours in pairwise(calls))
+        self.shared += _repeated(calls)
+
+
+def _repeated(sequences: list[np.ndarray]) -> int:
+    """How many fewer tokens their tree has than they do."""
+    return sum(common_prefix_length(*neighbours) for neighbours in pairwise(sorted(sequences, key=np.ndarray.tobytes)))
 
 
 def _characters(call: dict[str, Any]) -> np.ndarray:

@@ -165,9 +165,11 @@ def _sequences_in(batch: Inputs, row: int, scored: np.ndarray) -> list[TokenSequ
 def _labelled(row: Inputs) -> tuple[TokenSequence, ...]:
     tokens = np.asarray(row["input_ids"])
     scored = np.asarray(row.get("labels", tokens)) != IGNORED
-    for name in ("completion_mask", "assistant_masks", "attention_mask"):
+    for name in ("completion_mask", "assistant_masks"):
         scored &= np.asarray(row.get(name, True), dtype=bool)
     parts = np.split(np.arange(len(tokens)), np.cumsum(row.get("seq_lengths", [0]))[:-1])
+    if "attention_mask" in row:
+        parts = [part[np.asarray(row["attention_mask"], dtype=bool)[part]] for part in parts]
     return tuple(TokenSequence.of(tokens[part], scored[part]) for part in parts)
 
 

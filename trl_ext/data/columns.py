@@ -24,6 +24,7 @@ FIELDS = (
     ),
     *("image", "images", "image_base64", "audio", "audios", "audio_base64"),
 )
+NAMEABLE = (*FIELDS, "episode")  # only a log has the last, so other data keeps such a column as its own
 ALIASES = {
     "messages": ("conversations", "conversation"),
     "prompt": ("question", "problem", "query", "input"),
@@ -55,10 +56,10 @@ def parse_columns(columns: str | Mapping[str, str] | None) -> Columns:
     else:
         raise InputError(f"`columns` must map fields to your columns, as in `prompt=Frage`, not {columns!r}.")
     for field, column in pairs:
-        if not column or normalise(field) not in FIELDS:
-            hint = did_you_mean(field, FIELDS) if column else ""
+        if not column or normalise(field) not in NAMEABLE:
+            hint = did_you_mean(field, NAMEABLE) if column else ""
             raise InputError(
-                f"In `columns`, write FIELD=YOUR_COLUMN, with a field from {', '.join(FIELDS)}; not `{field}`.{hint}"
+                f"In `columns`, write FIELD=YOUR_COLUMN, with a field from {', '.join(NAMEABLE)}; not `{field}`.{hint}"
             )
     return tuple((normalise(field), str(column)) for field, column in pairs)
 

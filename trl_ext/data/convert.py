@@ -3,43 +3,45 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
 from trl_ext.atomic_files import replacing
 from trl_ext.data.examples import CheckedRow, Reader, fields_of
 from trl_ext.data.layouts import Row, number_of
+from trl_ext.data.lists import as_written, list_fields
 from trl_ext.data.media_rows import for_a_file
 from trl_ext.data.problems import BadRows, RowError, UnusableRow
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 
 SIDES = ("chosen", "rejected")
+SCORE = itemgetter(0)  # of a scored answer
 
 
-def convert(source: Source, task: str, output: Path, skip_bad_rows: bool = False) -> int:
+def convert(source: Source, task: str, output: Path, skip_bad_rows: bool = False, keeps_lists: bool = False) -> int:
     """Write a source as JSONL, and return the number of rows. Any bad row is an error unless `skip_bad_rows`."""
     bad_rows = BadRows(skip_bad_rows)
     with new_file(output) as file:
-        written = write_rows(file, examples_for(task, source, bad_rows))
+        written = write_rows(file, examples_for(task, source, bad_rows, keeps_lists))
         bad_rows.stop_if_any(source.name, written)
     return written
 
 
-def examples_for(task: str, source: Source, bad_rows: BadRows) -> Iterator[Row]:
-    rows = checked_rows(task, source, bad_rows)
-    return (row.values | row.columns for row in rows)
+def examples_for(task: str, source: Source, bad_rows: BadRows, keeps_lists: bool = False) -> Iterator[Row]:
+    rows = checked_rows(task, source, bad_rows, keeps_lists)
+    return (as_written(row.values) | row.columns for row in rows)
 
 
-def checked_rows(task: str, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
-    """Like `Reader.read`, but also splits pairs into unpaired rows, and joins scored answers into pairs."""
+def checked_rows(task: str, source: Source, bad_rows: BadRows, keeps_lists: bool = False) -> Iterator[CheckedRow]:
+    """Like `Reader.read`, but also splits pairs into unpaired rows, and joins scored answers into pairs or lists."""
     fields = fields_of(source)
     if task == "unpaired" and "label" not in fields and fields & {"chosen", "completions"}:
         return _unpaired(Reader("preference").read(source, bad_rows))
     if task == "preference" and "score" in fields and not fields & {*SIDES, "completions"}:
-        return _paired(Reader("scored").read(source, bad_rows), bad_rows)
-    return Reader(task).read(source, bad_rows)
+        return _paired(Reader("scored").read(source, bad_rows), bad_rows, keeps_lists)
+    return Reader(task, keeps_lists=keeps_lists).read(source, bad_rows)
 
 
 def one_side(pair: Row, side: str) -> Row:
@@ -77,16 +79,9 @@ def _unpaired(pairs: Iterator[CheckedRow]) -> Iterator[CheckedRow]:
             yield pair._replace(values=one_side(pair.values, side) | {"label": side == "chosen"})
 
 
-@dataclass
-class _Candidates:
-    first: CheckedRow
-    best: tuple[float, Any]
-    worst: tuple[float, Any]
-
-
-def _paired(rows: Iterator[CheckedRow], bad_rows: BadRows) -> Iterator[CheckedRow]:
+def _paired(rows: Iterator[CheckedRow], bad_rows: BadRows, keeps_lists: bool) -> Iterator[CheckedRow]:
     """Turn rows with one scored answer each into pairs: each prompt's best answer against its worst."""
-    groups: dict[str, _Candidates] = {}
+    groups: dict[str, tuple[CheckedRow, list[tuple[float, Any]]]] = {}
     for row in rows:
         try:
             answer = number_of(row.columns.get("score"), "score"), row.values["completion"]
@@ -94,15 +89,20 @@ def _paired(rows: Iterator[CheckedRow], bad_rows: BadRows) -> Iterator[CheckedRo
             bad_rows.add(row.where, error)
             continue
         key = repr([value for name, value in row.values.items() if name != "completion"])
-        group = groups.setdefault(key, _Candidates(row, answer, answer))
-        group.best = answer if answer[0] > group.best[0] else group.best
-        group.worst = answer if answer[0] < group.worst[0] else group.worst
-    for group in groups.values():
-        if group.best[1] == group.worst[1]:
-            bad_rows.add(group.first.where, UnusableRow("its prompt has no other answer with another `score`"))
+        _, answers = groups.setdefault(key, (row, []))
+        answers.append(answer)
+        if not keeps_lists:
+            answers[:] = max(answers, key=SCORE), min(answers, key=SCORE)
+    for first, answers in groups.values():
+        scores, ranked = zip(*sorted(answers, key=SCORE, reverse=True), strict=True)
+        if scores[0] == scores[-1] or ranked[0] == ranked[-1]:
+            bad_rows.add(first.where, UnusableRow("its prompt has no other answer with another `score`"))
             continue
-        shared = {name: value for name, value in group.first.values.items() if name != "completion"}
-        yield group.first._replace(
-            values=shared | {"chosen": group.best[1], "rejected": group.worst[1]},
-            columns={"score_chosen": group.best[0], "score_rejected": group.worst[0]},
-        )
+        shared = {name: value for name, value in first.values.items() if name != "completion"}
+        if keeps_lists:
+            yield first._replace(values=shared | list_fields(list(ranked), scores), columns={})
+        else:
+            yield first._replace(
+                values=shared | {"chosen": ranked[0], "rejected": ranked[-1]},
+                columns={"score_chosen": scores[0], "score_rejected": scores[-1]},
+            )

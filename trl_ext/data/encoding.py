@@ -19,10 +19,10 @@ from trl_ext.data.lists import each_answer
 from trl_ext.data.media_rows import row_media
 from trl_ext.data.messages import DETAIL
 from trl_ext.data.problems import BadRows, RowError, UnusableRow
-from trl_ext.data.prompt_keys import episode_of
+from trl_ext.data.prompt_keys import episode_of, joining_episode
 from trl_ext.data.shortening import ANSWERS, PARTLY_READ, Shortener
 from trl_ext.data.system_prompt import with_system_prompt
-from trl_ext.data.tokenised import ANSWER_IDS, is_pair, is_tokenised
+from trl_ext.data.tokenised import ANSWER_IDS, is_pair, is_tokenised, without_padding
 from trl_ext.media.processing import MediaProcessor, tokenizer_of
 from trl_ext.sequences import TokenSequence, batched, common_prefix_length
 
@@ -47,6 +47,7 @@ class EncodedRow:
     uncut_lengths: list[int] = field(default_factory=list)  # too low if `notes` has `PARTLY_READ`
     notes: set[str] = field(default_factory=set)  # things worth telling, which do not stop the row
     where: str = ""
+    calls: int = 1  # more for a logged episode
 
     @property
     def tokens_cut(self) -> int:
@@ -213,8 +214,8 @@ class Encoder:
             texts = self.mark(row, notes)
             self._coverage.check(row, [text.text for text in texts], notes)
         except RowError:
-            if has_calls(row) and not self.chat.shows_calls:  # whichever way the template fails, this is the cause
-                raise RowError(f"the chat template cannot show `tool_calls`; {self.chat.advice_for_tools}") from None
+            if has_calls(row) and (lost := self.chat.lost_of_calls):  # however the template fails, this is the cause
+                raise RowError(f"the chat template cannot show {lost}; {self.chat.advice_for_tools}") from None
             raise
         if LOST_TOOLS in notes:
             notes.remove(LOST_TOOLS)
@@ -316,6 +317,7 @@ class Encoder:
     def given_tokens(self, row: Row) -> list[TokenSequence]:
         """The sequences of a row that `is_tokenised`."""
         if "input_ids" in row:
+            row = without_padding(row)
             whole, ends = self._from_ids(row), accumulate(row.get("seq_lengths", [len(row["input_ids"])]), initial=0)
             return [whole[start:end] for start, end in pairwise(ends)]
         if "segments" in row:  # each is tokenised alone, so that no token lies on both sides of a `label`
@@ -389,13 +391,14 @@ class Encoder:
 
 def _joined_by_episode(rows: Iterable[tuple[CheckedRow, EncodedRow]]) -> Iterator[tuple[CheckedRow, EncodedRow]]:
     """The first call stands for an episode. An example has one label, so calls with the other make a second one."""
-    for episode, group in groupby(rows, lambda pair: "completion" in pair[0].values and episode_of(pair[0].values)):
+    for episode, group in groupby(rows, lambda pair: joining_episode(pair[0].values)):
         if not episode:
             yield from group
             continue
         by_label: dict[bool | None, tuple[CheckedRow, EncodedRow]] = {}
         for row, call in group:
-            _, whole = by_label.setdefault(row.values.get("label"), (row, EncodedRow(where=row.where)))
+            _, whole = by_label.setdefault(row.values.get("label"), (row, EncodedRow(where=row.where, calls=0)))
+            whole.calls += 1
             whole.sequences += call.sequences
             whole.uncut_lengths += call.uncut_lengths
             whole.notes |= call.notes

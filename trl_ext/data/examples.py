@@ -51,6 +51,11 @@ class Reader:
     needs_turns: bool = False  # read the prompt and answer, even where a row also has a `text`
     keeps_lists: bool = False  # keep all of a row's `completions`, and not only the best and the worst
 
+    @property
+    def layout(self) -> str:
+        """The name of the form that its rows have."""
+        return f"{self.task} lists" if self.keeps_lists else self.task
+
     def read(self, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
         """Yield the good rows, and add the others to `bad_rows`."""
         rows = source.rows()
@@ -58,6 +63,8 @@ class Reader:
         first_rows, lines = [raw for _, _, raw in ahead], lines_of(chain(ahead, rows))
         if any(map(is_call, first_rows)):
             lines = by_episode(lines, source, self.task)
+        elif "episode" in dict(source.columns):
+            raise InputError(f"`columns` names an `episode`, and {source.name} is no log of requests and responses.")
         for row in _with_episodes(self._checked(lines, first_rows, source, bad_rows)):
             if source.keeps is None or source.keeps(row.values):
                 yield row
@@ -237,6 +244,10 @@ def _first_rows(source: Source) -> Iterator[tuple[Any, Row]]:
             row = renamed(dict(raw), source.columns)
             rewrite(row, purpose)
         yield raw, row
+
+
+def is_log(source: Source) -> bool:
+    return any(is_call(raw) for _, _, raw in islice(source.rows(), ROWS_AHEAD))
 
 
 def guess_task(source: Source) -> str:

@@ -7,7 +7,7 @@ import xxhash
 
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import CheckedRow, Reader, is_conversational
-from trl_ext.data.prepared import encode_rows
+from trl_ext.data.prepared import content_of, encode_rows
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.data.summary import DataSummary
@@ -27,7 +27,7 @@ class HeldData(list[Example]):
         )
         self.fingerprint = self._content.hexdigest()
         if self or bad_rows.count or not may_be_empty:
-            bad_rows.judge(source.name, len(self) + bad_rows.count)
+            bad_rows.judge(source.name, self.summary.lines + bad_rows.count)
         self.summary.warn(source.name)
 
     def shuffle(self, seed: int) -> None:
@@ -36,6 +36,6 @@ class HeldData(list[Example]):
 
     def _fingerprinting(self, rows: Iterable[CheckedRow]) -> Iterator[CheckedRow]:
         for row in rows:
-            self._content.update(ascii(row.values).encode())
+            self._content.update(content_of(row.values))
             self.conversational = is_conversational(row.values)
             yield row

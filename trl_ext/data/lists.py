@@ -37,9 +37,22 @@ def read_list(row: Row, read_pair: Callable[[Row], Row], read_numbers: Callable[
     numbers = scores
     if read_numbers:
         for better, worse in pairs_among(scores):
-            numbers += read_numbers(row | {"score_chosen": scores[better], "score_rejected": scores[worse]})
-    ends = {"chosen": answers[0], "rejected": answers[-1]}
-    return {"prompt": prompt, **ends, "completions": answers, "numbers": numbers}
+            own = {"chosen_score": scores[better], "rejected_score": scores[worse]}  # these names are read first
+            numbers += read_numbers(row | own)
+    return {"prompt": prompt, **list_fields(answers, numbers)}
+
+
+def list_fields(answers: list[object], numbers: Numbers) -> Row:
+    return {"chosen": answers[0], "rejected": answers[-1], "completions": answers, "numbers": numbers}
+
+
+def as_written(values: Row) -> Row:
+    """A checked row in the layout that files have."""
+    row = {name: value for name, value in values.items() if name != "numbers"}
+    if "completions" in row:
+        del row["chosen"], row["rejected"]
+        row["scores"] = list(values["numbers"][: len(row["completions"])])
+    return row
 
 
 def each_answer(row: Row) -> list[Row]:

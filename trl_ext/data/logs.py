@@ -11,8 +11,11 @@ Body = dict[str, Any]
 
 ID_NAMES = ("episode", "episode_id")
 # Training on such a response would teach the model to end its turn in mid-sentence.
-CUT_SHORT: tuple[str, ...] = ("length", "content_filter")  # OpenAI's, and then Anthropic's
-CUT_SHORT += ("max_tokens", "model_context_window_exceeded", "pause_turn", "refusal")
+CUT_SHORT = (
+    *("length", "content_filter"),  # OpenAI's
+    *("abort", "error", "model_length", "insufficient_system_resource"),  # of servers that follow its API
+    *("max_tokens", "model_context_window_exceeded", "pause_turn", "refusal"),  # Anthropic's
+)
 OF_A_REPLY = ("content", "tool_calls", "function_call", *REASONING_FIELDS)
 KEPT_BY_THE_SERVER = ("previous_response_id", "conversation", "prompt")
 
@@ -28,8 +31,11 @@ def is_call(row: Any) -> bool:
 def read_call(row: Mapping[str, Any]) -> Body:
     """The call as a row of `prompt`, `completion` and what else the chat template is given."""
     request, response = _body(row["request"], "request"), _successful_response(row)
+    request |= _body(request.get("extra_body", {}), "extra_body")  # as a client sends it
     if "choices" in response:
         prompt, reply = _items(request, "messages"), _only_choice(response)
+        if request.get("continue_final_message"):
+            prompt, reply = _after_a_prefill(prompt, reply)
     elif "output" in response:
         prompt, reply = _from_responses_api(request, response)
     elif "content" in response:
@@ -89,10 +95,14 @@ def _only_choice(response: Body) -> list[Message]:
 
 def _from_anthropic(request: Body, response: Body) -> tuple[list[Message], list[Message]]:
     _check_ending(response.get("stop_reason"))
-    prompt, reply = _items(request, "messages"), say("assistant", response["content"])
-    if prompt and prompt[-1].get("role") == "assistant":  # the response goes on from these words, in the same turn
-        return prompt[:-1], [prompt[-1] | {"loss": False}, reply]
-    return prompt, [reply]
+    return _after_a_prefill(_items(request, "messages"), [say("assistant", response["content"])])
+
+
+def _after_a_prefill(prompt: list[Message], reply: list[Message]) -> tuple[list[Message], list[Message]]:
+    """If the request ends with the assistant's words, the response goes on from them, in the same turn."""
+    if prompt and prompt[-1].get("role") == "assistant":
+        return prompt[:-1], [prompt[-1] | {"loss": False}, *reply]
+    return prompt, reply
 
 
 def _from_responses_api(request: Body, response: Body) -> tuple[list[Message], list[Message]]:

@@ -26,6 +26,7 @@ from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.data.summary import DataSummary
 from trl_ext.data.system_prompt import with_system_prompt
+from trl_ext.data.tokenised import MASK, without_padding
 from trl_ext.errors import is_main_process, logger
 from trl_ext.sequences import Example, TokenSequence, attachments_from, batched
 
@@ -125,14 +126,20 @@ class _Survey(NamedTuple):
     bad_rows: BadRows
     last: Row
     content: str  # a hash of the good rows
-    places: str  # a hash of their row numbers and of their media's paths
+    places: str  # a hash of their row numbers, their padding and their media's paths
+
+
+def content_of(values: Row) -> bytes:
+    """What a fingerprint takes of a row. Saved runs resume on fingerprints that have no attention mask."""
+    return ascii({name: value for name, value in values.items() if name != MASK}).encode()
 
 
 def _survey(source: Source, reader: Reader, bad_rows: BadRows) -> _Survey:
     good, content, places = 0, xxhash.xxh3_128(), xxhash.xxh3_128()
     for row in _with_progress(reader.read(source, bad_rows), "Checking"):
-        content.update(ascii(row.values).encode())
+        content.update(content_of(row.values))
         places.update(b"%d " % row.number)
+        places.update(bytes(row.values.get(MASK, ())))
         for item in row_media(row.values):
             places.update(ascii(item.path).encode())
         good += 1
@@ -155,7 +162,7 @@ def encode_rows(
         summary.add(encoded)
         fields = None
         if encoder.options.keep_fields:  # rewards and rollout functions get the prompt that the model gets
-            fields = row.columns | with_system_prompt(row.values, encoder.options.system_prompt)
+            fields = row.columns | with_system_prompt(without_padding(row.values), encoder.options.system_prompt)
         yield Example(tuple(encoded.sequences), row.number, row.values.get("numbers", ()), fields=fields)
 
 

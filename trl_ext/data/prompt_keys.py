@@ -36,6 +36,11 @@ def episode_of(values: Row) -> Episode | None:
     return episode if isinstance(episode := values.get("episode"), Episode) else None
 
 
+def joining_episode(values: Row) -> Episode | None:
+    """The episode whose calls are one example with this row. A call that is read as a prompt stays alone."""
+    return episode_of(values) if "completion" in values else None
+
+
 def prompt_key(values: Row, seed: int = 0) -> int:
     """Equal for rows that ask the same, whatever their layout, system prompt, letter case and spacing.
 

@@ -9,7 +9,7 @@ import xxhash
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.encoding import Encoder
 from trl_ext.data.examples import Reader, is_conversational
-from trl_ext.data.prepared import encode_rows
+from trl_ext.data.prepared import content_of, encode_rows
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.data.summary import DataSummary
@@ -36,7 +36,7 @@ class StreamedData:
         self.set_epoch(0)
         first = next(self.reader.read(self.source, BadRows()), None)
         self.conversational = first is not None and is_conversational(first.values)
-        self.first_row = xxhash.xxh3_128_hexdigest(ascii(first and first.values).encode())
+        self.first_row = xxhash.xxh3_128_hexdigest(content_of(first.values) if first else b"None")
         if self.conversational:
             ensure_chat_template(self.encoder.tokenizer)
         list(islice(self, 1))  # so that a fault in the first rows is found before any training
@@ -53,7 +53,7 @@ class StreamedData:
         self._judge(bad_rows, summary, at_end=True)
 
     def _judge(self, bad_rows: BadRows, summary: DataSummary, at_end: bool) -> None:
-        rows = summary.rows + bad_rows.count
+        rows = summary.lines + bad_rows.count
         bad_rows.stop_if_malformed(self.source.name)
         if at_end or rows >= ROWS_BEFORE_JUDGING:
             bad_rows.stop_if_too_many(self.source.name, rows)

@@ -1,6 +1,7 @@
 """Show tokenised rows as TRL does, which is how people check their loss masks, and what a collator reads."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -29,9 +30,11 @@ class Rows:
 
     def __init__(self, data: Any, task: str) -> None:
         self.data, self._columns = data, COLUMNS.get(task, _with_labels)
+        self._is_by_call = task == "unpaired"  # such a row has room for one answer
 
     def __iter__(self) -> Iterator[ShownRow]:
-        return (ShownRow(example, self._columns) for example in self.data)
+        examples = single_answers(self.data) if self._is_by_call else self.data
+        return (ShownRow(example, self._columns) for example in examples)
 
     @property
     def column_names(self) -> list[str]:
@@ -42,10 +45,10 @@ class Table(Rows):
     """A view that is also indexed as a `datasets.Dataset` is: by row, by slice or by column."""
 
     def __len__(self) -> int:
-        return len(self.data)
+        return len(self._examples)
 
     def __iter__(self) -> Iterator[ShownRow]:
-        return (ShownRow(self.data[index], self._columns) for index in range(len(self)))
+        return (ShownRow(self._examples[index], self._columns) for index in range(len(self)))
 
     def __getitem__(self, key: int | slice | str) -> Any:
         if isinstance(key, str):
@@ -53,7 +56,7 @@ class Table(Rows):
         if isinstance(key, slice):
             rows = [self[index] for index in range(len(self))[key]]
             return {name: [row[name] for row in rows] for name in self.column_names}
-        return ShownRow(self.data[range(len(self))[key]], self._columns)
+        return ShownRow(self._examples[range(len(self))[key]], self._columns)
 
     def __getattr__(self, name: str) -> Any:
         """The `DATASET_METHODS` are those of a copy of the rows."""
@@ -69,6 +72,12 @@ class Table(Rows):
     @property
     def num_rows(self) -> int:
         return len(self)
+
+    @cached_property
+    def _examples(self) -> Any:
+        if not (self._is_by_call and self.data.summary.later_calls):
+            return self.data
+        return list(single_answers(self.data[index] for index in range(len(self.data))))
 
 
 class MicroBatch(list[Example]):
@@ -96,6 +105,11 @@ class MicroBatch(list[Example]):
     @cached_property
     def _batch(self) -> Inputs:
         return self._collate(self)
+
+
+def single_answers(examples: Iterable[Example]) -> Iterator[Example]:
+    """An example for each call of a logged episode."""
+    return (replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences)
 
 
 def rows_for_collator(example: Example, task: str) -> list[dict[str, Any]]:

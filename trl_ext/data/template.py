@@ -16,6 +16,7 @@ from trl_ext.errors import logger
 
 MARKER = "\u2063reply\u2063"  # stands for a reply, to see what a template puts around one
 WORD = "tRiAl"  # like MARKER, for where a template may escape what is not ASCII
+CALLED = "lOoK"  # the function in a trial call
 WITHIN_A_TURN = re.compile('think|thought|tool_call|"', re.IGNORECASE)  # tokens that a reply may write itself
 ID_LENGTH = 9  # Mistral's templates refuse a call whose id has another
 QUESTION = say("user", "Hello")
@@ -166,8 +167,12 @@ class Template:
         return not self._try(_trial_call(as_text, has_id=False)) and bool(self._try(_trial_call(as_text)))
 
     @cached_property
-    def shows_calls(self) -> bool:
-        return WORD in self._try(_trial_call(self._needs_text_arguments)[:2])
+    def lost_of_calls(self) -> str | None:
+        """What the template does not show of a tool call, if anything."""
+        text = self._try(_trial_call(self._needs_text_arguments)[:2])
+        if WORD in text:
+            return None
+        return "the names of a tool call's arguments" if CALLED in text else "`tool_calls`"
 
     @cached_property
     def advice_for_tools(self) -> str:
@@ -195,7 +200,7 @@ def ensure_chat_template(tokenizer: Any) -> None:
 
 
 def _trial_call(as_text: bool, has_id: bool = True) -> list[Message]:
-    call = {"type": "function", "function": {"name": "look", "arguments": {WORD: 1}}}
+    call = {"type": "function", "function": {"name": CALLED, "arguments": {WORD: 1}}}
     messages = [QUESTION, say("assistant", "") | {"tool_calls": [call]}, say("tool", "Seen")]
     if as_text:
         messages = list(map(_with_text_arguments, messages))

@@ -8,6 +8,8 @@ from trl_ext.data.messages import from_json
 from trl_ext.data.problems import RowError, UnusableRow, describe
 
 ANSWER_IDS = ("completion_ids", "chosen_ids", "rejected_ids")
+PER_TOKEN = ("input_ids", "labels", "completion_mask", "assistant_masks")
+MASK = "attention_mask"
 
 
 def is_tokenised(values: Row) -> bool:
@@ -24,7 +26,7 @@ def has_only_ids(row: Row, field: str) -> bool:
 
 
 def read_input_ids(row: Row) -> Row:
-    fields = [name for name in ("input_ids", "labels", "completion_mask", "assistant_masks") if row.get(name)]
+    fields = [name for name in PER_TOKEN if row.get(name)]
     if "input_ids" not in fields:
         raise UnusableRow("`input_ids` is empty")
     for field in fields:
@@ -37,7 +39,17 @@ def read_input_ids(row: Row) -> Row:
         if min(_whole_numbers(row, "seq_lengths")) < 1 or sum(row["seq_lengths"]) != len(row["input_ids"]):
             raise RowError("`seq_lengths` must be positive, and add up to the length of `input_ids`")
         fields.append("seq_lengths")
+    if _unpadded_part(row, "input_ids", MASK):
+        if "seq_lengths" in fields:
+            raise RowError(f"it has `seq_lengths`, and padding in its `{MASK}`; remove the padding")
+        fields.append(MASK)
     return {field: row[field] for field in fields}
+
+
+def without_padding(values: Row) -> Row:
+    if MASK not in values or not (kept := _unpadded_part(values, "input_ids", MASK)):
+        return values
+    return values | {name: values[name][kept] for name in (*PER_TOKEN, MASK) if name in values}
 
 
 def read_completion_ids(row: Row) -> Row:
@@ -80,7 +92,22 @@ def _tokens(row: Row, field: str) -> list[int]:
     if not (tokens := _whole_numbers(row, field)):
         raise UnusableRow(f"`{field}` is empty")
     _check_tokens(tokens, field)
-    return tokens
+    kept = _unpadded_part(row, field, f"{field.removesuffix('_ids')}_{MASK}")
+    return tokens[kept] if kept else tokens
+
+
+def _unpadded_part(row: Row, field: str, mask_name: str) -> slice | None:
+    """Where the real tokens of `field` lie, if its mask says that it has others."""
+    if not row.get(mask_name):
+        return None
+    if len(mask := _whole_numbers(row, mask_name)) != len(row[field]):
+        raise RowError(f"`{mask_name}` and `{field}` differ in length")
+    if 1 not in mask:
+        raise UnusableRow(f"`{mask_name}` leaves no token")
+    start, count = mask.index(1), mask.count(1)
+    if count + mask.count(0) < len(mask) or 0 in mask[start : start + count]:
+        raise RowError(f"`{mask_name}` must be one run of 1, with 0 for the padding at either end")
+    return slice(start, start + count) if count < len(mask) else None
 
 
 def _whole_numbers(row: Row, field: str) -> list[int]:

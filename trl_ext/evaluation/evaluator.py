@@ -93,7 +93,7 @@ class Evaluator:
     def _lend_template_for_calls(self, model: LocalModel) -> None:
         assert self.base
         base = self.base.model
-        if base.encoder.chat.shows_calls or not model.encoder.chat.shows_calls:
+        if not base.encoder.chat.lost_of_calls or model.encoder.chat.lost_of_calls:
             return
         if base.tokenizer.get_vocab() != model.tokenizer.get_vocab():
             raise InputError(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from trl_ext.data.encoding import PROMPT_FIELDS
 from trl_ext.data.messages import Message, is_trained
 from trl_ext.data.problems import RowError
+from trl_ext.data.prompt_keys import episode_of
 from trl_ext.errors import logger
 from trl_ext.evaluation.cases import Case
 from trl_ext.evaluation.observing import Observer
@@ -29,8 +30,9 @@ def good_turns(case: Case) -> Iterator[tuple[Case, Calls]]:
         return
     messages = [*values["prompt"], *(values.get("chosen") or values.get("completion") or ())]
     shared = {name: values[name] for name in PROMPT_FIELDS if name in values}
+    first = len(values["prompt"]) if episode_of(values) else 1  # a logged call's earlier turns are calls of their own
     for place, message in enumerate(messages):
-        if place and is_trained(message):
+        if place >= first and is_trained(message):
             yield Case(case.where, shared | {"prompt": messages[:place]}, {}), _calls_of(message)
 
 

@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trl_ext.data.collation import Collator
 from trl_ext.data.encoding import Encoder, EncodingOptions
-from trl_ext.data.examples import Reader
+from trl_ext.data.examples import Reader, is_log
 from trl_ext.data.mixing import Mixture
 from trl_ext.data.sources import Source, as_source
 from trl_ext.data.table import Rows
@@ -33,7 +33,6 @@ from trl_ext.trainers.model_loader import ModelLoader
 from trl_ext.trainers.plain.path import PlainPath
 from trl_ext.trainers.plain.predictions import EvalBatches
 from trl_ext.trainers.precision import optimiser_class
-from trl_ext.trainers.ranked import BEST_WORST, check_takes_lists
 from trl_ext.trainers.run.data import DataSpec, TrainingData, encoding_for
 from trl_ext.trainers.run.resuming import Resume
 from trl_ext.trainers.run.trainer import RunTrainer
@@ -91,7 +90,7 @@ class BaseTrainer(RunTrainer):
     ) -> None:
         self._check_arguments(for_batches)
         self.args = self.checked_config(args, model, train_dataset, eval_dataset)
-        self.collates = self.collates and not self.has_lists
+        self.collates = self.collates and not self.reader_for(self.args).keeps_lists  # batches hold pairs
         collator = for_batches.pop("data_collator", None)
         optimiser = optimiser_class(self.args, optimizers[0], optimizer_cls_and_kwargs)
         loader = ModelLoader(self.args, model, quantization_config, peft_config, self.trains_a_classifier, optimiser)
@@ -140,13 +139,23 @@ class BaseTrainer(RunTrainer):
         self.setup()
         self._check_hooks()
 
-    # How a method reads its rows. These are first called when only `args` and `model` are set.
+    # How a method reads its rows, as far as its config decides that. A dry run asks these, and loads no model.
+
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        return Reader(cls.task)
+
+    @classmethod
+    def encoding_for(cls, args: Any, model_config: Any) -> EncodingOptions:
+        return encoding_for(model_config, args)
+
+    # What the constructor's arguments add to that. These are first called when only `args` and `model` are set.
 
     def reader(self) -> Reader:
-        return Reader(self.task, keeps_lists=self.has_lists)
+        return self.reader_for(self.args)
 
     def encoding_options(self) -> EncodingOptions:
-        return encoding_for(self.model, self.args)
+        return self.encoding_for(self.args, self.model.config)
 
     def prepare_source(self, data: TrainingData, source: Source, is_training: bool) -> Any:
         return data.encode(source)
@@ -209,16 +218,8 @@ class BaseTrainer(RunTrainer):
         return super().train(resume_from_checkpoint, *arguments, **options)
 
     @property
-    def has_lists(self) -> bool:
-        return getattr(self.args, "ranked_lists", BEST_WORST) != BEST_WORST
-
-    @property
-    def _shown_task(self) -> str:
-        return f"{self.task} lists" if self.has_lists else self.task
-
-    @property
     def train_dataset(self) -> Any:
-        return self.training_data.shown(self.training_data.train, self._shown_task)
+        return self.training_data.shown(self.training_data.train, self.reader_for(self.args).layout)
 
     @train_dataset.setter
     def train_dataset(self, data: Any) -> None:
@@ -226,7 +227,7 @@ class BaseTrainer(RunTrainer):
 
     @property
     def eval_dataset(self) -> Any:
-        return self.training_data.shown(self.training_data.eval, self._shown_task)
+        return self.training_data.shown(self.training_data.eval, self.reader_for(self.args).layout)
 
     @eval_dataset.setter
     def eval_dataset(self, data: Any) -> None:
@@ -315,6 +316,11 @@ class BaseTrainer(RunTrainer):
         if data.spec.is_raw or isinstance(test_dataset, Rows | Mixture):
             return data.eval_loader(data.prepare_eval(test_dataset, label="train"))
         source = as_source(test_dataset, "test_dataset")
+        if is_log(source):
+            raise InputError(
+                f"`predict` goes row by row, and {source.name} is a log, whose calls are gathered by episode. "
+                "Write them as rows with `trl-ext data convert`, or use `evaluate`."
+            )
         with patched(self.args, "eval_packing", False):
             prepared = data.prepare(source, source.name)
         if not (source.is_stream or self.args.skip_bad_rows):
@@ -402,8 +408,6 @@ class BaseTrainer(RunTrainer):
         self.learner.reference, self.ref_model = self.lifecycle.add(reference), reference.given
 
     def _check_hooks(self) -> None:
-        if self.has_lists:
-            check_takes_lists(self)
         self.plain.check()
 
     def _check_arguments(self, for_batches: dict[str, Any]) -> None:

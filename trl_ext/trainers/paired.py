@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import TrainerCallback, TrainingArguments
 
+from trl_ext.data.examples import Reader
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.objectives import Pairs
 from trl_ext.step.batch import Batch
@@ -16,7 +17,7 @@ from trl_ext.trainers.learner.needs import Needs
 from trl_ext.trainers.learner.policy import Policy
 from trl_ext.trainers.losses.objective import Objective, ObjectiveConfig, takes
 from trl_ext.trainers.losses.pairs import PairLoss
-from trl_ext.trainers.ranked import list_option
+from trl_ext.trainers.ranked import BEST_WORST, check_takes_lists, list_option
 
 FLIPPED = "The share of preferences taken to be flipped."
 NO_PAIR_LOSS = "`ranked_lists=plackett_luce` would replace this loss. Use it with plain DPO, or use `all_pairs`."
@@ -75,6 +76,10 @@ class PairedTrainer(BaseTrainer):
             compute_metrics=compute_metrics,
         )
 
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        return Reader(cls.task, keeps_lists=args.ranked_lists != BEST_WORST)
+
     def make_loss(self, policy: Policy) -> PairLoss:
         if self.args.ranked_lists == "plackett_luce":
             raise InputError(NO_PAIR_LOSS)
@@ -91,10 +96,14 @@ class PairedTrainer(BaseTrainer):
         """Override this to give the objective more than the config holds."""
         return self.loss.call(type(self).objective, pairs)
 
+    def _check_hooks(self) -> None:
+        check_takes_lists(self)
+        super()._check_hooks()
+
     def _check_fields_are_read(self, objective: Objective) -> None:
         subclasses = [kind for kind in type(self).__mro__ if issubclass(kind, PairedTrainer)][:-1]
         members = [member for kind in subclasses for name, member in vars(kind).items() if name != "objective"]
-        if any(inspect.isfunction(member) or isinstance(member, property) for member in members):
+        if any(inspect.isfunction(member) or isinstance(member, property | classmethod) for member in members):
             return  # any of them may read a field
         parameters = list(inspect.signature(objective).parameters)[1:]
         for name in self.args.users_fields():

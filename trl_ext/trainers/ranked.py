@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from trl_ext.trainers.base import BaseTrainer
 
 BEST_WORST = "best_worst"
+MODES = (BEST_WORST, "all_pairs", "lambda", "plackett_luce")
 
 
 def list_option() -> Any:
@@ -16,11 +17,13 @@ def list_option() -> Any:
     return option(
         BEST_WORST,
         "How a row of scored `completions` trains: best_worst, all_pairs, lambda (LiPO) or plackett_luce.",
-        one_of(BEST_WORST, "all_pairs", "lambda", "plackett_luce"),
+        one_of(*MODES),
     )
 
 
 def check_takes_lists(trainer: "BaseTrainer") -> None:
+    if trainer.args.ranked_lists == BEST_WORST:
+        return
     hooks = {
         "data_collator": trainer.plain.collation.decides_tokens,
         "compute_loss": trainer.overrides("compute_loss"),

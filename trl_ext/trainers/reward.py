@@ -1,7 +1,7 @@
 """Reward models."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from trl_ext.trainers.config import BaseConfig
 from trl_ext.trainers.learner.policy import Policy
 from trl_ext.trainers.losses.lists import as_pairs, count_terms, summed_loss
 from trl_ext.trainers.losses.loss import Loss
-from trl_ext.trainers.ranked import list_option
+from trl_ext.trainers.ranked import BEST_WORST, check_takes_lists, list_option
 
 __all__ = ["RMConfig", "RMTrainer", "RewardConfig", "RewardTrainer"]
 
@@ -105,12 +105,17 @@ class RewardTrainer(BaseTrainer):
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
 
-    def reader(self) -> Reader:
-        takes_margin = self.args.ranked_lists != "plackett_luce"
-        return replace(super().reader(), numbers=_read_margin if takes_margin else _refuse_margin)
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        read_margin = _refuse_margin if args.ranked_lists == "plackett_luce" else _read_margin
+        return Reader(cls.task, numbers=read_margin, keeps_lists=args.ranked_lists != BEST_WORST)
 
     def make_loss(self, policy: Policy) -> RankLoss:
         return RankLoss(self.args.center_rewards_coefficient or 0.0, self.args.ranked_lists)
+
+    def _check_hooks(self) -> None:
+        check_takes_lists(self)
+        super()._check_hooks()
 
 
 RMConfig, RMTrainer = RewardConfig, RewardTrainer  # oxRL's name

@@ -63,6 +63,10 @@ class RFTTrainer(SFTTrainer):
         self.lifecycle.count_tokens(step.sequences, sources=())
         return (self.take_step(step) if examples else {}) | {"kept": len(examples)}
 
+    @classmethod
+    def reader_for(cls, args: Any) -> CandidateReader:
+        return CandidateReader(cls.task, threshold=args.reward_threshold, best=args.keep_best)
+
     def reader(self) -> Reader:
         if self._formatting_func:
             raise InputError("`formatting_func` would join prompt and answer, which must stay apart here.")
@@ -76,4 +80,4 @@ class RFTTrainer(SFTTrainer):
 
     @cached_property
     def _candidates(self) -> CandidateReader:
-        return CandidateReader(self.task, threshold=self.args.reward_threshold, best=self.args.keep_best)
+        return self.reader_for(self.args)

@@ -1,6 +1,7 @@
 """From a trainer's constructor arguments to a model and a tokenizer that agree with each other."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +35,7 @@ def load_policy(
         raise InputError(f"`{given}` cannot apply to a model that is already loaded. Pass its name instead.")
     else:
         name = model.name_or_path
-    processing_class = _processing_class(processing_class, name, model, args, options, is_scalar)
+    processing_class = processing_class_for(processing_class, name, model.config, args, options, is_scalar)
     new_tokens = _set_up_tokens(model, tokenizer := tokenizer_of(processing_class), args)
     if args.chat_template_path:
         processing_class.chat_template = tokenizer.chat_template
@@ -69,8 +70,8 @@ def _with_stored_targets(peft_config: Any, args: BaseConfig) -> Any:
     return peft_config
 
 
-def _processing_class(
-    given: Any, name: str, model: Any, args: BaseConfig, options: dict[str, Any], is_scalar: bool
+def processing_class_for(
+    given: Any, name: str, model_config: Any, args: BaseConfig, options: dict[str, Any], is_scalar: bool
 ) -> Any:
     if args.processor_init_kwargs and (given is not None or is_scalar):
         raise InputError("`processor_init_kwargs` applies to a processor that is loaded by name. Leave it out.")
@@ -78,7 +79,7 @@ def _processing_class(
         return tokenizing.load_tokenizer(name, options) if given is None else tokenizer_of(given)
     if given is None:
         settings: Any = args.processor_init_kwargs  # a dict by now
-        return tokenizing.load_processing_class(name, options, model.config, settings)
+        return tokenizing.load_processing_class(name, options, model_config, settings)
     return tokenizing.with_one_template(given)
 
 
@@ -92,7 +93,23 @@ def _set_up_encoders(model: Any, args: BaseConfig) -> None:
 
 
 def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
-    """Apply the template and token options. Returns the ids of any tokens that were added."""
+    """Returns the ids of any tokens that were added."""
+
+    def clone_template(path: str) -> list[int]:
+        from trl import clone_chat_template
+
+        return clone_chat_template(model, tokenizer, path)[2]
+
+    new_tokens = set_up_tokenizer(tokenizer, args, clone_template)
+    if args.added_tokens:
+        loading.grow_embeddings(model, len(tokenizer))
+    if tokenizer.eos_token_id is not None and model.can_generate():
+        loading.add_stop_token(model, tokenizer.eos_token_id)
+    return new_tokens
+
+
+def set_up_tokenizer(tokenizer: Any, args: BaseConfig, clone_template: Callable[[str], list[int]]) -> list[int]:
+    """Apply the template and token options. This and `clone_template` return the ids of any tokens that they add."""
     new_tokens = []
     if path := args.chat_template_path:
         try:
@@ -101,15 +118,12 @@ def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
             elif template := tokenizing.template_of_trl(path):
                 tokenizer.chat_template = tokenizing.read_chat_template(template)
             else:
-                from trl import clone_chat_template
-
-                _, _, new_tokens = clone_chat_template(model, tokenizer, path)
+                new_tokens = clone_template(path)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot take a chat template from `chat_template_path`: {error}") from error
     if args.added_tokens:
         tokenizer.add_tokens(list(args.added_tokens))
         new_tokens = [*new_tokens, *tokenizer.convert_tokens_to_ids(list(args.added_tokens))]
-        loading.grow_embeddings(model, len(tokenizer))
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
             if token not in tokenizer.get_vocab():
@@ -117,6 +131,4 @@ def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
             setattr(tokenizer, name, token)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    if tokenizer.eos_token_id is not None and model.can_generate():
-        loading.add_stop_token(model, tokenizer.eos_token_id)
     return new_tokens

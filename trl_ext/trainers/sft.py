@@ -141,21 +141,22 @@ class SFTTrainer(BaseTrainer):
     def make_loss(self, policy: Policy) -> TokenLoss:
         return TokenLoss(LOSSES[self.args.loss_type])
 
-    def reader(self) -> Reader:
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        needs_turns = bool(args.assistant_only_loss or args.completion_only_loss)
+        return Reader(cls.task, args.dataset_text_field, needs_turns=needs_turns)
+
+    @classmethod
+    def encoding_for(cls, args: Any, model_config: Any) -> EncodingOptions:
         return replace(
-            super().reader(),
-            text_field=self.args.dataset_text_field,
-            formatting_func=self._formatting_func,
-            needs_turns=bool(self.args.assistant_only_loss or self.args.completion_only_loss),
+            super().encoding_for(args, model_config),
+            max_length=args.max_length if args.packing_strategy == "bfd" else None,
+            completion_only_loss=args.completion_only_loss,
+            assistant_only_loss=args.assistant_only_loss,
         )
 
-    def encoding_options(self) -> EncodingOptions:
-        return replace(
-            super().encoding_options(),
-            max_length=self.args.max_length if self.args.packing_strategy == "bfd" else None,
-            completion_only_loss=self.args.completion_only_loss,
-            assistant_only_loss=self.args.assistant_only_loss,
-        )
+    def reader(self) -> Reader:
+        return replace(super().reader(), formatting_func=self._formatting_func)
 
     def takes_raw_rows(self, dataset: Any, collator: Any) -> bool:
         args = self.args

@@ -1,7 +1,7 @@
 """Trainers on single answers that are labelled desirable or not."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -11,6 +11,7 @@ from trl_ext.data.convert import checked_rows
 from trl_ext.data.examples import CheckedRow, Reader
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
+from trl_ext.data.table import single_answers
 from trl_ext.options import POSITIVE, one_of, option
 from trl_ext.sequences import Example
 from trl_ext.trainers.base import BaseTrainer, choose_reference
@@ -35,17 +36,13 @@ class _CallByCall(Collation):
     """A padded batch has one answer for each label, so a logged episode goes into it as a row for each call."""
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:
-        return super().collate(_single_answers(examples))
+        return super().collate(list(single_answers(examples)))
 
     def own_batches(self, examples: list[Example], size: int) -> list[Collated]:
-        calls = _single_answers(examples)
+        calls = list(single_answers(examples))
         if len(calls) > len(examples):  # `size` counts episodes, and evaluation expects no more batches than it gives
             size = ceil(len(calls) / ceil(len(examples) / size))
         return super().own_batches(calls, size)
-
-
-def _single_answers(examples: list[Example]) -> list[Example]:
-    return [replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences]
 
 
 class UnpairedTrainer(BaseTrainer):
@@ -86,8 +83,9 @@ class UnpairedTrainer(BaseTrainer):
         self.plain.collation = _CallByCall(self.lifecycle, self.plain.form)
         self.training_data.collate = self.plain.collation.collate
 
-    def reader(self) -> Reader:
-        return _LabelReader(self.task)
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        return _LabelReader(cls.task)
 
 
 @dataclass

@@ -17,11 +17,11 @@ def check(data: str, **options: Any) -> dict[str, Any]:
     Policy({}).check({"dataset_name": data, "model": options["model"]}, {})
     reading = Tokenising(**options)
     (source, task), encoder = reading.open(data), reading.encoder()
-    report = audit(source, task, encoder)
-    rows = list(islice(checked_rows(task, source, BadRows()), SHOWN_ROWS))
+    report = audit(source, task, encoder, keeps_lists=reading.keeps_lists)
+    rows = list(islice(checked_rows(task, source, BadRows(), reading.keeps_lists), SHOWN_ROWS))
     tokens = [
         {"row": row.number, "title": title, "parts": list(token_runs(sequence, encoder.tokenizer))}
-        for row, encoded in (encoder.encode_checked(rows, BadRows()) if encoder else ())
+        for row, encoded in (encoder.encode_each(rows, BadRows()) if encoder else ())
         for title, sequence in zip(titles_of(row, encoded), encoded.sequences, strict=True)
     ]
     bad = {"bad_row_count": len(report["bad_rows"]), "bad_rows": report["bad_rows"][:MOST_BAD_ROWS]}

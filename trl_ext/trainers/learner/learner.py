@@ -83,7 +83,8 @@ class Learner:
         loader = ModelLoader(config, model, quantization_config, peft_config, is_scalar=False, optimiser=optimiser)
         loaded, processing_class = loader.load_policy(processing_class)
         longest = config.longest_sequence(loaded.config)
-        encoder = Encoder(processing_class, replace(encoding_for(loaded, config), max_length=longest, keep_fields=True))
+        encoding = replace(encoding_for(loaded.config, config), max_length=longest, keep_fields=True)
+        encoder = Encoder(processing_class, encoding)
         data = TrainingData(config, DataSpec(lambda: Reader("sft"), encoder), loaded, model)
         host = LearnerTrainer(loaded, data, callbacks, processing_class=processing_class, optimizers=optimizers)
         host.name_in_record = type(self).__name__

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,8 +39,9 @@ class ODPOTrainer(PairedTrainer):
 
     config_class = ODPOConfig
 
-    def reader(self) -> Reader:
-        return replace(super().reader(), numbers=self._read_gap)
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        return replace(super().reader_for(args), numbers=cls._read_gap)
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
         (gaps,) = batch.numbers
@@ -66,8 +68,9 @@ class SPPOTrainer(PairedTrainer):
 
     config_class = SPPOConfig
 
-    def reader(self) -> Reader:
-        return replace(super().reader(), numbers=self._read_chances)
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        return replace(super().reader_for(args), numbers=cls._read_chances)
 
     def pair_loss(self, pairs: Pairs, batch: Batch) -> Tensor:
         chosen, rejected = batch.numbers

@@ -60,13 +60,13 @@ class DataSpec:
     is_raw: bool = False
 
 
-def encoding_for(model: Any, args: BaseConfig) -> EncodingOptions:
+def encoding_for(model_config: Any, args: BaseConfig) -> EncodingOptions:
     """What a language model and the shared options ask of the encoder."""
     return EncodingOptions(
         args.max_length,
         args.truncation_mode,
-        vocabulary=model.config.get_text_config(decoder=True).vocab_size,
-        encoder_decoder=model.config.is_encoder_decoder,
+        vocabulary=model_config.get_text_config(decoder=True).vocab_size,
+        encoder_decoder=model_config.is_encoder_decoder,
         system_prompt=args.system_prompt or None,
     )
 
