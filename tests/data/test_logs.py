@@ -272,3 +272,7 @@ def test_a_run_is_fitted_to_the_number_of_episodes(tiny, tmp_path, capsys):
     of_log, of_rows = chosen(interleaved(log)), chosen([as_row(lines[0]) for lines in log])
     for name in ("per_device_train_batch_size", "num_train_epochs", "warmup_steps", "learning_rate"):
         assert of_log[name] == of_rows[name]
+
+
+def test_an_id_written_as_a_float_names_the_same_episode():
+    assert episodes._given_id({"episode": 12.0}, ()) == episodes._given_id({"episode_id": 12}, ()) == "12"

@@ -160,10 +160,11 @@ def test_a_cut_leaves_all_answers_one_prompt(tmp_path):
     assert len(shown["prompt_ids"]) + len(shown["completions_ids"][1]) == 16
 
 
-def test_by_default_a_list_is_its_best_and_worst_answer(tmp_path):
+def test_by_default_a_list_is_its_best_and_worst_answer(tmp_path, caplog):
     row = make_lists()[0]
     pair = {"prompt": row["prompt"], "chosen": row["completions"][1], "rejected": row["completions"][4]}
     assert build("DPO", tmp_path, [row]).train_dataset[0] == build("DPO", tmp_path, [pair]).train_dataset[0]
+    assert "Only the best and the worst" in caplog.text
 
 
 def test_each_layout_shows_its_answers_with_the_best_first(tmp_path):

@@ -13,13 +13,12 @@ from trl_ext.cli.flags import leading, options_of, parse
 from trl_ext.cli.reading import Reading
 from trl_ext.data.audit import audit
 from trl_ext.data.convert import checked_rows, convert
-from trl_ext.data.examples import fields_of
 from trl_ext.data.outputs import check_apart, drafted
 from trl_ext.data.problems import BadRows, count_rows
 from trl_ext.data.recipes import RECIPES, prepare_recipe
 from trl_ext.data.sources import Source, has_splits, load_dataset
 from trl_ext.data.split_names import NoSuchSplit
-from trl_ext.errors import InputError, did_you_mean, logger
+from trl_ext.errors import InputError, did_you_mean
 from trl_ext.media.processing import tokenizer_of
 from trl_ext.options import option, required, take
 from trl_ext.trainers.ranked import BEST_WORST, MODES, list_option
@@ -39,8 +38,6 @@ class Listing(Reading):
         source, task = super().open(name)
         if self.keeps_lists and task != "preference":
             raise InputError("`--ranked_lists` needs `--task preference`.")
-        if task == "preference" and not self.keeps_lists and "completions" in fields_of(source):
-            logger.info("Taking the best and the worst of each row's answers. `--ranked_lists all_pairs` takes all.")
         return source, task
 
 

@@ -73,7 +73,10 @@ def _named(lines: Iterable[Line], columns: Columns) -> Iterator[Line]:
 
 def _given_id(raw: Any, columns: Columns) -> str | None:
     ids = (_cell(raw, name, columns) for name in ID_NAMES)
-    return next((str(given) for given in ids if is_filled(given)), None)
+    given = next(filter(is_filled, ids), None)
+    if isinstance(given, float) and given.is_integer():  # a table with gaps in the column writes 12 as 12.0
+        given = int(given)
+    return None if given is None else str(given)
 
 
 def _cell(raw: Any, field: str, columns: Columns) -> Any:

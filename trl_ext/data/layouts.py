@@ -16,6 +16,7 @@ from trl_ext.data.logs import ID_NAMES, is_call, read_call
 from trl_ext.data.messages import from_json, say, without_nulls
 from trl_ext.data.problems import RowError, UnusableRow, describe
 from trl_ext.data.unused import PARTS_OF_A_PROMPT, is_filled, misspelt_field
+from trl_ext.errors import warn_once
 
 Row = dict[str, Any]
 
@@ -371,6 +372,8 @@ def _scored_candidates(row: Row, purpose: Purpose) -> None:
     candidates, scores = take_candidates(row)
     if purpose.keeps_lists:
         row["completions"], row["scores"] = candidates, scores
+    elif len(candidates) > 2:
+        warn_once("Only the best and the worst of a row's answers are used. `ranked_lists=all_pairs` trains on all.")
     if len(set(scores)) < 2:
         raise UnusableRow("no two of its `completions` differ in score, so there is nothing to prefer")
     for side, score in (("chosen", max(scores)), ("rejected", min(scores))):
