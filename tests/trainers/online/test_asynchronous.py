@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from tests.text import user
-from tests.training import SETTINGS, StopAt, logged, trained
+from tests.training import SETTINGS, StopAt, build, logged, trained
 from trl_ext import AsyncGRPOConfig, GRPOConfig, InputError, RewardError
 from trl_ext.objectives import corrections
 
@@ -108,7 +108,14 @@ def test_an_error_saves_and_loses_no_prompt(tmp_path):
     assert sorted(before.trained + after.trained) == list(range(11))
 
 
+def test_no_room_to_run_ahead_is_said(caplog, tmp_path):
+    build("AsyncGRPO", tmp_path, ROWS, max_concurrent_rollouts=7, **SIZES)
+    assert "Raise `max_concurrent_rollouts` to at least 8" in caplog.text
+
+
 def test_trls_config_is_taken():
+    with pytest.raises(InputError, match="`token_budget` must be left out"):
+        AsyncGRPOConfig(token_budget=99, max_tokens_per_pack=50)
     theirs = trl.trainer.async_grpo_config.AsyncGRPOConfig(max_staleness=2, token_budget=99, **SETTINGS)
     ours = AsyncGRPOConfig.adopt(theirs)
     assert (ours.max_staleness, ours.max_tokens_per_pack, ours.vllm_mode, ours.ignore_data_skip) == (2, 99, "server", 0)

@@ -36,6 +36,8 @@ class AsyncGRPOConfig(PolicyConfig):
         if self.vllm_server_base_url:
             self.use_vllm, self.vllm_mode = True, "server"
         self.max_tokens_per_pack = self.max_tokens_per_pack or self.token_budget
+        is_one = self.token_budget in (None, self.max_tokens_per_pack)
+        self.require("token_budget", is_one, "left out with `max_tokens_per_pack`, as it is another name for that")
         super().__post_init__()
 
     @classmethod

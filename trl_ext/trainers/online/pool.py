@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from trl_ext.errors import logger
 from trl_ext.generation.call_queue import Caller
 from trl_ext.generation.episodes import Episode
 from trl_ext.generation.interface import GenerationError
@@ -69,6 +71,11 @@ class EpisodePool:
         self._is_asynchronous = not self._args.vllm_overlap  # which never restarts a group
         self._flights: list[_Flight] = []
         self.go_to(Position(), rounds=0)
+        if self._is_asynchronous and self._args.max_concurrent_rollouts < (least := 2 * self._args.rows_per_round):
+            logger.warning(
+                f"No episode can run ahead, so each step waits for its slowest. Raise `max_concurrent_rollouts` to at "
+                f"least {least}, which is two rounds."
+            )
 
     def go_to(self, position: Position, rounds: int) -> None:
         """Give up all that is running. `rounds` have been taken."""
@@ -84,9 +91,11 @@ class EpisodePool:
     def take(self) -> tuple[RolloutRequest, Future[list[Episode]]]:
         """The next round's prompts, and this process's episodes for them."""
         args, own = self._args, Future[list[Episode]]()
-        with self._sampler.serving():
+        with ExitStack() as serving:
+            serving.enter_context(self._sampler.serving())
             self._launch_ahead()
-            ages = dict(chain(*on_each(args.runtime, partial(self._take_own, own), error_type=GenerationError)))
+            # Serving ends before the results are shared, as a sharded model needs all processes while any generates.
+            ages = dict(chain(*on_each(args.runtime, partial(self._take_own, own), serving.close, GenerationError)))
         self._run.metrics.add(
             {
                 "sample/staleness_mean": torch.tensor([age for age, _ in ages.values()]),
@@ -164,6 +173,7 @@ class EpisodePool:
             caller = sampler.queue.caller()
             part = in_own_thread(partial(self._run_users, list(chain(*groups)), caller))
             for number, flight in enumerate(flights):
+                flight.callers = [caller]  # they began together, so they are given up together
                 flight.parts, flight.own = [part], slice(number * size, (number + 1) * size)
             return flights
         for flight, episodes in zip(flights, groups, strict=True):
