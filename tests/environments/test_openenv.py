@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from importlib import import_module
 
@@ -12,9 +13,10 @@ import uvicorn
 from tests.commands import read_jsonl, run
 from tests.environments.scripts import script
 from tests.text import user
-from tests.training import logged, trained
+from tests.training import build, logged, trained
 from trl_ext import InputError, OpenEnv, RewardError
 from trl_ext.environments.lookup import find_environment
+from trl_ext.generation.episodes import Episode
 
 pytestmark = pytest.mark.environments
 SIZES = {"num_generations": 2, "per_device_train_batch_size": 4, "max_steps": 2, "reward_funcs": None}
@@ -80,6 +82,17 @@ def test_a_server_needs_room_for_one_round(games, tmp_path):
     assert logged(trainer, "reward") == [-2] * 4
     with serving(games.Guessing, games.Guess, 1) as url, pytest.raises(RewardError, match="max_concurrent_envs"):
         trained("GRPO", tmp_path / "b", environment_factory=OpenEnv(url, 20), **options)
+
+
+def test_an_episode_that_is_given_up_frees_its_session(games, monkeypatch, tmp_path):
+    opened, closed, reset = [], [], games.Guessing.reset
+    monkeypatch.setattr(games.Guessing, "reset", lambda self, seed: opened.append(self) or reset(self, seed))
+    monkeypatch.setattr(games.Guessing, "close", lambda self: closed.append(self))
+    sampler = build("GRPO", tmp_path, rows=False, environment_factory=games.Guessing, **SIZES).steps.sampler
+    (caller := sampler.queue.caller()).close()
+    with pytest.raises(CancelledError):
+        sampler.runner.run([Episode({"prompt": [user("")], "seed": 1}, [])], caller, sampler.sampling)
+    assert closed == opened != []
 
 
 def test_an_environment_that_ignores_its_seed_is_refused(games, tmp_path):

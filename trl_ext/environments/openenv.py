@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from trl_ext.data.layouts import Row
 from trl_ext.environments.openenv_sessions import InProcess, InvalidAction, Result, Served, Session
 from trl_ext.environments.suite import SIZE, Suite, checked_size
 from trl_ext.errors import InputError
+from trl_ext.generation.episodes import HoldsSession
 
 NOT_FOR_RESET = ("prompt", "tools", "chat_template_kwargs", "environment")
 
@@ -105,19 +106,19 @@ class Actions:
         raise InvalidAction("the reply holds no JSON object")
 
 
-class _Episode:
+class _Episode(HoldsSession):
     def __init__(self, suite: OpenEnv) -> None:
-        self._suite = suite
+        self._suite, self._open = suite, ExitStack()
 
     def reset(self, **row: Any) -> str:
         options = {name: value for name, value in row.items() if name not in NOT_FOR_RESET}
-        self._session = self._suite.open()
+        self._session = self._open.enter_context(closing(self._suite.open()))
         try:
             text = self._suite.text_of(self._session.reset(options))
             self._suite.check_start(options, text)
             text = "\n\n".join(filter(None, [text, self._suite.actions.instruction(self._session)]))
         except Exception:
-            self._session.close()
+            self._open.close()
             raise
         return f"\n\n{text}" if text and row["prompt"][-1]["content"] else text
 
@@ -131,4 +132,8 @@ class _Episode:
 
     def get_reward(self) -> None:
         """This is called when the episode has ended, for whatever reason."""
-        self._session.close()
+        self._open.close()
+
+    def _give_up(self) -> None:
+        with suppress(Exception):  # which would hide the reason for giving up
+            self._open.close()

@@ -73,7 +73,9 @@ class Served:
         if data.get("code") == "VALIDATION_ERROR" and kind == "step":
             raise InvalidAction(_reasons(data.get("errors") or []))
         if data.get("code") == "CAPACITY_REACHED":
-            raise ConnectionError("the server is full. Raise its `max_concurrent_envs` to the episodes of a round.")
+            raise ConnectionError(
+                "the server is full. Raise its `max_concurrent_envs` to the episodes that run at once."
+            )
         raise RuntimeError(data.get("message"))
 
 

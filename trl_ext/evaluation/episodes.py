@@ -177,7 +177,7 @@ class EpisodeEvaluator(Evaluator):
             kept = [episodes[number] for number in numbers]
             names = sorted({name for episode in kept for name in episode.fields} - NOT_COLUMNS)
             table[numbers, -len(self.scorer.rewards.names) :] = self.scorer.rewards(
-                [episode.fields["prompt"] for episode in kept],
+                [episode.asked or episode.fields["prompt"] for episode in kept],
                 [episode.completion for episode in kept],
                 [episode.tokens for episode in kept],
                 {name: [episode.fields.get(name) for episode in kept] for name in names},

@@ -1,6 +1,7 @@
 """From a prompt to a whole answer: one turn, or several with tools and an environment between them."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -41,6 +42,13 @@ class Failure(NamedTuple):
     traceback: str
 
 
+class HoldsSession(ABC):
+    """An environment that must be told when its episode is given up. The method is private, or it would be a tool."""
+
+    @abstractmethod
+    def _give_up(self) -> None: ...
+
+
 @dataclass
 class Episode:
     fields: Row  # the data's row, with its `prompt`
@@ -59,6 +67,7 @@ class Episode:
     is_stepped: bool = False  # whether the environment has seen the last turn
     earlier: tuple[TokenSequence, ...] = ()  # an agent's other branches, whose `logps` come first
     model_calls: int = 0
+    asked: list[Message] | None = None  # in an agent's first call. Its row's `prompt` is only a name.
     failure: Failure | None = None
     fork: Fork | None = None
     opening: int = 0  # how many of `tokens` are the start of the turn that is to be generated
@@ -105,6 +114,15 @@ class EpisodeRunner:
         """Free what `run` has set up."""
 
     def run(self, episodes: list[Episode], generator: Generator, sampling: Sampling) -> list[Episode]:
+        try:
+            return self._play(episodes, generator, sampling)
+        except BaseException:
+            for episode in episodes:
+                if isinstance(episode.environment, HoldsSession):
+                    episode.environment._give_up()
+            raise
+
+    def _play(self, episodes: list[Episode], generator: Generator, sampling: Sampling) -> list[Episode]:
         if self.environment_factory:
             self._reset(episodes, self.environment_factory)
         active = episodes
@@ -136,6 +154,7 @@ class EpisodeRunner:
 
     def add_turn(self, episode: Episode, completion: Completion, sampling: Sampling) -> None:
         start, episode.opening = len(episode.tokens) - episode.opening, 0
+        completion = self._up_to_a_stop(episode.tokens[start:], completion, sampling.stop_strings)
         turn = episode.tokens[start:] + completion.tokens
         text = self.text.decode(turn, sampling.stop_tokens)
         message = say("assistant", text)
@@ -158,6 +177,15 @@ class EpisodeRunner:
     def _next_prompt(self, episode: Episode) -> Prompt:
         tokens = (*episode.prompt_tokens, *episode.tokens)
         return Prompt(tokens, seed_from(episode.seed, episode.turns), self.room(episode), episode.media)
+
+    def _up_to_a_stop(self, opening: list[int], completion: Completion, stops: tuple[str, ...]) -> Completion:
+        """A generator looks only at its own tokens, and so misses a stop string that began before a fork."""
+        reach = max((len(stop.encode()) for stop in stops), default=0) if opening else 0  # in tokens
+        for count in range(1, reach + 1):
+            text = self.encoder.tokenizer.decode(opening[-reach:] + completion.tokens[:count])
+            if any(stop in text for stop in stops):
+                return Completion(completion.tokens[:count], completion.logps[:count], "stop")
+        return completion
 
     def _tools_of(self, episode: Episode) -> dict[str, Tool]:
         methods = inspect.getmembers(type(episode.environment), inspect.isfunction)

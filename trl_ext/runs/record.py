@@ -1,4 +1,4 @@
-"""`run.json`, `metrics.jsonl` and `completions.jsonl`."""
+"""`run.json`, `metrics.jsonl`, and the files of completions."""
 
 import json
 from contextlib import suppress
@@ -13,9 +13,9 @@ from trl_ext.errors import logger
 from trl_ext.runs.files import read_versioned, to_json, write_whole
 
 FORMAT_VERSION = 1
-SAMPLES = "completions.jsonl"
+SAMPLES, HELD_OUT_SAMPLES = "completions.jsonl", "eval_completions.jsonl"
 IMAGES = "sample-images"
-RECORDS = (IMAGES, SAMPLES, "metrics.jsonl", "run.json")
+RECORDS = (IMAGES, SAMPLES, HELD_OUT_SAMPLES, "metrics.jsonl", "run.json")
 PACKAGES = ("torch", "transformers", "accelerate", "datasets", "trl", "peft", "deepspeed", "diffusers")
 
 
@@ -29,7 +29,8 @@ class RunRecord:
         self._run = {"format_version": FORMAT_VERSION, **description, "versions": versions(), "started": now()}
         self.update(status="running", step=step)  # first, since run.json shows that the other files are ours
         write_whole(folder / "metrics.jsonl", "".join(to_json(line) + "\n" for line in history))
-        self._keep_samples_up_to(step)
+        for name in (SAMPLES, HELD_OUT_SAMPLES):
+            self._keep_samples_up_to(step, folder / name)
 
     def set_status(self, status: str, step: int) -> None:
         self.update(status=status, step=step)
@@ -42,13 +43,12 @@ class RunRecord:
         with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(to_json(metrics) + "\n")
 
-    def add_samples(self, samples: list[dict[str, Any]]) -> None:
-        with (self.folder / SAMPLES).open("a", encoding="utf-8") as file:
+    def add_samples(self, samples: list[dict[str, Any]], name: str = SAMPLES) -> None:
+        with (self.folder / name).open("a", encoding="utf-8") as file:
             file.writelines(to_json(sample) + "\n" for sample in samples)
 
-    def _keep_samples_up_to(self, step: int) -> None:
+    def _keep_samples_up_to(self, step: int, path: Path) -> None:
         """Drop the samples of later steps, and a last line that a kill cut short. Damaged lines are set aside."""
-        path = self.folder / SAMPLES
         if not path.exists():
             return
         damaged = []

@@ -8,8 +8,10 @@ import numpy as np
 import openai
 import pytest
 import torch
+from datasets import Dataset
 
 from tests.calling import ask, call_of, client_for, look_up, plain_logps, script, short_agent, two_calls
+from tests.commands import read_jsonl
 from tests.text import WITH_TOOLS, tiny_tokenizer, user
 from tests.tiny import tiny_model
 from tests.training import ONLINE, StopAt, assert_same_update, build, logged, trained, weights
@@ -121,6 +123,32 @@ def test_an_agent_that_raises_or_hangs_costs_its_own_episode(penalty, caplog, tm
     assert caplog.text.count("An agent failed") == 3 and 'raise KeyError("before any call")' in caplog.text
 
 
+@pytest.mark.parametrize("has_called", [False, True])
+def test_an_evaluation_in_which_all_fail_is_saved_and_is_not_the_best(has_called, tmp_path):
+    def failing_at_first(row, url, key):
+        is_doomed = row["level"] == 3 and trainer.state.global_step == 1
+        return (short_agent(row, url, key) if has_called or not is_doomed else 1) / (not is_doomed)
+
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "best", "metric_for_best_model": "reward"}
+    options |= {"eval_dataset": Dataset.from_list(ROWS[3:]), "agent": failing_at_first, "max_steps": 2}
+    (trainer := build("GRPO", tmp_path, ROWS[:3], **SIZES, **options)).train()
+    first, second = logged(trainer, "eval_reward")
+    assert np.isnan(first) and (trainer.state.best_metric, trainer.state.best_global_step) == (second, 2)
+    saved = [(it["step"], it["reward"] is None) for it in read_jsonl(tmp_path / "eval_completions.jsonl")]
+    assert saved == [(1, True)] * 2 * has_called + [(2, False)] * 2
+
+
+def test_other_rewards_get_what_the_agent_asked_as_the_prompt(tmp_path):
+    seen = []
+
+    def reward(prompts, **_):
+        seen.extend(prompts)
+        return [0] * len(prompts)
+
+    groups_of(build("GRPO", tmp_path, ROWS, agent=short_agent, reward_funcs=reward, **SIZES), 1)
+    assert seen == [[user(ROWS[0]["question"])]] * 2
+
+
 def test_an_agent_that_never_calls_stops_the_run(tmp_path):
     with pytest.raises(RewardError, match="no agent has called the model"):
         trained("GRPO", tmp_path, ROWS, agent=lambda row, url, key: 1.0, max_steps=9, **SIZES)
@@ -202,6 +230,7 @@ def test_real_frameworks_call_their_tools(agent, last, monkeypatch, tmp_path):
 
 def test_a_template_without_tools_stops_the_run(tmp_path):
     def with_a_tool(row, url, key):
+        short_agent(row, url, key)  # as an agent that plans first
         ask(client_for(url, key), user("why"), tools=[{"type": "function", "function": {"name": "look_up"}}])
 
     with pytest.raises(InputError, match="--chat_template_path"):

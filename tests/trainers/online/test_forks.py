@@ -9,6 +9,8 @@ from tests.text import WITH_TOOLS, make_rows, tiny_tokenizer
 from tests.tiny import tiny_model
 from tests.training import assert_same_update, build, weights
 from trl_ext import GRPOConfig, InputError
+from trl_ext.generation.interface import Completion
+from trl_ext.generation.local import LocalGenerator
 from trl_ext.objectives.trees import node_advantages
 
 SIZES = {"num_generations": 5, "per_device_train_batch_size": 5, "max_steps": 1}
@@ -62,8 +64,25 @@ def test_a_fork_at_a_turn_keeps_the_earlier_turns_and_calls_no_tool_again(monkey
     assert (root.tool_calls, fork.tool_calls, fork.num_sampled) == (1, 0, len(tiny_tokenizer().encode("blue")) + 1)
 
 
+def test_a_stop_string_ends_a_fork_that_begins_inside_it(monkeypatch, tmp_path):
+    tokenizer = tiny_tokenizer()
+    stop, more = (tokenizer.encode(text) for text in ("the sky", " is blue"))
+
+    def generate(self, prompts, sampling):
+        root = Completion(stop, [-1.0] * (len(stop) - 1) + [-2.0], "stop")
+        is_fork = [list(prompt.tokens[1 - len(stop) :]) == stop[:-1] for prompt in prompts]
+        return [Completion(stop[-1:] + more, [-1.0] * (1 + len(more)), "length") if it else root for it in is_fork]
+
+    monkeypatch.setattr(LocalGenerator, "generate", generate)
+    _, group = run(tmp_path, fork_at="tokens", stop_strings=["the sky"], max_completion_length=20)
+    fork = group.episodes[2]
+    assert (fork.tokens, fork.num_sampled, fork.stop_reason) == (stop, 1, "stop")
+
+
 def test_what_cannot_be_forked_is_refused(tmp_path):
     with pytest.raises(InputError, match="`advantage_estimator` must be grpo"):
         GRPOConfig(fork_at="tokens", advantage_estimator="rloo")
+    with pytest.raises(InputError, match="cannot begin amid a turn"):
+        GRPOConfig(fork_at="tokens", use_vllm=True, vllm_structured_outputs_regex="a+")
     with pytest.raises(InputError, match="cannot copy the state"):
         build("GRPO", tmp_path, fork_at="tokens", agent=lambda row, url, key: 1)

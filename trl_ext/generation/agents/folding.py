@@ -42,7 +42,7 @@ def fold_into(episode: Episode, calls: list[ModelCall]) -> None:
     episode.prompt_tokens, episode.tokens = list(last.tokens[:start]), list(last.tokens[start:])
     episode.sampled = last.sampled[start:]
     episode.logps = [logp for branch in branches for logp in branch.logps]
-    episode.messages = _transcript(calls)
+    episode.asked, episode.messages = calls[0].asked, _transcript(calls)
     episode.stop_reason = calls[-1].completion.stop_reason
     episode.model_calls = len(calls)
     episode.tool_calls = sum(len(call.reply.get("tool_calls", ())) for call in calls)

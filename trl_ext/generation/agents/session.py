@@ -33,6 +33,7 @@ class Session:
         self.ran_out = False  # of tokens
         self._runner, self._seed, self._generator, self._sampling = runner, seed, generator, sampling
         self._lock = threading.Lock()
+        self._has_shown_tools = False
         self._asked: Counter[int] = Counter()
         self._answering, self._idle_since, self._idle = 0, time.monotonic(), 0.0
 
@@ -76,9 +77,10 @@ class Session:
             tokens = encoder.prompt(row | ({"tools": request.tools} if request.tools else {})).tokens.tolist()
         except (RowError, UnicodeEncodeError, TypeError) as error:
             raise ApiError(400, f"The messages cannot be given to this model: {error}.") from None
-        if request.tools and not self.calls:
+        if request.tools and not self._has_shown_tools:
             schemas = [tool for tool in request.tools if "name" in tool.get("function", ())]
             check_tools_are_shown(encoder.tokenizer.decode(tokens), schemas, encoder.chat)
+            self._has_shown_tools = True
         return tuple(tokens)
 
     def _room(self, request: ChatRequest, prompt_length: int) -> int:

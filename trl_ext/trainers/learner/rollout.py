@@ -32,6 +32,7 @@ class Rollout:
     model_calls: int = 0  # of an agent
     failure: Failure | None = None
     fork: Fork | None = None
+    asked: list[Message] | None = None  # in an agent's first call
 
     @property
     def sequences(self) -> tuple[TokenSequence, ...]:
@@ -84,6 +85,7 @@ def compact(episodes: list[Episode]) -> list[Rollout]:
             episode.model_calls,
             episode.failure,
             episode.fork,
+            episode.asked,
         )
         for episode in episodes
     ]

@@ -110,7 +110,7 @@ class GroupScorer:
 
         names = {name for episode in episodes for name in episode.fields} - NOT_COLUMNS
         table[kept, : len(self._rewards.names)] = self._rewards(
-            [episode.fields["prompt"] for episode in episodes],
+            [episode.asked or episode.fields["prompt"] for episode in episodes],
             [episode.completion for episode in episodes],
             [episode.tokens for episode in episodes],
             {name: [episode.fields.get(name) for episode in episodes] for name in sorted(names)},

@@ -220,6 +220,8 @@ class PolicyConfig(OnlineConfig, ReferenceConfig):
         self.require("num_roots", 1 < self.num_roots < self.num_generations, "at least 2, and below `num_generations`")
         self.require("advantage_estimator", self.estimator == "grpo", "grpo with `fork_at`, which values the nodes")
         self.require("scale_rewards", self.scale_rewards != "batch", "group or none with `fork_at`")
+        restarts_grammar = self.has_grammar and self.fork_at == "tokens"
+        self.require("fork_at", not restarts_grammar, "turns with structured outputs, which cannot begin amid a turn")
         names = ("overlong_buffer", "kl_in_reward", "normalize_advantages", "advantage_kwargs", "asynchronous")
         for name in (*names, "vllm_overlap", "mask_truncated_completions"):
             self.require(name, not getattr(self, name), "off with `fork_at`")

@@ -1,4 +1,4 @@
-"""Show a run's completions with what they earned: in `completions.jsonl`, in the console and in the trackers."""
+"""Show a run's completions with what they earned: in its folder, in the console and in the trackers."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from trl_ext.data.media_rows import for_a_file
 from trl_ext.data.messages import media_of
 from trl_ext.errors import logger
+from trl_ext.runs.record import HELD_OUT_SAMPLES
 from trl_ext.trainers import tables
 from trl_ext.trainers.online.groups import Group
 from trl_ext.trainers.run.lifecycle import Run
@@ -19,7 +20,7 @@ class _Unshown(NamedTuple):
 
 
 class SampleLog:
-    """The file gets every round. The tables are of the latest one, each time that the trainer logs."""
+    """The files get every round and evaluation. The tables are of the latest, each time that the trainer logs."""
 
     def __init__(self, run: Run, reward_names: list[str]) -> None:
         self._run, self._args, self._names = run, run.args, reward_names
@@ -36,8 +37,14 @@ class SampleLog:
 
     def add_evaluation(self, groups: list[Group]) -> None:
         """Only the first batch is shown, so that each evaluation shows the same prompts."""
+        self.save_held_out(groups)
         if groups:
             self._unshown.setdefault(EVALUATION, _Unshown(self._run.step, groups))
+
+    def save_held_out(self, batch: list[Group]) -> None:
+        if self._run.record:
+            kept = batch if self._args.log_completions else batch[:1]
+            self._run.record.add_samples(self._samples(kept, self._run.step), HELD_OUT_SAMPLES)
 
     def show(self) -> None:
         args, unshown, self._unshown = self._args, self._unshown, {}

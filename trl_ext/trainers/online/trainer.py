@@ -26,6 +26,7 @@ from trl_ext.generation.tools import schema_of
 from trl_ext.generation.vllm import Demand
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.sequences import Example
+from trl_ext.step.loader import Loader
 from trl_ext.trainers.base import BaseTrainer, choose_reference
 from trl_ext.trainers.config import given_once, listed
 from trl_ext.trainers.learner.policy import Policy
@@ -185,6 +186,21 @@ class OnlineTrainer(BaseTrainer):
                 raise
             self.lifecycle.stop(error)
             return defaultdict(lambda: math.nan)  # no best model, whatever its metric
+
+    def evaluation_loop(
+        self,
+        dataloader: Loader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """What no episode gave a value for is NaN, since `metric_for_best_model` must find it every time."""
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        rewards = [f"rewards/{name}/mean" for name in self.reward_func_names]
+        for name in ("loss", *rewards, *["reward"] * bool(rewards)):
+            output.metrics.setdefault(f"{metric_key_prefix}_{name}", math.nan)
+        return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
