@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trl_ext
 from tests import training as tiny_training
-from tests.commands import fails, run, write_jsonl
+from tests.calling import short_agent
+from tests.commands import fails, read_jsonl, run, write_jsonl
 from tests.text import make_rows
 from trl_ext.automation import fitting
 from trl_ext.automation.verdict import judge
@@ -42,6 +43,21 @@ def test_the_run_fits_the_number_of_rows(count, wanted, flags, capsys):
     assert {name: chosen.get(name) for name in wanted} == wanted
     assert chosen["assistant_only_loss"] and chosen["data"]["rows"] == count
     assert chosen["data"]["scored_tokens"] < 0.6 * chosen["data"]["tokens"]
+
+
+def picky_agent(row, url, key):
+    return short_agent(row, url, key) if row["answer"] % 4 else row["no such column"]
+
+
+def test_an_agent_is_trained_and_measured_on_rows_of_its_own(flags, capsys, tmp_path):
+    rows = [{"question": f"why {number}", "answer": number} for number in range(50)]
+    given = flags(rows, "--agent", f"{__file__}:picky_agent", "--num_generations", 2, "--max_steps", 1)
+    chosen = run(capsys, *given, "--dry_run")
+    assert (chosen["method"], chosen["data"]["rows"], chosen["eval_split"]) == ("grpo", 50, 0.2)
+    assert "reward_funcs" not in chosen
+    change = run(capsys, *given, "--log_completions")["held_out"]["measures"]["reward"]["change"]
+    saved = read_jsonl(tmp_path / "run/eval_completions.jsonl")
+    assert {line["step"] for line in saved} == {0, 1} and 0 < change["rows"] == len(saved) / 4 < 10
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from trl_ext.automation.fitting import FOR_AN_AGENT, rows_as
 from trl_ext.data.chat import ensure_chat_template
-from trl_ext.data.convert import checked_rows
 from trl_ext.data.encoding import Encoder, EncodingOptions
 from trl_ext.data.examples import Reader, is_conversational
 from trl_ext.data.problems import BadRows
@@ -27,9 +27,10 @@ def check(method: str, settings: dict[str, Any]) -> dict[str, int]:
     if data.is_empty:
         raise InputError("A dry run checks the rows of `--dataset_name`, and there is none.")
     encoder = _encoder(trainer.encoder_class, model.model_name_or_path, args)
-    summary = _check_rows(data.load_train(), trainer.task, encoder, args)
+    task = FOR_AN_AGENT if getattr(args, "agent", None) else trainer.task
+    summary = _check_rows(data.load_train(), task, encoder, args)
     if held_out := data.load_eval(args):
-        _check_rows(held_out, trainer.task, encoder, args)
+        _check_rows(held_out, task, encoder, args)
     return {name: getattr(summary, name) for name in ("rows", "tokens", "scored_tokens", "rows_cut", "tokens_cut")}
 
 
@@ -38,7 +39,7 @@ def _check_rows(source: Source, task: str, encoder: Encoder, args: Any) -> DataS
         if task in ("sft", "text"):
             text_field = getattr(args, "dataset_text_field", "text")
             return Reader(task, text_field, needs_turns=encoder.options.assistant_only_loss).read(source, bad_rows)
-        return checked_rows(task, source, bad_rows)
+        return rows_as(task, source, bad_rows)
 
     if (first := next(read(BadRows()), None)) and is_conversational(first.values):
         ensure_chat_template(encoder.tokenizer)

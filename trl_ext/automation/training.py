@@ -18,7 +18,7 @@ import yaml
 from filelock import FileLock
 
 from trl_ext.automation import drills
-from trl_ext.automation.fitting import OF_HOLDING_OUT, ROWS_READ, Data, Fit
+from trl_ext.automation.fitting import FOR_AN_AGENT, OF_HOLDING_OUT, ROWS_READ, Data, Fit
 from trl_ext.automation.planning import PlanConfig, plan
 from trl_ext.automation.verdict import BeforeAndAfter, Verdict
 from trl_ext.cache import cache_folder
@@ -61,7 +61,7 @@ TASKS = {
     "audio": Task(drills.beeps, reward="multimodal", answer_tokens=64),
 }
 METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text": "cpt", "prompt": "grpo"}
-PROMPT_TOKENS = 512
+PROMPT_TOKENS, AGENTS_PROMPT_TOKENS = 512, 3584  # an agent's has its instructions, its tools and their replies
 # The flags that say how to read the data, and `load_dataset`'s names for them.
 READING = {"dataset_config": "config", "dataset_train_split": "split"}
 READING |= {name: name for name in ("columns", "sample_by", "as_chat", "encoding", "allow_media_urls")}
@@ -113,11 +113,15 @@ def choose(
     source = load_dataset(dataset, **reading, streaming=options.get("dataset_streaming", False))
     if options.get("dataset_text_field", "text") != "text":
         source = replace(source, columns=(*source.columns, ("text", options["dataset_text_field"])))
-    layout = "prompt" if preset and preset.reward else guess_task(source)
+    has_agent = bool(options.get("agent"))
+    layout = "prompt" if has_agent or (preset and preset.reward) else guess_task(source)
     method = method_named(method) if method else METHOD_FOR_LAYOUT[layout]
     is_online = METHODS[method].module.startswith("online")
-    read_as = "prompt" if is_online and layout == "sft" else layout
-    first = [row.values | row.columns for row in islice(checked_rows(read_as, source, BadRows()), ROWS_READ)]
+    if has_agent and not is_online:
+        raise InputError(f"An `agent` needs an online method, such as grpo, and {method} is none.")
+    read_as = FOR_AN_AGENT if has_agent else "prompt" if is_online and layout == "sft" else layout
+    rows = () if has_agent else checked_rows(read_as, source, BadRows())  # an agent's rows are no prompts
+    first = [row.values | row.columns for row in islice(rows, ROWS_READ)]
     folder = Path(options.get("output_dir") or f"outputs/{Path(model).name}-{task or method}")
     chosen: dict[str, Any] = {"dataset_name": [str(dataset)], "output_dir": str(folder)}
     if first and "prompt" in first[0] and not is_conversational(first[0]) and tokenizer.chat_template:
@@ -132,13 +136,16 @@ def choose(
     usual_length = 1024
     if is_online:
         chosen["max_completion_length"] = preset.answer_tokens if preset else Task.answer_tokens
-        usual_length = ((chosen | options)["max_completion_length"] or Task.answer_tokens) + PROMPT_TOKENS
-        if method not in WITHOUT_REWARDS and not options.keys() & {"reward_funcs", "reward_model_name_or_path"}:
+        usual_length = (chosen | options)["max_completion_length"] or Task.answer_tokens
+        usual_length += AGENTS_PROMPT_TOKENS if has_agent else PROMPT_TOKENS
+        chosen |= {"max_length": None} if has_agent else {}  # that length is only a guess, to plan the memory by
+        is_given = options.keys() & {"reward_funcs", "reward_model_name_or_path"}
+        if method not in WITHOUT_REWARDS and not is_given and ((preset and preset.reward) or not has_agent):
             chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
     length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
     requested: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
     planned = plan(model, PlanConfig(method, length, **requested, trust_remote_code=trust))
-    purpose = f"the task {task}" if task else f"{layout} rows"
+    purpose = f"the task {task}" if task else "an agent" if has_agent else f"{layout} rows"
     logger.info(f"Chose {method}, for {purpose}. {planned.summary}")
     settings = planned.settings | chosen
     open_test_split = partial(_test_split, chosen["dataset_name"][0], reading)

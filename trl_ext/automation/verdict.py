@@ -105,6 +105,8 @@ class BeforeAndAfter(Stateful):
         if before is None or before.fingerprint != _fingerprint(examples):
             return _not_measured("The run did not begin with these held-out rows. `trl-ext eval` can compare it.")
         after = self._observe(examples)
+        if self._is_online:
+            self._trainer.steps.sampler.runner.close()  # an agent's endpoint, which the end of training had closed
         rows = [
             {"prompt": _prompt_key(example), "before": first, "after": last}
             for example, first, last in zip(examples, before.measures, after.measures, strict=True)
@@ -146,15 +148,19 @@ class BeforeAndAfter(Stateful):
         measures: list[Measured] = []
         answers = []
         for batch in batched(examples, args.prompts_per_round):
-            for group in scorer.roll_out(RolloutRequest(batch, size, seed, scorer.sampler.sampling)):
+            groups = scorer.roll_out(RolloutRequest(batch, size, seed, scorer.sampler.sampling))
+            self._trainer.steps.samples.save_held_out(groups)
+            found = {group.example: group for group in groups}  # an agent that fails before any call leaves none
+            for group in map(found.get, batch):
+                episodes, rewards = (group.episodes, group.rewards) if group else ([], np.empty(0))
                 measures.append(
                     {
-                        "reward": mean_of_known(group.rewards[~np.isnan(group.rewards)].tolist()),
-                        "answer_tokens": fmean(episode.num_sampled for episode in group.episodes),
-                        "answers_cut": fmean(episode.stop_reason == "length" for episode in group.episodes),
+                        "reward": mean_of_known(rewards[~np.isnan(rewards)].tolist()),
+                        "answer_tokens": mean_of_known(episode.num_sampled for episode in episodes),
+                        "answers_cut": mean_of_known(episode.stop_reason == "length" for episode in episodes),
                     }
                 )
-                answers.append(transcript(group.episodes[0].completion))
+                answers.append(transcript(episodes[0].completion) if episodes else "")
         return measures, answers[:SHOWN]
 
     def _likelihoods(self, examples: list[Example]) -> list[Measured]:
