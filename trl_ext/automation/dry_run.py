@@ -57,6 +57,4 @@ def _encoder(trainer: Any, model: str, args: Any) -> Encoder:
     options = trainer.encoding_for(args, config)
     if set_up_tokenizer(tokenizer, args, copy_template):  # the model would grow to hold the new tokens
         options = replace(options, vocabulary=None)
-    if hasattr(args, "longest_sequence"):
-        options = replace(options, max_length=args.longest_sequence(config))
     return trainer.encoder_class(processing_class, options)

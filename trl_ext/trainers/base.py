@@ -101,7 +101,7 @@ class BaseTrainer(RunTrainer):
         if method == "reward":  # TRL's tag for these on the Hub
             self.model.add_model_tags("reward-trainer")
 
-        options, in_memory = self.encoding_options(), self.keeps_rows_in_memory
+        options, in_memory = self.encoding_for(self.args, self.model.config), self.keeps_rows_in_memory
         if collator and not self.args.remove_unused_columns:  # it gets the rows' other columns too
             options, in_memory = replace(options, keep_fields=True), True
         self.encoder = self.encoder_class(processing_class, options)
@@ -153,9 +153,6 @@ class BaseTrainer(RunTrainer):
 
     def reader(self) -> Reader:
         return self.reader_for(self.args)
-
-    def encoding_options(self) -> EncodingOptions:
-        return self.encoding_for(self.args, self.model.config)
 
     def prepare_source(self, data: TrainingData, source: Source, is_training: bool) -> Any:
         return data.encode(source)

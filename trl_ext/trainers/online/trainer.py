@@ -26,6 +26,7 @@ from trl_ext.generation.tools import schema_of
 from trl_ext.generation.vllm import Demand
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.sequences import Example
+from trl_ext.step.loader import Loader
 from trl_ext.trainers.base import BaseTrainer, choose_reference
 from trl_ext.trainers.config import given_once, listed
 from trl_ext.trainers.learner.policy import Policy
@@ -141,9 +142,14 @@ class OnlineTrainer(BaseTrainer):
             has_environment=bool(self._factory),
         )
 
-    def encoding_options(self) -> EncodingOptions:
-        longest = self.args.longest_sequence(self.model.config)
-        return replace(super().encoding_options(), max_length=longest, keep_fields=True)
+    @classmethod
+    def reader_for(cls, args: Any) -> Reader:
+        return AgentReader(cls.task) if getattr(args, "agent", None) else super().reader_for(args)
+
+    @classmethod
+    def encoding_for(cls, args: Any, model_config: Any) -> EncodingOptions:
+        longest = args.longest_sequence(model_config)
+        return replace(super().encoding_for(args, model_config), max_length=longest, keep_fields=True)
 
     def make_loss(self, policy: Policy) -> Loss:
         return PolicyLoss(policy)
@@ -185,6 +191,21 @@ class OnlineTrainer(BaseTrainer):
                 raise
             self.lifecycle.stop(error)
             return defaultdict(lambda: math.nan)  # no best model, whatever its metric
+
+    def evaluation_loop(
+        self,
+        dataloader: Loader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """What no episode gave a value for is NaN, since `metric_for_best_model` must find it every time."""
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        rewards = [f"rewards/{name}/mean" for name in self.reward_func_names]
+        for name in ("loss", *rewards, *["reward"] * bool(rewards)):
+            output.metrics.setdefault(f"{metric_key_prefix}_{name}", math.nan)
+        return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
