@@ -26,7 +26,7 @@ STEPS = 2
 
 
 def main(data: Path, settings: tuple[str, ...] = tuple(SETTINGS)) -> None:
-    """Train two steps under each plan, with rows that fill two packs a step.
+    """Train two steps under each plan, with rows that fill its packs.
 
     Args:
         data: The folder with the data files.
@@ -41,6 +41,7 @@ def main(data: Path, settings: tuple[str, ...] = tuple(SETTINGS)) -> None:
             rows = (row | {"gold": "2"} for row in rows)
         else:
             read, count = (long_pairs, 2) if config.method == "dpo" else (web_text, 2048 // config.max_length)
+            count //= 2 if model == LARGER else 1  # one pack, which takes minutes
             rows = read(data / "c4_demo.jsonl", tokenizer, config.max_length - 8)
             options = {"per_device_train_batch_size": count}
         with tempfile.TemporaryDirectory() as scratch:

@@ -60,6 +60,7 @@ class Engine:
         processor: For the images and clips of sequences.
         trains: If not, the self-check spares itself a backward pass.
         fusions: To use in place of our own, if they pass the self-check.
+        path: Taken with no self-check, for a model on fake tensors, whose outputs have no values to compare.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Engine:
         *,
         trains: bool = True,
         fusions: Sequence[Fusion] = (),
+        path: ExecutionPath | None = None,
     ) -> None:
         self.model = model
         self.wrapped = model if wrapped is None else wrapped
@@ -87,7 +89,7 @@ class Engine:
         self.float32_head = False  # set it to keep half precision out of the logits
         self.path = ExecutionPath()
         with in_eval_mode(model):
-            self.path = choose_path(self, trains, fusions)
+            self.path = path or choose_path(self, trains, fusions)
 
     @property
     def uses_trees(self) -> bool:

@@ -21,9 +21,14 @@ def fill_with_zeros(model: nn.Module) -> None:
             return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
         return torch.from_numpy(np.zeros(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
 
-    _replace_parameters(model, zeros_like)
+    replace_tensors(model, zeros_like)
+
+
+def replace_tensors(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and each buffer with what `make` gives for it."""
+    _replace_parameters(model, make)
     for name, buffer in list(model.named_buffers()):
-        _set_buffer(model, name, zeros_like(buffer))
+        _set_buffer(model, name, make(buffer))
 
 
 def shard_from_first(model: Any, shard: Callable[[], Any], raises_trainable: bool, is_offloaded: bool) -> None:

@@ -45,7 +45,7 @@ class TreeAttention:
         """`query`, `key` and `value` are [1, heads, nodes, size]. The result is [1, nodes, heads, size]."""
         self.calls += 1
         if query.device.type == "cpu":  # this is called once per layer, also when checkpointing recomputes one
-            release_freed_memory(len(self.tree.tokens))
+            release_freed_memory()
         # The backward pass of `squeeze` is a view, where that of an index would fill and copy a whole tensor.
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         fused = fused_route(query, key, value, layer) if self.may_fuse else None
