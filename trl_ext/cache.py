@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import xxhash
 
+from trl_ext.cache_limit import begin_use, mark_used
 from trl_ext.errors import logger
 
 FORMAT_VERSION = 2
@@ -32,6 +33,7 @@ def cache_folder(name: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        begin_use(folder.parent)
     except OSError:
         return _temporary_folder_for(folder)
     return folder
@@ -50,6 +52,7 @@ class Store:
 
     def __init__(self, folder: str, owner: str) -> None:
         self.path = cache_folder(folder) / f"{xxhash.xxh3_128_hexdigest(owner.encode())}.v{FORMAT_VERSION}.sqlite"
+        mark_used(self.path)
 
     def get(self, keys: list[bytes]) -> list[bytes | None]:
         return self._transact(lambda database: _find(database, _digests(keys)))

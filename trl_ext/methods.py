@@ -14,6 +14,10 @@ class Method:
     reference: bool = True
     aliases: tuple[str, ...] = ()  # oxRL's names
 
+    @property
+    def is_online(self) -> bool:
+        return self.module.startswith("online")
+
 
 METHODS = {
     "sft": Method("SFT", "sft", data="sft", reference=False),

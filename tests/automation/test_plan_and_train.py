@@ -30,6 +30,7 @@ def test_sizes_come_from_the_config(big):
     assert (shape.weights, shape.adapter) == (8_030_261_248, 41_943_040)
 
 
+@pytest.mark.jobs
 @pytest.mark.parametrize(
     ("gpus", "memory", "words"),
     [(8, 80, "Full training of 8.03B parameters under ZeRO-2"), (1, 80, "LoRA of"), (1, 16, "QLoRA of")],
@@ -48,6 +49,7 @@ def t4(monkeypatch):
     monkeypatch.setattr(training, "_gpus", lambda _: 1)
 
 
+@pytest.mark.jobs
 def test_a_t4_is_planned_for_in_fp16(big, t4, capsys):
     plan = run(capsys, "plan", big)
     assert {"bf16": False, "fp16": True, "dtype": "float16"}.items() <= plan["settings"].items()

@@ -85,7 +85,7 @@ class Fit:
     def __init__(self, method: str, data: Data, chosen: Settings, given: Settings) -> None:
         self._data, self._given, self._settings = data, given, chosen | given
         self._config_class = trainer_class(method).config_class
-        self._is_online = METHODS[method].module.startswith("online")
+        self._is_online = METHODS[method].is_online
         self._is_supervised = METHODS[method].data == "sft" and not self._is_online
         self._is_dpo = method == "dpo"
         self._first = list(islice(data.rows(), ROWS_READ))

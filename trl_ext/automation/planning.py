@@ -8,12 +8,14 @@ import psutil
 import torch
 import yaml
 
+from trl_ext.automation.fake_step import FakePass, fake_peak
 from trl_ext.errors import DoesNotFit, InputError
 from trl_ext.methods import METHODS, method_named
 from trl_ext.models.devices import has_bf16, has_fast_fp16_alone
 from trl_ext.models.loading import is_multimodal
-from trl_ext.models.memory import GB, LORA_RANK, Setup, Shape, Work, expected_memory
+from trl_ext.models.memory import GB, LORA_RANK, MAPPED, Setup, Shape, Work, expected_memory, rough_pass_bytes
 from trl_ext.options import NOT_NEGATIVE, POSITIVE, check_options, one_of, option
+from trl_ext.trainers.online.policy_config import PolicyConfig
 from trl_ext.trainers.precision import HALF
 from trl_ext.trainers.settings import trainer_class
 
@@ -22,6 +24,7 @@ ROWS_PER_STEP, COMPLETIONS_PER_STEP = 16, 64
 GPU_BUDGETS, CPU_BUDGET = (16384, 8192, 4096, 2048), 1024
 TUNINGS = ("full", "lora", "qlora")
 LORA_RATE_FACTOR = 10
+FAR_OFF = 3  # times the activations
 
 
 @dataclass
@@ -37,11 +40,16 @@ class PlanConfig:
         "bf16, fp16 or float32. None takes that of the device here, and bf16 for a GPU that is not here.",
         one_of(*HALF, "float32"),
     )
+    beta: float | None = option(
+        None, "Of a policy method, which keeps a reference unless it is 0. None takes the method's.", NOT_NEGATIVE
+    )
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
 
     def __post_init__(self) -> None:
         check_options(self)
         self.method = method_named(self.method)
+        if self.beta is not None and not has_optional_reference(self.method):
+            raise InputError("`beta` changes only a policy method's memory. Leave it out.")
 
 
 @dataclass(frozen=True)
@@ -63,35 +71,78 @@ class TrainingPlan:
         ) + yaml.safe_dump(self.settings, sort_keys=False)
 
 
-def plan(model: str, config: PlanConfig) -> TrainingPlan:
+def plan(model: str, config: PlanConfig, needs_figures: bool = True) -> TrainingPlan:
+    """Without `needs_figures`, a setup that has room to spare is not measured, and the plan's `memory` is empty."""
     shape, method = Shape.of(model, config.trust_remote_code), METHODS[config.method]
     device, devices, memory = _hardware(config)
     precision = config.precision or _precision(device)
-    is_online = method.module.startswith("online")
+    is_online = method.is_online
     generated = config.max_length * max(1, COMPLETIONS_PER_STEP // devices) if is_online else 0
-    work = Work(device, devices, precision in HALF, is_online and method.reference, generated)
-    sizes = {setup: expected_memory(shape, setup, work) for setup in _setups(shape, config, work, precision)}
-    fitting = [setup for setup, parts in sizes.items() if sum(parts.values()) <= USABLE * memory]
+    has_second_model = is_online and method.reference if config.beta is None else config.beta > 0
+    work = Work(device, devices, precision in HALF, has_second_model, generated)
+    estimator, setups = _Estimator(shape, config, work), list(_setups(shape, config, work, precision))
+    setup = next((setup for setup in setups if estimator.fits(setup, USABLE * memory)), None)
     gpus = f"{devices} GPUs" if devices > 1 else "1 GPU"
     place = gpus if device == "cuda" else "the CPU"
-    if not fitting:
-        least = min(sum(parts.values()) for parts in sizes.values())
+    if setup is None:
+        least = _needed(estimator.parts(min(setups, key=estimator.roughly)))
         raise DoesNotFit(
             f"`{model}` needs at least {least / GB:.1f} GB on each device, "
             f"and {USABLE * memory / GB:.1f} GB can be used on {place}. Lower `max_length`, or take a smaller model."
         )
-    setup = fitting[0]
     sharding = f" under ZeRO-{setup.zero_stage}" if setup.zero_stage else ""
     how = {"full": "Full training", "lora": "LoRA", "qlora": "QLoRA"}[setup.tuning]
     summary = f"{how} of {shape.weights / 1e9:.2f}B parameters{sharding}, on {place} with {memory / GB:.0f} GB."
     if not setup.float32_weights:
         summary += " The weights stay in bf16."
+    if needs_figures and estimator.measured(setup) is None:
+        summary += " This model does not run on fake tensors, so its activations are a rougher estimate."
     if is_multimodal(shape.config):
         summary += " The activations of its encoders are not counted."
     settings = {"model_name_or_path": model} | _settings(config, shape, setup, work, precision)
-    gigabytes = {part: size / GB for part, size in sizes[setup].items()}
-    width = shape.config.get_text_config(decoder=True).hidden_size
+    gigabytes = {part: size / GB for part, size in estimator.parts(setup).items()} if needs_figures else {}
+    width = shape.text_config.hidden_size
     return TrainingPlan(config.method, settings, gigabytes, summary, devices, shape.config.is_encoder_decoder, width)
+
+
+class _Estimator:
+    def __init__(self, shape: Shape, config: PlanConfig, work: Work) -> None:
+        self._shape, self._config, self._work = shape, config, work
+        self._peaks: dict[FakePass, int | None] = {}
+
+    def fits(self, setup: Setup, room: float) -> bool:
+        """Measuring takes seconds, so the formula decides wherever it could be far off and still be right."""
+        if self.roughly(setup, share=1 / FAR_OFF) > room:
+            return False
+        return self.roughly(setup, share=FAR_OFF) <= room or _needed(self.parts(setup)) <= room
+
+    def parts(self, setup: Setup) -> dict[str, float]:
+        for_a_pass = self.measured(setup) or rough_pass_bytes(self._shape, setup, self._work)
+        return expected_memory(self._shape, setup, self._work, for_a_pass)
+
+    def roughly(self, setup: Setup, share: float = 1.0) -> float:
+        for_a_pass = share * rough_pass_bytes(self._shape, setup, self._work)
+        return _needed(expected_memory(self._shape, setup, self._work, for_a_pass))
+
+    def measured(self, setup: Setup) -> int | None:
+        work, has_adapter = self._work, setup.tuning != "full"
+        in_half = work.bf16 and bool(has_adapter or setup.zero_stage or not setup.float32_weights)
+        fake = FakePass(
+            work.device, has_adapter, in_half, work.bf16, setup.checkpointing, setup.tokens, self._config.max_length
+        )
+        if fake not in self._peaks:
+            self._peaks[fake] = fake_peak(self._shape, fake, self._config.trust_remote_code)
+        return self._peaks[fake]
+
+
+def _needed(parts: dict[str, float]) -> float:
+    """The system drops the pages of mapped files when memory is short."""
+    return sum(parts.values()) - parts.get(MAPPED, 0)
+
+
+def has_optional_reference(method: str) -> bool:
+    """Whether the method's `beta` decides that."""
+    return issubclass(trainer_class(method).config_class, PolicyConfig)
 
 
 def _hardware(config: PlanConfig) -> tuple[str, int, float]:
@@ -159,6 +210,8 @@ def _settings(config: PlanConfig, shape: Shape, setup: Setup, work: Work, precis
     }
     if precision == "fp16":
         settings["fp16"] = True
+    if config.beta is not None:
+        settings["beta"] = config.beta
     if work.generated_tokens:  # a whole number of groups
         settings["per_device_train_batch_size"] = 8 * max(1, COMPLETIONS_PER_STEP // work.devices // 8)
     if setup.tuning == "full" and work.device == "cuda" and not setup.zero_stage:

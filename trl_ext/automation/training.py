@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from trl_ext.automation import drills
 from trl_ext.automation.fitting import FOR_AN_AGENT, OF_HOLDING_OUT, ROWS_READ, Data, Fit
-from trl_ext.automation.planning import PlanConfig, plan
+from trl_ext.automation.planning import PlanConfig, has_optional_reference, plan
 from trl_ext.automation.verdict import BeforeAndAfter, Verdict
 from trl_ext.cache import cache_folder
 from trl_ext.data.convert import checked_rows, convert
@@ -117,7 +117,7 @@ def choose(
     has_agent = bool(options.get("agent"))
     layout = "prompt" if has_agent or (preset and preset.reward) else guess_task(source)
     method = method_named(method) if method else METHOD_FOR_LAYOUT[layout]
-    is_online = METHODS[method].module.startswith("online")
+    is_online = METHODS[method].is_online
     if has_agent and not is_online:
         raise InputError(f"An `agent` needs an online method, such as grpo, and {method} is none.")
     read_as = FOR_AN_AGENT if has_agent else "prompt" if is_online and layout == "sft" else layout
@@ -145,7 +145,8 @@ def choose(
             chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
     length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
     requested: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
-    planned = plan(model, PlanConfig(method, length, **requested, trust_remote_code=trust))
+    requested["beta"] = options.get("beta") if has_optional_reference(method) else None
+    planned = plan(model, PlanConfig(method, length, **requested, trust_remote_code=trust), needs_figures=False)
     purpose = f"the task {task}" if task else "an agent" if has_agent else f"{layout} rows"
     logger.info(f"Chose {method}, for {purpose}. {planned.summary}")
     settings = planned.settings | chosen

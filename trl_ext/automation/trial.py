@@ -40,7 +40,7 @@ class Trial:
         from trl_ext.trainers.settings import build_trainer
 
         model, gpus = self.request["model"], min(1, torch.cuda.device_count())
-        planned = plan(model, PlanConfig("dpo", tuning=self.request["tuning"], gpus=gpus))
+        planned = plan(model, PlanConfig("dpo", tuning=self.request["tuning"], gpus=gpus), needs_figures=False)
         settings = self.result["settings"] = planned.settings | self.request["overrides"]
         self.begin("template")
         tokenizer = load_tokenizer(model, {})

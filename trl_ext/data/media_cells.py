@@ -13,6 +13,7 @@ from urllib import request
 import xxhash
 
 from trl_ext.cache import cache_folder
+from trl_ext.cache_limit import mark_used
 from trl_ext.data.problems import RowError, describe
 from trl_ext.media import intake
 from trl_ext.media.decoding import MediaError
@@ -99,6 +100,8 @@ def _fetched(kind: str, url: str) -> MediaItem:
     """Download a URL once and cache it, so that every pass over the data and every restart sees the same bytes."""
     pointer = cache_folder("media") / f"{xxhash.xxh3_128_hexdigest(url.encode(errors='replace'))}.url"
     if pointer.exists() and (copy := pointer.with_name(pointer.read_text(encoding="utf-8") or "none")).exists():
+        mark_used(pointer)
+        mark_used(copy)
         return intake.from_file(kind, copy)
     data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
     try:

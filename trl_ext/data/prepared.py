@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from trl_ext import __version__
 from trl_ext.atomic_files import replacing
 from trl_ext.cache import cache_folder
+from trl_ext.cache_limit import mark_used
 from trl_ext.checksums import checksum
 from trl_ext.data.chat import ensure_chat_template
 from trl_ext.data.collector import old_objects_unscanned
@@ -110,6 +111,8 @@ def prepare(source: Source, reader: Reader, encoder: Encoder, skip_bad_rows: boo
     elif "prompt" in survey.last and encoder.tokenizer.chat_template:
         logger.info(f"{source.name} is plain text, so the chat template is not used. `as_chat` would make turns of it.")
     path = _cache_path(source.name, survey, encoder)
+    for suffix in (".arrow", ".json", ".lock"):
+        mark_used(path.with_suffix(suffix))
     with FileLock(path.with_suffix(".lock")), old_objects_unscanned():
         record = _read_record(path) or _write(path, source, reader, encoder, survey.good)
     bad_rows = BadRows(**record["bad_rows"] | {"skip": skip_bad_rows})

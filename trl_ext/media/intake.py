@@ -10,6 +10,7 @@ import numpy as np
 
 from trl_ext.atomic_files import replacing
 from trl_ext.cache import cache_folder
+from trl_ext.cache_limit import mark_used
 from trl_ext.media.decoding import MediaError, decode, library, upright
 from trl_ext.media.item import MediaItem, digest_of
 
@@ -33,6 +34,7 @@ def from_bytes(kind: str, data: bytes) -> MediaItem:
     """They are copied to the cache, so that no data set's media stay in memory."""
     _check_size(len(data))
     path = cache_folder("media") / digest_of(data)
+    mark_used(path)
     if not (path.exists() and path.stat().st_size == len(data)):
         with replacing(path, sync=False) as partial:
             partial.write_bytes(data)

@@ -98,5 +98,6 @@ def _prefers_bf16(args: BaseConfig, wanted: Wanted) -> bool:
     if getattr(args, "use_vllm", False) and args.vllm_mode == "colocate":
         room *= 1 - args.vllm_gpu_memory_utilization
     setup = memory.Setup("full", 0, checkpointing=True, tokens=2 * (args.max_length or 1024))
-    parts = memory.expected_memory(wanted.shape, setup, memory.Work("cuda", args.world_size, True, False, 0))
+    work = memory.Work("cuda", args.world_size, True, False, 0)
+    parts = memory.expected_memory(wanted.shape, setup, work, memory.rough_pass_bytes(wanted.shape, setup, work))
     return sum(parts.values()) > FLOAT32_SHARE * room
