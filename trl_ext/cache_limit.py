@@ -14,7 +14,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from trl_ext.errors import InputError
 
 DEFAULT_GB = 20
-USERS = "in-use"  # each process holds a lock in this folder, whose time is that of its first use of the cache
+USERS = "in-use"  # each process holds a lock in this folder, named by when it began to use the cache
 ENTRY = re.compile(r"[0-9a-f]{32}(\.[\w.-]+)?")  # nothing else is ever deleted, wherever the cache has been put
 
 
@@ -31,7 +31,8 @@ def begin_use(home: Path) -> BaseFileLock:
     """From now until this process ends, what it uses is safe. As it ends, it shrinks the cache."""
     limit = limit_in_bytes()
     (home / USERS).mkdir(exist_ok=True)
-    lock = FileLock(home / USERS / f"{uuid.uuid4().hex}-lock", thread_local=False)
+    began = int(time.time()) - 2  # the times of files may be that coarse
+    lock = FileLock(home / USERS / f"{began}-{uuid.uuid4().hex}.lock", thread_local=False)
     lock.acquire()
     atexit.unregister(shrink)
     atexit.register(shrink, home, limit)
@@ -69,12 +70,12 @@ def _last_used(path: Path) -> float:
 def _earliest_running(home: Path) -> float:
     """When the oldest process that still uses the cache began to. The locks of ended ones are removed."""
     earliest = time.time()
-    for path in (home / USERS).glob("*-lock"):
-        with suppress(OSError):
-            status = path.stat()
+    for path in (home / USERS).glob("*-*.lock"):
+        with suppress(OSError, ValueError):
+            began = int(path.name.partition("-")[0])
             try:
                 with FileLock(path, blocking=False):
                     path.unlink()
             except Timeout:
-                earliest = min(earliest, status.st_mtime)
+                earliest = min(earliest, began)
     return earliest
