@@ -1,8 +1,11 @@
 """What a release promises."""
 
+import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from dataclasses import dataclass
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -16,6 +19,7 @@ from transformers import HfArgumentParser
 import trl_ext
 from tests.surface import pinned, surface
 from trl_ext import GRPOConfig, TrlParser
+from trl_ext.errors import import_extra
 from trl_ext.methods import ALL_METHODS
 
 
@@ -98,3 +102,21 @@ def test_transformers_parser_makes_each_config_with_its_defaults(stem, tmp_path)
     (config,) = parser.parse_args_into_dataclasses(["--output_dir", str(tmp_path)])
     assert config.to_dict() == config_class(str(tmp_path)).to_dict()
     assert "--skip_bad_rows" in parser.format_help()
+
+
+def test_a_missing_extra_is_installed_by_its_packages_names():
+    with pytest.raises(trl_ext.InputError) as error:
+        import_extra("no_such_module", "quantization")
+    named = shlex.split(str(error.value).partition("pip install")[2])
+    assert set(map(Requirement, named)) == set(map(Requirement, project()["optional-dependencies"]["quantization"]))
+
+
+@pytest.mark.jobs
+def test_a_wheel_has_every_file_of_the_package(tmp_path):
+    shutil.copytree("trl_ext", tmp_path / "trl_ext", ignore=shutil.ignore_patterns("__pycache__"))
+    files = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(name, tmp_path)
+    subprocess.run([sys.executable, "-m", "uv", "build", "--quiet"], cwd=tmp_path, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("trl_ext/")} == files

@@ -5,9 +5,11 @@ import importlib
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import metadata
 from types import ModuleType
 
 
@@ -39,8 +41,18 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"This needs the `{module}` package. In the trl-ext checkout, run: pip install '.[{extra}]'"
+            f"This needs the `{module}` package, of the extra `{extra}`. Run: {install_command(extra)}"
         ) from error
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's own packages, so it works wherever trl-ext came from: a checkout, a wheel or git."""
+    try:
+        lines = metadata.requires("trl-ext") or []
+    except metadata.PackageNotFoundError:
+        lines = []
+    wanted = [line.partition(";")[0].strip() for line in lines if f'extra == "{extra}"' in line]
+    return shlex.join(["pip", "install", *(wanted or [f".[{extra}]"])])
 
 
 def is_main_process() -> bool:

@@ -97,7 +97,7 @@ def test_prompt_tuning_resumes_exactly_under_a_reference(tmp_path):
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
-def test_a_checkpoint_is_pushed_once_it_is_sealed_and_an_earlier_run_never(tmp_path, monkeypatch):
+def test_a_checkpoint_is_pushed_once_it_is_sealed_and_the_records_never(tmp_path, monkeypatch):
     pushed, hub = [], MagicMock()
 
     def upload_folder(folder_path, path_in_repo=None, **_):
@@ -112,7 +112,7 @@ def test_a_checkpoint_is_pushed_once_it_is_sealed_and_an_earlier_run_never(tmp_p
     options = {"hub_strategy": "all_checkpoints", "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
     trained("SFT", tmp_path).save_model()
     trained("SFT", tmp_path, push_to_hub=True, **options)
-    assert (tmp_path / ".gitignore").read_bytes() == b"earlier/\n"
+    assert {b"earlier/", b"run.json", b"completions.jsonl"} <= set((tmp_path / ".gitignore").read_bytes().split())
     assert pushed == ["checkpoint-1", "checkpoint-2"]
 
 

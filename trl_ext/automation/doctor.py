@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, install_command
 
 MIN_DISK_GB = 5
 # For each extra: its package, and a program that fails unless that works here.
@@ -115,7 +115,7 @@ def _devices() -> Iterator[Finding]:
 
 def _extra(name: str, package: str, program: str) -> Finding:
     if (version := _version(package)) is None:
-        return Finding(package, "absent", "not installed", f"pip install '.[{name}]'")
+        return Finding(package, "absent", "not installed", install_command(name))
     works, line = _run(program)
     if not works:
         return Finding(package, "fault", line, f"pip install --force-reinstall --no-deps {package}=={version}")

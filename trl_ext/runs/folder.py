@@ -25,6 +25,11 @@ SAVED = (
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "*processor_config.json"),
     *("_trained_rows.json", "first_answers.json", "evaluation", "report.html"),
 )
+# These hold local paths, or the user's prompts.
+NOT_PUSHED = (
+    *("earlier/", "evaluation/", "run.json", "settings.yaml", "report.html"),
+    *("completions.jsonl", "eval_completions.jsonl", "/first_answers.json"),
+)
 
 _folders_run_in: set[Path] = set()  # by this process
 
@@ -124,12 +129,12 @@ def set_aside(folder: Path, paths: list[Path]) -> Path:
     return aside
 
 
-def keep_earlier_from_hub(folder: Path) -> None:
+def keep_records_from_hub(folder: Path) -> None:
     """`Trainer` uploads the whole folder, apart from what its `.gitignore` names."""
     file = folder / ".gitignore"
     lines = file.read_bytes().splitlines() if file.exists() else []
-    if (folder / "earlier").exists() and b"earlier/" not in lines:
-        file.write_bytes(b"\n".join([*lines, b"earlier/", b""]))
+    if missing := [name for name in map(str.encode, NOT_PUSHED) if name not in lines]:
+        file.write_bytes(b"\n".join([*lines, *missing, b""]))
 
 
 @contextmanager

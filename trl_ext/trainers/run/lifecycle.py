@@ -208,7 +208,7 @@ class Run:
             state |= part.state_dict(self.checkpointer.path)
         self.checkpointer.seal(state)
         if self.args.push_to_hub and self.args.should_save:
-            folder.keep_earlier_from_hub(Path(self.args.output_dir))
+            folder.keep_records_from_hub(Path(self.args.output_dir))
             Trainer._push_from_checkpoint(self.trainer, str(self.checkpointer.path))
         self.update_record(status="running", step=self.step)
 

@@ -13,7 +13,7 @@ from trl_ext.errors import InputError
 from trl_ext.models import loading, stored
 from trl_ext.patching import patched
 from trl_ext.runs import checkpoints
-from trl_ext.runs.folder import check_writable, keep_earlier_from_hub
+from trl_ext.runs.folder import check_writable, keep_records_from_hub
 from trl_ext.sequences import Example
 from trl_ext.step.half.updates import keep_small_updates
 from trl_ext.step.loader import Loader
@@ -123,7 +123,7 @@ class RunTrainer(Trainer):
 
     def push_to_hub(self, *arguments: Any, **options: Any) -> Any:
         if self.args.should_save:
-            keep_earlier_from_hub(Path(self.args.output_dir))
+            keep_records_from_hub(Path(self.args.output_dir))
         return super().push_to_hub(*arguments, **options)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
