@@ -20,9 +20,16 @@ SETTINGS = {
     "dpo": (MODEL, PlanConfig("dpo", 512, "full")),
     "dpo-lora": (MODEL, PlanConfig("dpo", 512, "lora")),
     "grpo": (MODEL, PlanConfig("grpo", 160, "full")),
+    "grpo-short": (MODEL, PlanConfig("grpo", 160, "full")),
     "larger-lora": (LARGER, PlanConfig("sft", 256, "lora", cpu_memory=12)),
 }
 STEPS = 2
+FULL_PROMPT = 134  # with 8 completions of 16 tokens each, four such prompts fill a pack
+
+
+def varied(completion_ids: list[list[int]]) -> list[float]:
+    """A group with equal rewards would be left out of the pass."""
+    return [float(sum(ids) % 97) for ids in completion_ids]
 
 
 def main(data: Path, settings: tuple[str, ...] = tuple(SETTINGS)) -> None:
@@ -36,9 +43,11 @@ def main(data: Path, settings: tuple[str, ...] = tuple(SETTINGS)) -> None:
         model, config = SETTINGS[name]
         planned, tokenizer = plan(model, config), AutoTokenizer.from_pretrained(model)
         if config.method == "grpo":
-            rows, count = questions(data / "gsm8k_train_2000.jsonl"), 8
-            options = {"reward_funcs": ["soft_math"], "max_completion_length": 16, "columns": {"answer": "gold"}}
-            rows = (row | {"gold": "2"} for row in rows)
+            texts = web_text(data / "c4_demo.jsonl", tokenizer, FULL_PROMPT)
+            rows, count = ({"prompt": row["text"]} for row in texts), 8
+            if name == "grpo-short":
+                rows = questions(data / "gsm8k_train_2000.jsonl")
+            options = {"reward_funcs": ["benchmarks.memory.varied"], "max_completion_length": 16}
         else:
             read, count = (long_pairs, 2) if config.method == "dpo" else (web_text, 2048 // config.max_length)
             count //= 2 if model == LARGER else 1  # one pack, which takes minutes
