@@ -4,7 +4,7 @@ BIN := .venv/bin
 DATA ?= ../shared/data
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # All but vllm, which pins another torch.
-EXTRAS := dev,peft,quantization,deepspeed,liger,endpoints,synthesis,server,multimodal,diffusers,reasoning-gym,openenv
+EXTRAS := dev,peft,quantization,deepspeed,liger,endpoints,synthesis,server,multimodal,diffusers,reasoning-gym,openenv,lm-eval
 QUICK := not (real_model or distributed or faults or jobs or vllm or environments)
 LOWEST ?= .venv-lowest
 WHEELS_PYTHON ?= 3.12

@@ -17,7 +17,7 @@ os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_
 EXTRAS = {
     *("anthropic", "bitsandbytes", "bm25s", "bs4", "deepspeed", "diffusers", "docx", "fastapi", "fpdf", "liger_kernel"),
     *("openai", "PIL", "playwright", "pydantic", "pypdfium2", "schemathesis", "sentence_transformers", "soundfile"),
-    *("soxr", "starlette", "uvicorn", "vllm", "reasoning_gym", "websockets", "agents", "smolagents"),
+    *("soxr", "starlette", "uvicorn", "vllm", "reasoning_gym", "websockets", "agents", "smolagents", "lm_eval"),
 }
 
 

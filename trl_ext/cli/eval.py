@@ -9,28 +9,40 @@ from trl_ext.cli.output import Printing, columns, logs_to_stderr, show
 from trl_ext.cli.reading import Reading
 from trl_ext.data.folders import NoSuchSplit
 from trl_ext.data.sources import Source, has_splits
-from trl_ext.errors import InputError
-from trl_ext.evaluation.config import EpisodeConfig, EvalConfig
-from trl_ext.options import option, required, take
+from trl_ext.errors import InputError, import_extra
+from trl_ext.evaluation.config import BenchmarkConfig, EpisodeConfig, EvalConfig
+from trl_ext.options import option, take
 
 
 @dataclass
 class Options(Printing):
-    dataset_name: str = required("Held-out rows. Of a folder or a Hub data set, the test split.")
+    dataset_name: str | None = option(
+        None, "Held-out rows. Of a folder or a Hub data set, the test split. None takes the run's own."
+    )
     base: str | None = option(None, "The model to compare with. None takes the one that a run began with.")
     system_prompt: str | None = option(None, "For rows without one. None takes the run's, and '' is none.")
+    title: str | None = option(None, "The report's heading. None takes the run's name.")
     output_dir: str | None = option(None, "For the results. None takes `evaluation` in a run's folder.")
 
 
-@dataclass
-class OptionalData:
-    dataset_name: str | None = option(
-        None, "Held-out rows. Of a folder or a Hub data set, the test split. Required, unless an environment has tasks."
-    )
-
-
 def groups() -> dict[str, dict[str, Option]]:
-    return {"options": options_of(Options), "measures": options_of(EvalConfig), "data": options_of(Reading)}
+    """What the server may offer. Task files can run code, so `task_path` is not among it."""
+    return {
+        "options": options_of(Options),
+        "measures": options_of(EvalConfig),
+        "benchmarks": {name: it for name, it in options_of(BenchmarkConfig).items() if name != "task_path"},
+        "data": options_of(Reading),
+    }
+
+
+def check(given: dict[str, Any]) -> None:
+    """Refuse options that cannot work together, and tasks that are unknown or unsafe. This loads no model or data."""
+    config, benchmarks = EvalConfig(**take(EvalConfig, given)), BenchmarkConfig(**take(BenchmarkConfig, given))
+    if benchmarks.tasks:
+        import_extra("lm_eval", "lm-eval")
+        from trl_ext.evaluation.benchmarks.catalogue import Catalogue
+
+        Catalogue(benchmarks, config.trust_remote_code)
 
 
 def episode_options() -> dict[str, Option]:
@@ -48,7 +60,6 @@ def open_held_out(reading: Reading, name: str) -> tuple[Source, str]:
 def main(argv: list[str]) -> None:
     model, flags = leading(argv, "the model", "trl-ext eval MODEL --dataset_name DATA")
     offered = groups() | {"episodes": episode_options()}
-    offered["options"] |= options_of(OptionalData)
     given = parse(offered, flags, "trl-ext eval MODEL", "Measure a model on held-out data, with 95% intervals.")
     has_episodes = not given.keys().isdisjoint(offered["episodes"])
     if not (given.get("dataset_name") or has_episodes):

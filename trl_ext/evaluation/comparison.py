@@ -47,6 +47,7 @@ class CompareConfig:
     grid: dict[str, Any] | None = option(None, """Values to try: {"learning_rate": [1e-6, 1e-5], "dpo.beta": 0.5}.""")
     seeds: list[int] = option([42], "Each variant is trained once with each.")
     rank_by: str | None = option(None, "None takes the first of win_rate, reward, accuracy and nll that is measured.")
+    title: str | None = option(None, "The report's heading.")
 
 
 class Comparison:
@@ -97,6 +98,7 @@ class Comparison:
                 for variant, seed in work
             ]
             self._record: dict[str, Any] = {"base": self.base, "seeds": self.config.seeds, "runs": runs}
+            self._record["title"] = self.config.title
             if split.is_as_asked:
                 self._record["eval_split"] = self._share
             for run, (variant, seed) in zip(runs, work, strict=True):

@@ -99,3 +99,23 @@ class EpisodeConfig(EvalConfig):
     @property
     def has_rewards(self) -> bool:
         return True
+
+
+@dataclass
+class BenchmarkConfig:
+    """Which of lm-eval's tasks to run, and how to prompt the models."""
+
+    tasks: list[str] | None = option(None, "Standard benchmarks, by their names in lm-eval: gsm8k,hellaswag.")
+    num_fewshot: int | None = option(None, "Examples before each question. None takes the task's own.", NOT_NEGATIVE)
+    task_limit: int | None = option(None, "Measure only the first documents of each task.", POSITIVE)
+    apply_chat_template: bool = option(False, "Put the tasks to both models as chats, and not as plain text.")
+    task_path: str | None = option(None, "A folder of your own task files. They can run code.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.tasks is not None:
+            names = (name.strip() for words in self.tasks for name in words.split(","))
+            self.tasks = list(dict.fromkeys(filter(None, names)))
+        refuse_idle(
+            self, not self.tasks, "needs `tasks`", "num_fewshot", "task_limit", "apply_chat_template", "task_path"
+        )

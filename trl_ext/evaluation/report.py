@@ -80,7 +80,7 @@ def _describe_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, 
         if run["status"] == "measured":
             shown.setdefault(run["label"], (home / IN_A_RUN, lines))
     content: dict[str, Any] = {
-        "title": "Comparison of methods",
+        "title": comparison.get("title") or "Comparison of methods",
         "facts": {"Base": comparison["base"], "Runs": len(runs), "Seeds": ", ".join(map(str, comparison["seeds"]))},
         "warnings": warnings,
         "meanings": {},

@@ -1,0 +1,1 @@
+"""Standard benchmarks: the tasks of lm-eval, on our engine."""
