@@ -169,6 +169,9 @@ def test_an_unreadable_verdict_is_counted_and_not_guessed(measure, endpoint):
     summary = judged(measure, endpoint, lambda _: "Both are fine.")
     assert summary["outcomes"]["unreadable"] == summary["measures"]["win_rate"]["missing"] > 0
     assert summary["outcomes"]["wins"] == summary["outcomes"]["losses"] == 0
+    again = judged(measure, endpoint, lambda _: "Both are fine.")  # which asks the judge nothing
+    for result in (summary, again):
+        assert any("no `win_rate`" in line and "ended with 'Both are fine.'" in line for line in result["warnings"])
 
 
 def test_criteria(measure, endpoint):

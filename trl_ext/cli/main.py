@@ -16,7 +16,7 @@ TOOLS = {
     "train": "Choose a method and its settings for a task or a file, and train",
     "data": "Convert, check, show or prepare training data",
     "synth": "Make training data from documents, examples or a task",
-    "eval": "Measure a model on held-out data",
+    "eval": "Measure a model on held-out data and benchmarks",
     "compare": "Train with several methods, and rank them",
     "report": "Write a run's page, or a bug report",
     "chat": "Talk to a model or an adapter",

@@ -6,7 +6,7 @@ from pathlib import Path
 from trl_ext.cli.flags import leading, options_of, parse
 from trl_ext.cli.output import Printing, show
 from trl_ext.errors import InputError
-from trl_ext.options import option
+from trl_ext.options import option, refuse_idle
 from trl_ext.runs.files import write_whole
 
 SUMMARY = "Write one HTML page on a run, an evaluation or a comparison, and say what looks wrong."
@@ -15,6 +15,7 @@ SUMMARY = "Write one HTML page on a run, an evaluation or a comparison, and say 
 @dataclass
 class Options(Printing):
     output: str | None = option(None, "The file to write. None puts it into the run's folder.")
+    title: str | None = option(None, "The heading. None takes the one given to `eval`, or the run's name.")
     bug: bool = option(False, "Write a Markdown bug report instead, without secrets. Nothing is sent.")
     overwrite: bool = option(False, "Replace the file that `--output` names.")
 
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> None:
     folder, output = Path(name).expanduser(), Path(options.output).expanduser() if options.output else None
     if output and output.exists() and not options.overwrite:
         raise InputError(f"{output} exists. Give another `--output`, or `--overwrite`.")
+    refuse_idle(options, options.bug, "has no use with `bug`", "title")
     if options.bug:
         from trl_ext.automation.bug_report import bug_report
 
@@ -36,5 +38,5 @@ def main(argv: list[str]) -> None:
     else:
         from trl_ext.evaluation.report import write_report
 
-        path, warnings = write_report(folder, output)
+        path, warnings = write_report(folder, output, options.title)
         show({"output": path, "warnings": warnings}, options.json, "\n".join([*warnings, f"Wrote {path}."]))

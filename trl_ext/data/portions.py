@@ -25,7 +25,7 @@ def with_columns(source: Source, names: list[str]) -> Source:
         for file, number, raw in source.rows():
             yield file, number, {name: raw[name] for name in names if name in raw} if isinstance(raw, Mapping) else raw
 
-    return replace(source, rows=rows)
+    return replace(source, rows=rows, opened=source.opened and source.opened | {"selected": names})
 
 
 def in_fractions(sources: list[Source], fractions: list[Any]) -> list[Source]:

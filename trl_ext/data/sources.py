@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Source:
     allow_media_urls: bool = False
     keeps: Callable[[dict[str, Any]], bool] | None = None  # a filter on checked rows
     reports_bad_rows: bool = True  # false if another `Source` over the same rows already reports them
+    # The arguments with which `load_dataset` finds these rows again, and the columns `selected`. None if in memory.
+    opened: dict[str, Any] | None = field(default=None, compare=False)
 
 
 def load_dataset(
@@ -77,6 +79,8 @@ def load_dataset(
     if sample_by not in (None, *TEXT_UNITS):
         raise InputError(f"`sample_by` must be one of {', '.join(TEXT_UNITS)}, not {sample_by!r}.")
     within = {key: value for key, value in (("data_files", data_files), ("data_dir", data_dir)) if value}
+    reading = {"config": config, "split": split, "streaming": streaming, "sample_by": sample_by, "encoding": encoding}
+    opened = {"name": str(name), **reading, **within} if isinstance(name, str | Path) else None
     if within:
         files = _files_within(name, config, split or "train", data_files, data_dir)
         name = _name_of(files) if files else name
@@ -105,6 +109,7 @@ def load_dataset(
         columns=mapping or source.columns,
         as_chat=as_chat or source.as_chat,
         allow_media_urls=allow_media_urls or source.allow_media_urls,
+        opened=opened or source.opened,
     )
 
 

@@ -15,7 +15,7 @@ def series(lines: Lines, key: str) -> list[tuple[int, float]]:
 
 
 def diagnose(run: dict[str, Any], lines: Lines, evaluation: dict[str, Any]) -> list[str]:
-    return [*_run_warnings(run, lines), *_curve_warnings(lines), *_evaluation_warnings(evaluation.get("measures", {}))]
+    return [*_run_warnings(run, lines), *_curve_warnings(lines), *_evaluation_warnings(evaluation)]
 
 
 def doubts_about_rows(summary: dict[str, Any]) -> list[str]:
@@ -67,7 +67,9 @@ def _curve_warnings(lines: Lines) -> Iterator[str]:
             yield f"The evaluation loss has risen since step {step}, so the model is overfitting. Stop there."
 
 
-def _evaluation_warnings(measures: dict[str, Any]) -> Iterator[str]:
+def _evaluation_warnings(evaluation: dict[str, Any]) -> Iterator[str]:
+    measures = evaluation.get("measures", {})
+
     def grew(name: str, factor: float) -> bool:
         figure = measures.get(name, {})
         return (
@@ -87,5 +89,10 @@ def _evaluation_warnings(measures: dict[str, Any]) -> Iterator[str]:
         yield f"Its answers are {ratio:.1f} times as long as the base's, and judges tend to favour length."
     for name, figure in measures.items():
         missing, rows = figure["missing"], figure["rows"] + figure["missing"]
-        if missing > 0.1 * rows:
+        if missing and name.startswith(("win_rate", "rubric/")):
+            reason = evaluation.get("why_unreadable") or "The judge gave no verdict that could be read."
+            effect = "so it is blank" if missing == rows else "which may bias it"
+            advice = " Try a stronger judge." if missing > 0.1 * rows else ""
+            yield f"{missing} of {rows} rows have no `{name}`, {effect}. {reason}{advice}"
+        elif missing > 0.1 * rows:
             yield f"{missing} of {rows} rows have no `{name}`, which may bias it."

@@ -36,6 +36,7 @@ def evaluate(
     task: str | None = None,
     trained: TrainedRows | None = None,
     system_prompt: str | None = None,
+    title: str | None = None,
 ) -> dict[str, Any]:
     """Evaluate a model, write the results into `folder`, and return the summary.
 
@@ -52,21 +53,21 @@ def evaluate(
         logger.info("Using the system prompt that the model was trained with.")
     cases, left_out = evaluator.read(dataset, [each.model for each in observers], task, trained, system_prompt)
     settings = {name: _named(value) for name, value in vars(config).items()}
-    record: dict[str, Any] = {
-        "model": observer.model.name,
-        "base": evaluator.base and evaluator.base.model.name,
+    record = describe_models(observers) | {
+        "title": title,
         "settings": settings,
         "system_prompt": system_prompt or None,
         "rows": len(cases),
         "trained_rows_left_out": left_out,
         "known_held_out": is_held_out and evaluator.prompts_name_tasks,
-        "step": _step_of(observer.model),
         "fingerprint": _fingerprint(observers, cases, settings, evaluator.judge),
     }
     kl_base = evaluator.comparable_base(observer.model)
     answered = len(cases) if config.needs_answers else config.shown_answers
     with locked(folder):
+        earlier_reason = read_evaluation(folder).get("why_unreadable")
         rows = _earlier_rows(folder, record["fingerprint"], evaluator, observer, cases)
+        record["why_unreadable"] = earlier_reason if rows else None
         write_versioned(folder / SUMMARY, FORMAT_VERSION, record | {"status": "running"})
         # Rewriting the file drops a last line that an interruption cut short.
         write_whole(folder / ROWS, "".join(to_json(row) + "\n" for row in rows))
@@ -78,8 +79,17 @@ def evaluate(
                 rows += json.loads(to_json(results))
                 bar.update(len(batch))
         record |= {"status": "completed"} | summarise(rows)
+        if evaluator.judge and (reason := evaluator.judge.why_unreadable()):
+            record["why_unreadable"] = reason
         write_versioned(folder / SUMMARY, FORMAT_VERSION, record)
     return record
+
+
+def describe_models(observers: list[Observer]) -> dict[str, Any]:
+    """What a report needs to know of the model and any base, to tell which results belong together."""
+    model, *bases = (observer.model for observer in observers)
+    hashes = [observer.hash_of_weights for observer in observers]
+    return {"model": model.name, "base": bases[0].name if bases else None, "step": _step_of(model), "weights": hashes}
 
 
 def _trained_rows(observers: list[Observer], known: TrainedRows | None) -> tuple[TrainedRows, bool]:

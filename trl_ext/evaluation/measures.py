@@ -110,12 +110,16 @@ def describe_gap(gap: Figure | None, first: float | None, second: float | None, 
     return f"{words}, within noise" if gap["within_noise"] else words
 
 
+def describe_row(figure: Figure) -> list[str]:
+    """The cells for the model, the base, the change and the number of rows."""
+    change = describe_gap(figure.get("change"), figure["mean"], figure.get("base", {}).get("mean"))
+    rows = f"{figure['rows']}, and {figure['missing']} with no score" if figure["missing"] else str(figure["rows"])
+    return [*describe_all([figure, figure.get("base")]), change, rows]
+
+
 def measure_table(summary: dict[str, Any]) -> list[list[str]]:
     table = [["Measure", "Model", "Base", "Change", "Rows"]]
-    for name, figure in summary["measures"].items():
-        change = describe_gap(figure.get("change"), figure["mean"], figure.get("base", {}).get("mean"))
-        rows = f"{figure['rows']}, and {figure['missing']} with no score" if figure["missing"] else str(figure["rows"])
-        table.append([name, *describe_all([figure, figure.get("base")]), change, rows])
+    table += [[name, *describe_row(figure)] for name, figure in summary["measures"].items()]
     return table if summary["base"] else [[*row[:2], row[4]] for row in table]
 
 

@@ -29,9 +29,13 @@ class Observer:
         self.model, self._config = model, config
 
     @cached_property
+    def hash_of_weights(self) -> str:
+        return weights.fingerprint(self.model.model)
+
+    @cached_property
     def fingerprint(self) -> str:
         model = self.model
-        facts = weights.fingerprint(model.model), weights.settings(model.model), model.precision, model.device.type
+        facts = self.hash_of_weights, weights.settings(model.model), model.precision, model.device.type
         tokens = TOKENS_VERSION, describe_encoder(model.encoder), model.stop_tokens(is_chat=False)
         return str([__version__, *facts, *tokens])
 

@@ -10,10 +10,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from trl_ext.data.convert import new_file
 from trl_ext.errors import InputError
 from trl_ext.evaluation import charts
+from trl_ext.evaluation.benchmarks.summary import balance, benchmark_table, benchmark_warnings
 from trl_ext.evaluation.diagnosis import diagnose, doubts_about_rows
 from trl_ext.evaluation.measures import decimals_for, describe_all, measure_of, measure_table
 from trl_ext.evaluation.ranking import ranking_table, verdict
-from trl_ext.evaluation.stored import IN_A_RUN, ROWS, read_comparison, read_evaluation
+from trl_ext.evaluation.stored import IN_A_RUN, ROWS, read_benchmarks, read_comparison, read_evaluation
 from trl_ext.rewards.texts import transcript
 from trl_ext.runs.files import read_lines, to_json
 from trl_ext.runs.record import SAMPLES, read_run
@@ -23,9 +24,10 @@ SETTINGS = ("learning_rate", "num_train_epochs", "per_device_train_batch_size", 
 OF_EACH_RUN = ("output_dir", "logging_dir", "run_name", "seed")
 
 
-def write_report(folder: Path, output: Path | None = None) -> tuple[Path, list[str]]:
+def write_report(folder: Path, output: Path | None = None, title: str | None = None) -> tuple[Path, list[str]]:
     """Returns the page's path, and its warnings."""
     content, output = describe_folder(folder), output or folder / "report.html"
+    content["title"] = title or content["title"]
     templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
     with new_file(output) as file:
         file.write(templates.get_template("report.html.jinja").render(content, frame=charts))
@@ -34,25 +36,25 @@ def write_report(folder: Path, output: Path | None = None) -> tuple[Path, list[s
 
 def describe_folder(folder: Path) -> dict[str, Any]:
     """The values that the page's template takes, for a run, an evaluation or a comparison."""
-    empty: dict[str, Any] = {"lead": None, "intervals": None, "tables": [], "charts": [], "legend": [], "answers": []}
+    empty: dict[str, Any] = {"lead": None, "intervals": None}
+    empty |= {name: [] for name in ("balance", "tables", "charts", "legend", "answers")}
     if comparison := read_comparison(folder):
         return empty | _describe_comparison(folder, comparison)
     run = read_run(folder)
     evaluated = folder / IN_A_RUN if run else folder
-    evaluation, lines = read_evaluation(evaluated), list(read_lines(folder / "metrics.jsonl"))
-    if not (run or evaluation):
+    evaluation, benchmarks = read_evaluation(evaluated), read_benchmarks(evaluated)
+    if not (run or evaluation or benchmarks):
         raise InputError(f"{folder} holds no run, evaluation or comparison. Give the `output_dir` of one.")
-    outdated = []
-    if run and evaluation.get("step") not in (None, run["step"]):
-        outdated = [f"The run has gone on since step {evaluation['step']} was evaluated. Evaluate it again."]
-        evaluation = {}
+    title, lines = _title(folder, run, evaluation, benchmarks), list(read_lines(folder / "metrics.jsonl"))
+    steps = {record.get("step") for record in (evaluation, benchmarks)} - {None, run["step"]} if run else set()
+    outdated = [f"The run has gone on since step {step} was evaluated. Evaluate it again." for step in sorted(steps)]
+    evaluation, benchmarks = ({} if record.get("step") in steps else record for record in (evaluation, benchmarks))
     warnings = diagnose(run, lines, evaluation) + outdated
-    content: dict[str, Any] = empty | {"warnings": warnings, "charts": charts.curves([lines])}
+    content: dict[str, Any] = empty | {"title": title, "warnings": warnings, "charts": charts.curves([lines])}
     if run:
-        content |= {"title": f"{run['trainer'].removesuffix('Trainer')} on {Path(run['model']).name or 'a model'}"}
         content |= {"facts": _facts(run), "answers": _last_samples(folder)}
     else:
-        content |= {"title": f"Evaluation of {Path(evaluation['model']).name}", "facts": {"Rows": evaluation["rows"]}}
+        content["facts"] = {"Rows": evaluation["rows"]} if evaluation else {}
     if "measures" in evaluation:
         content["facts"] |= {"Base": evaluation["base"] or "none"}
         content["facts"] |= {name.capitalize(): count for name, count in evaluation.get("outcomes", {}).items()}
@@ -60,7 +62,47 @@ def describe_folder(folder: Path) -> dict[str, Any]:
         heading = "Held out" if evaluation.get("known_held_out") else "Measures"
         content["tables"] = [(f"{heading}, with 95% intervals", measure_table(evaluation))]
         content["answers"] = _side_by_side({"model": evaluated}) or content["answers"]
+    if benchmarks:
+        _add_benchmarks(content, evaluation, benchmarks)
     return content | {"meanings": _meanings(evaluation.get("measures", {}))}
+
+
+def _title(folder: Path, run: dict[str, Any], *records: dict[str, Any]) -> str:
+    if given := next(filter(None, (record.get("title") for record in records)), None):
+        return given
+    if not run:
+        model = next(filter(None, records))["model"]
+        return f"Evaluation of {_name_of(Path(model), read_run(Path(model)))}"
+    return (
+        f"{_name_of(folder, run)}: {run['trainer'].removesuffix('Trainer')} on {Path(run['model']).name or 'a model'}"
+    )
+
+
+def _name_of(folder: Path, run: dict[str, Any]) -> str:
+    config = run.get("config", {})
+    if config.get("run_name") not in (None, config.get("output_dir")):
+        return config["run_name"]
+    path = folder.resolve()
+    return f"{path.parent.name}/{path.name}" if path.name.startswith("checkpoint-") else path.name
+
+
+def _add_benchmarks(content: dict[str, Any], evaluation: dict[str, Any], benchmarks: dict[str, Any]) -> None:
+    same = "weights" if "weights" in evaluation else "base"  # the first release kept no hashes
+    if evaluation and evaluation[same] != benchmarks[same]:
+        content["warnings"].append(
+            "The benchmarks and your rows were measured with other weights, another base or another precision. "
+            "Evaluate both in one command to set them side by side."
+        )
+        evaluation = {}
+    content["facts"].setdefault("Base", benchmarks["base"] or "none")
+    content["facts"]["Benchmark prompts"] = "chats" if benchmarks["settings"]["apply_chat_template"] else "plain text"
+    content["warnings"] += benchmark_warnings(benchmarks)
+    content["balance"] = balance(evaluation, benchmarks)
+    tables = {
+        "Benchmarks, with 95% intervals": benchmark_table(benchmarks),
+        "The groups' parts, with tests that are corrected for their number": benchmark_table(benchmarks, parts=True),
+    }
+    content["tables"] = [*content["tables"], *((heading, table) for heading, table in tables.items() if table)]
 
 
 def _describe_comparison(folder: Path, comparison: dict[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,10 @@ class Judge:
         """What the judge's verdicts depend on, or `None` if that is not known."""
         return self.judge.identity() if hasattr(self.judge, "identity") else None
 
+    def why_unreadable(self) -> str | None:
+        """What was wrong with a language model's first reply that gave no verdict."""
+        return getattr(self.judge, "first_fault", None)
+
     def outcomes(self, cases: list[Case], ours: list[Answer], theirs: list[Answer]) -> Scores:
         """1 for a win, 0 for a loss, 0.5 for a tie, and None where the judge gave no verdict."""
         open_rows = [row for row in range(len(cases)) if ours[row].text != theirs[row].text]

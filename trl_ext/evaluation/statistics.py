@@ -1,7 +1,7 @@
 """Means with 95% intervals, and whether two differ by more than chance. The prompt is the unit of sampling."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 ALPHA = 0.05
 Z = 1.959964  # the normal quantile at 1 - ALPHA / 2
 RESAMPLES = 4000
+CORPUS_RESAMPLES = 1000  # for a score that must be computed again from each
 BLOCK = 100  # sign flips that are drawn at once, to bound memory
 
 
@@ -41,6 +42,34 @@ def difference(first: Sequence[float | None], second: Sequence[float | None], co
     flips, as_extreme = len(sums), (abs(sums) >= abs(known.sum()) * (1 - 1e-9)).sum()
     p_value = float(as_extreme + 1) / (flips + 1)
     return estimate(gaps) | {"p_value": p_value, "within_noise": p_value > ALPHA / comparisons}
+
+
+def estimate_of(score: Callable[[list[Any]], float], items: Sequence[Any]) -> dict[str, Any]:
+    """A score of all items together, such as a perplexity, with the bootstrap's 95% interval."""
+    result = {"mean": float(score(list(items))), "low": None, "high": None, "rows": len(items), "missing": 0}
+    if len(items) > 1:
+        draws = np.random.default_rng(0).integers(len(items), size=(CORPUS_RESAMPLES, len(items)))
+        scores = [score([items[index] for index in draw.tolist()]) for draw in draws]
+        result["low"], result["high"] = np.quantile(scores, [ALPHA / 2, 1 - ALPHA / 2]).tolist()
+    return result
+
+
+def difference_of(
+    score: Callable[[list[Any]], float], first: Sequence[Any], second: Sequence[Any], comparisons: int = 1
+) -> dict[str, Any]:
+    """Like `difference`, for a score of all items together. The test swaps the sides of random pairs."""
+
+    def gap(pairs: list[tuple[Any, Any]]) -> float:
+        return score([pair[0] for pair in pairs]) - score([pair[1] for pair in pairs])
+
+    pairs, rng = list(zip(first, second, strict=True)), np.random.default_rng(0)
+    result, flips, as_extreme = estimate_of(gap, pairs), max(CORPUS_RESAMPLES, 50 * comparisons), 0
+    for _ in range(flips):
+        swaps = rng.integers(2, size=len(pairs)).tolist()
+        swapped = [pair[::-1] if swap else pair for pair, swap in zip(pairs, swaps, strict=True)]
+        as_extreme += bool(abs(gap(swapped)) >= abs(result["mean"]) * (1 - 1e-9))
+    p_value = (as_extreme + 1) / (flips + 1)
+    return result | {"p_value": p_value, "within_noise": p_value > ALPHA / comparisons}
 
 
 def seed_margin(groups: list[list[float]]) -> float:

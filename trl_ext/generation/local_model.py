@@ -53,11 +53,12 @@ class LocalModel(ChatModel):
         precision: str = "mixed",
         trust_remote_code: bool = False,
         batch_size: int = 32,
+        device: torch.device | None = None,
     ) -> None:
         self._given, self._processing_class, self.batch_size = model, tokenizer, batch_size
         self._is_loaded = not isinstance(model, str | Path)
         self.name = model.name_or_path if self._is_loaded else str(model)
-        self.device = model.device if self._is_loaded else best_device()
+        self.device = model.device if self._is_loaded else device or best_device()
         self.precision = precision if has_bf16(self.device) else "float32"
         self.load_options = {"trust_remote_code": trust_remote_code}
 

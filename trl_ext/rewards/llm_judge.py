@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from trl_ext.errors import InputError, logger, printable
-from trl_ext.generation.chat import Ask, ChatModel
+from trl_ext.generation.chat import Ask, ChatModel, Reply
 from trl_ext.generation.endpoints import OpenAIEndpoint
 from trl_ext.generation.waiting import map_in_threads
 from trl_ext.repeats import MAY_REPEAT
@@ -60,6 +60,7 @@ class LLMJudge:
             self._model = LocalModel(model, precision="bfloat16", batch_size=16)
         self.rubric = rubric
         self.input_tokens = self.output_tokens = 0
+        self.first_fault: str | None = None  # of a reply that gave no verdict
 
     def identity(self) -> Any:
         """What its verdicts depend on."""
@@ -118,6 +119,8 @@ class LLMJudge:
             # Only the end counts, since the reasons may quote a verdict that a completion wrote for itself.
             match = re.search(rf"\b{label}: *{value}\.?\Z", reply.text.replace("**", "").rstrip(), re.IGNORECASE)
             verdicts[material] = match[1] if match and not reply.is_cut else None
+            if verdicts[material] is None:
+                self.first_fault = self.first_fault or _fault_of(reply, label)
         if bad := list(verdicts.values()).count(None):
             cause = f" The first without an answer: {printable(refusal)}" if refusal else ""
             logger.warning(
@@ -125,3 +128,11 @@ class LLMJudge:
                 extra=MAY_REPEAT,
             )
         return [verdicts[material] for material in materials]
+
+
+def _fault_of(reply: Reply, label: str) -> str:
+    if reply.refusal:
+        return f"The judge refused: {reply.refusal}"
+    if reply.is_cut:
+        return "The judge's reply ran into its length limit before it gave a verdict."
+    return f"The judge's reply must end with `{label}: N`, and one ended with {reply.text.strip()[-80:]!r}."

@@ -23,7 +23,7 @@ SAVED = (
     *("adapter_config.json", "adapter_model.*", "critic.safetensors", "trl_ext_*", "README.md"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "*processor_config.json"),
-    *("_trained_rows.json", "first_answers.json", "evaluation", "report.html"),
+    *("_trained_rows.json", "_held_out_rows.json", "first_answers.json", "evaluation", "report.html"),
 )
 
 _folders_run_in: set[Path] = set()  # by this process

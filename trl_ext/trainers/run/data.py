@@ -26,6 +26,7 @@ from trl_ext.data.token_identity import hash_of_tokens, parts_of
 from trl_ext.errors import InputError, logger
 from trl_ext.models.loading import add_stop_token
 from trl_ext.runs.card import names_of
+from trl_ext.runs.held_out_rows import HeldOutPart, write_held_out
 from trl_ext.runs.origin import Origin
 from trl_ext.runs.trained_rows import TrainedRows
 from trl_ext.sequences import Example, sequences_of
@@ -71,6 +72,10 @@ def encoding_for(model_config: Any, args: BaseConfig) -> EncodingOptions:
     )
 
 
+def _names_training(label: Any) -> bool:
+    return not {"train", "training"}.isdisjoint(re.findall("[a-z]+", str(label).lower()))
+
+
 class TrainingData(Stateful):
     """All processes call each method together.
 
@@ -90,6 +95,7 @@ class TrainingData(Stateful):
         self._trained_before = held_out.trained_before(given)
         self.trained_rows = TrainedRows()
         self.trained_rows.update(self._trained_before)
+        self._held_out: list[HeldOutPart] = []
         self._prepared: list[Any] = []
         self._given: dict[int, Any] = {}  # what each prepared data set was made from, by its id
         self._evaluation_sets: dict[int, held_out.EvaluationSet] = {}  # by the id of each one's prepared data
@@ -99,10 +105,15 @@ class TrainingData(Stateful):
     def load(self, train_dataset: Any, eval_dataset: Any) -> None:
         if train_dataset is not None:
             self.names = names_of(train_dataset)
+            if isinstance(train_dataset, str | Path) and not self.spec.is_raw:
+                train_dataset = as_source(train_dataset, "train_dataset")
             if self.args.eval_split:
                 train_dataset, eval_dataset = self._hold_out(train_dataset)
             self.set_train(train_dataset)
         self.eval = self.prepare_eval(eval_dataset, name="eval_dataset")
+        if self.args.should_save and not self.spec.is_raw:
+            places = self._places_of(eval_dataset, self.eval)
+            self._held_out = places or held_out.unread_test_split(train_dataset, self.spec.reader())
 
     def set_train(self, dataset: Any) -> None:
         dataset = dataset.data if isinstance(dataset, Rows) else dataset
@@ -152,9 +163,8 @@ class TrainingData(Stateful):
         dataset = dataset.data if isinstance(dataset, Rows) else dataset
         found = self._evaluation_sets.get(id(dataset))
         if found is None:
-            is_named_training = not {"train", "training"}.isdisjoint(re.findall("[a-z]+", str(label).lower()))
             can_tell = self.spec.holds_out_prompts and not self.spec.is_raw
-            if is_named_training or not can_tell or self._is_prepared(dataset):
+            if _names_training(label) or not can_tell or self._is_prepared(dataset):
                 return self.prepare(dataset, name)
             source = dataset if isinstance(dataset, Mixture) else as_source(dataset, name)
             found = held_out.EvaluationSet(name, source, self.spec.reader(), self.trained_rows)
@@ -240,6 +250,18 @@ class TrainingData(Stateful):
 
     def write_trained_rows(self, folder: Path, has_trained: bool) -> None:
         (self.trained_rows if has_trained else self._trained_before).write(folder)
+        write_held_out(folder, self._held_out)
+
+    def _places_of(self, given: Any, prepared: Any) -> list[HeldOutPart]:
+        """Where `trl-ext eval` will find the evaluation data again."""
+        if isinstance(given, dict):
+            keys = (key for key in given if not _names_training(key))
+            return [place for key in keys for place in self._places_of(given[key], prepared[key])]
+        found = self._evaluation_sets.get(id(prepared))
+        if found is None and isinstance(given, str | Path | Source | Mixture):
+            source = given if isinstance(given, Mixture) else as_source(given, "eval_dataset")
+            found = held_out.EvaluationSet("eval_dataset", source, self.spec.reader(), self.trained_rows)
+        return found.places() if found else [] if given is None else [HeldOutPart(None)]
 
     # State
 

@@ -12,8 +12,9 @@ from trl_ext.data.holdout import prompt_key
 from trl_ext.data.layouts import Row
 from trl_ext.data.mixing import Mixture
 from trl_ext.data.problems import BadRows, count_rows
-from trl_ext.data.sources import Source
+from trl_ext.data.sources import Source, has_splits
 from trl_ext.errors import InputError, logger
+from trl_ext.runs.held_out_rows import HeldOutPart
 from trl_ext.runs.trained_rows import TrainedRows
 
 # A model may go from one trainer to the next without being saved.
@@ -66,18 +67,43 @@ def _add_as_written(source: Source, reader: Reader, trained: TrainedRows) -> Non
                 trained.add(row.values)
 
 
+def unread_test_split(dataset: Any, reader: Reader) -> list[HeldOutPart]:
+    """Where the training data would have a test split, if it is one folder or Hub data set."""
+    if not (isinstance(dataset, Source) and dataset.opened and has_splits(dataset.opened["name"])):
+        return []
+    return [HeldOutPart.test_split_of(_with_text_field(dataset, reader), _task_to_measure(reader))]
+
+
+def _task_to_measure(reader: Reader) -> str | None:
+    """`None` leaves it to the rows' layout. Those of an online method may have answers too."""
+    return reader.task if type(reader) is Reader and reader.task in ("sft", "preference", "text") else None
+
+
+def _with_text_field(source: Source, reader: Reader) -> Source:
+    is_named = reader.text_field != "text"
+    return replace(source, columns=(*source.columns, ("text", reader.text_field))) if is_named else source
+
+
 class EvaluationSet:
     """It is checked before each evaluation, since a stream's training rows only become known as they come."""
 
     def __init__(self, name: str, dataset: Source | Mixture, reader: Reader, trained: TrainedRows) -> None:
         self.name, self._dataset, self._trained = name, dataset, trained
         self._sources = dataset.sources if isinstance(dataset, Mixture) else {"": dataset}
-        self._keys = {
-            part: [prompt_key(row.values) for row in reader.read(source, BadRows())]
-            for part, source in self._sources.items()
-        }
+        self._reader = reader
+        self._keys: dict[str, list[int]] = {part: [] for part in self._sources}
+        self._numbers: dict[str, set[int]] = {part: set() for part in self._sources}
+        for part, source in self._sources.items():
+            for row in reader.read(source, BadRows()):
+                self._keys[part].append(prompt_key(row.values))
+                self._numbers[part].add(row.number)
         self.left_out = 0
         self.prepared: Any = None
+
+    def places(self) -> list[HeldOutPart]:
+        task = _task_to_measure(self._reader)
+        sources = {part: _with_text_field(source, self._reader) for part, source in self._sources.items()}
+        return [HeldOutPart.of(source, self._numbers[part], task) for part, source in sources.items()]
 
     def is_stale(self) -> bool:
         return self.prepared is None or self._count_trained() != self.left_out
