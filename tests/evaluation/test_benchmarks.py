@@ -91,7 +91,8 @@ def test_each_document_has_the_scores_of_the_hf_model(names, arguments, options,
     for name in names:
         for own, other in zip(ours["samples"][name], theirs["samples"][name], strict=True):
             assert own["arguments"] == other["arguments"]
-            assert flat(own["resps"]) == pytest.approx(flat(other["resps"]), rel=1e-5)
+            wanted = [pytest.approx(it, rel=1e-5) if isinstance(it, float) else it for it in flat(other["resps"])]
+            assert flat(own["resps"]) == wanted
         scores = {key: value for key, value in theirs["results"][name].items() if isinstance(value, float)}
         assert scores and {key: ours["results"][name][key] for key in scores} == pytest.approx(scores, rel=1e-3)
     if "write" in names:

@@ -63,7 +63,7 @@ class Catalogue:
         if settings.get("unsafe_code") or (file and any(file.is_relative_to(BUILT_IN / it) for it in UNMARKED)):
             raise InputError(
                 f"`tasks`: `{name}` would run code that the model writes, outside the sandbox. "
-                "To measure code, give its rows as `dataset_name` with a reward that runs tests."
+                "To measure code, give its rows as `dataset_name` with the reward `code`."
             )
         if settings.get("doc_to_image") or settings.get("doc_to_audio"):
             raise InputError(f"`tasks`: `{name}` has images or audio, and benchmarks run on text alone.")
