@@ -80,6 +80,21 @@ def test_a_mixture_of_layouts_in_a_stopped_run(tiny, capsys):
 
 
 @pytest.mark.jobs
+def test_rows_are_read_as_the_rest_of_their_file_made_them(train, capsys):
+    rows = make_rows("completion", 12)
+    write_jsonl(Path("chats.jsonl"), [rows[0] | {"system": "Be kind."}, *rows[1:]])
+    train("chats.jsonl", eval_split=0.25)
+    assert [[turn["role"] for turn in prompt] for prompt in prompts(measured(capsys))] == [["user"]] * 3
+
+
+@pytest.mark.jobs
+def test_scored_answers_are_measured_as_the_run_read_them(train, capsys):
+    write_jsonl(Path("scored.jsonl"), make_rows("chat_scored", 16))
+    trainer = train("scored.jsonl", "RFT", eval_split=0.25)
+    assert len(measured(capsys)) == len(trainer.eval_dataset)
+
+
+@pytest.mark.jobs
 def test_an_online_run_is_scored_with_its_built_in_rewards(tiny, capsys):
     write_jsonl(Path("prompts.jsonl"), make_rows("chat_prompt"))
     options = "--dataset_name", "prompts.jsonl", "--eval_split", 0.25, "--output_dir", "run", "--max_steps", 1

@@ -118,7 +118,8 @@ def _evaluate(model: str, given: dict[str, Any], folder: Path) -> tuple[dict[str
     from trl_ext.runs.origin import base_of
 
     options, tasks = Options(**take(Options, given)), BenchmarkConfig(**take(BenchmarkConfig, given))
-    source, task, config, notes = None, None, _measuring(given), []
+    source: Any = None
+    task, config, notes = None, _measuring(given), []
     try:
         source, task, config = _find_rows(model, given)
     except InputError as error:
@@ -166,7 +167,8 @@ def main(argv: list[str]) -> None:
         summary, benchmarks, notes = _evaluate(model, given, folder)
         page, warnings = write_report(folder, title=options.title)
     outcomes = ", ".join(f"{count} {name}" for name, count in summary.get("outcomes", {}).items())
-    tables = list(filter(None, [summary and measure_table(summary), benchmarks and benchmark_table(benchmarks)]))
+    tables = [measure_table(summary) if summary else [], benchmark_table(benchmarks) if benchmarks else []]
+    tables = list(filter(None, tables))
     lines = [*map(columns, tables), outcomes, *warnings, *notes, f"The report is {page}, beside each row's results."]
     result = summary or {name: benchmarks[name] for name in ("model", "base")}
     result |= {"benchmarks": benchmarks["figures"]} if benchmarks else {}

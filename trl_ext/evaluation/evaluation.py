@@ -53,7 +53,7 @@ def evaluate(
         logger.info("Using the system prompt that the model was trained with.")
     cases, left_out = evaluator.read(dataset, [each.model for each in observers], task, trained, system_prompt)
     settings = {name: _named(value) for name, value in vars(config).items()}
-    record = describe_models(observers) | {
+    record: dict[str, Any] = describe_models(observers) | {
         "title": title,
         "settings": settings,
         "system_prompt": system_prompt or None,

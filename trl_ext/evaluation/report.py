@@ -46,8 +46,8 @@ def describe_folder(folder: Path) -> dict[str, Any]:
     if not (run or evaluation or benchmarks):
         raise InputError(f"{folder} holds no run, evaluation or comparison. Give the `output_dir` of one.")
     title, lines = _title(folder, run, evaluation, benchmarks), list(read_lines(folder / "metrics.jsonl"))
-    steps = {record.get("step") for record in (evaluation, benchmarks)} - {None, run["step"]} if run else set()
-    outdated = [f"The run has gone on since step {step} was evaluated. Evaluate it again." for step in sorted(steps)]
+    steps = {record.get("step") for record in (evaluation, benchmarks) if run} - {None, run.get("step")}
+    outdated = [f"The run has gone on since step {step} was evaluated. Evaluate it again." for step in steps]
     evaluation, benchmarks = ({} if record.get("step") in steps else record for record in (evaluation, benchmarks))
     warnings = diagnose(run, lines, evaluation) + outdated
     content: dict[str, Any] = empty | {"title": title, "warnings": warnings, "charts": charts.curves([lines])}

@@ -67,7 +67,7 @@ class Catalogue:
             )
         if settings.get("doc_to_image") or settings.get("doc_to_audio"):
             raise InputError(f"`tasks`: `{name}` has images or audio, and benchmarks run on text alone.")
-        if not self._trusts and any(b"trust_remote_code=True" in module.read_bytes() for module in _modules(settings)):
+        if not self._trusts and _asks_for_remote_code(settings):
             raise InputError(NEEDS_TRUST.format(f"`tasks`: `{name}`"))
 
     def _unreadable_file(self) -> str:
@@ -78,6 +78,13 @@ class Catalogue:
             except Exception as error:
                 return f" It cannot read {file}: {error}"
         return ""
+
+
+def _asks_for_remote_code(settings: dict[str, Any]) -> bool:
+    """As far as a task's files show it. A metric that its code downloads is refused when that happens."""
+    if any(isinstance(metric, dict) and metric.get("hf_evaluate") for metric in settings.get("metric_list") or ()):
+        return True
+    return any(b"trust_remote_code=True" in module.read_bytes() for module in _modules(settings))
 
 
 def _modules(value: Any) -> set[Path]:

@@ -99,7 +99,12 @@ def _pooled(by_task: list[list[list[Any]]], by_size: bool, comparisons: int) -> 
 
     def level(side: Any) -> Figure:
         means = [mean_of_known(column) or 0.0 for column in side]
-        return estimate((fmean(means) + weights * (np.concatenate(side) - np.repeat(means, sizes))).tolist())
+        values = np.concatenate(side)
+        # Centring keeps the gaps between the tasks, which are no matter of chance, out of the interval.
+        figure = estimate((fmean(means) + weights * (values - np.repeat(means, sizes))).tolist())
+        return figure | {
+            end: float(np.clip(figure[end], min(values), max(values))) for end in ("low", "high") if figure[end]
+        }
 
     if len(sides) == 1:
         return level(sides[0])

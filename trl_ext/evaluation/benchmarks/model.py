@@ -190,7 +190,7 @@ class EngineLM(TemplateLM):
         own = self.local.model.generation_config.to_diff_dict()
         defaults = {"top_k": TOP_K_OF_GENERATE} | {name: own[name] for name in FROM_THE_MODEL if name in own}
         kwargs = GenerationKwargs.read({"temperature": 0.0} | defaults | asked, for_vllm=False)
-        options = kwargs.options | {"stop_strings": tuple(filter(None, stops))}
+        options: dict[str, Any] = kwargs.options | {"stop_strings": tuple(filter(None, stops))}
         return kwargs.applied_to(Sampling(**options, stop_tokens=self.local.stop_tokens(is_chat=False))), most_new
 
     def _in_batches(

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -124,7 +125,7 @@ def _refusing_hub_metrics(refuses: bool) -> Iterator[None]:
         raise InputError(NEEDS_TRUST.format(f"A task's metric `{name}`"))
 
     stand_in, real = ModuleType("evaluate"), sys.modules.get("evaluate")
-    vars(stand_in).update(load=load, combine=load)
+    vars(stand_in).update(load=load, combine=load, __spec__=ModuleSpec("evaluate", None))
     if refuses:
         sys.modules["evaluate"] = stand_in
     try:

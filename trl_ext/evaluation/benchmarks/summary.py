@@ -8,9 +8,7 @@ from trl_ext.evaluation.measures import Figure, describe_all, describe_row, meas
 def benchmark_table(record: dict[str, Any], parts: bool = False) -> list[list[str]]:
     """The tasks and groups that were asked for, or else the groups' `parts`. Empty if there are none."""
     rows = [
-        [it["task"], it["metric"] + (" (lower is better)" if it["sign"] < 0 else ""), _shots(it), *describe_row(it)]
-        for it in record["figures"]
-        if it["is_part"] == parts
+        [it["task"], it["metric"], _shots(it), *describe_row(it)] for it in record["figures"] if it["is_part"] == parts
     ]
     table = [["Benchmark", "Metric", "Shots", "Model", "Base", "Change", "Documents"], *rows] if rows else []
     return table if record["base"] else [[*row[:4], row[6]] for row in table]

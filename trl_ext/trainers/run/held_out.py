@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from trl_ext.data.candidates import CandidateReader
 from trl_ext.data.convert import checked_rows
-from trl_ext.data.examples import Reader, guess_task
+from trl_ext.data.examples import Reader, fields_of, guess_task, is_conversational
 from trl_ext.data.holdout import prompt_key
 from trl_ext.data.layouts import Row
 from trl_ext.data.mixing import Mixture
@@ -71,12 +72,15 @@ def unread_test_split(dataset: Any, reader: Reader) -> list[HeldOutPart]:
     """Where the training data would have a test split, if it is one folder or Hub data set."""
     if not (isinstance(dataset, Source) and dataset.opened and has_splits(dataset.opened["name"])):
         return []
-    return [HeldOutPart.test_split_of(_with_text_field(dataset, reader), _task_to_measure(reader))]
+    return [HeldOutPart.test_split_of(_with_text_field(dataset, reader), _task_to_measure(dataset, reader))]
 
 
-def _task_to_measure(reader: Reader) -> str | None:
+def _task_to_measure(source: Source, reader: Reader) -> str | None:
     """`None` leaves it to the rows' layout. Those of an online method may have answers too."""
-    return reader.task if type(reader) is Reader and reader.task in ("sft", "preference", "text") else None
+    if type(reader) is Reader:
+        return reader.task if reader.task in ("sft", "preference", "text") else None
+    # RFT has kept the good ones among scored answers, which would otherwise be read as pairs.
+    return "sft" if isinstance(reader, CandidateReader) and "completions" not in fields_of(source) else None
 
 
 def _with_text_field(source: Source, reader: Reader) -> Source:
@@ -90,20 +94,25 @@ class EvaluationSet:
     def __init__(self, name: str, dataset: Source | Mixture, reader: Reader, trained: TrainedRows) -> None:
         self.name, self._dataset, self._trained = name, dataset, trained
         self._sources = dataset.sources if isinstance(dataset, Mixture) else {"": dataset}
-        self._reader = reader
+        self._reader, self._are_chats = reader, dict.fromkeys(self._sources, False)
         self._keys: dict[str, list[int]] = {part: [] for part in self._sources}
         self._numbers: dict[str, set[int]] = {part: set() for part in self._sources}
         for part, source in self._sources.items():
             for row in reader.read(source, BadRows()):
                 self._keys[part].append(prompt_key(row.values))
                 self._numbers[part].add(row.number)
+                self._are_chats[part] = is_conversational(row.values)
         self.left_out = 0
         self.prepared: Any = None
 
     def places(self) -> list[HeldOutPart]:
-        task = _task_to_measure(self._reader)
-        sources = {part: _with_text_field(source, self._reader) for part, source in self._sources.items()}
-        return [HeldOutPart.of(source, self._numbers[part], task) for part, source in sources.items()]
+        places = []
+        for part, source in self._sources.items():
+            task = _task_to_measure(source, self._reader)
+            # A system prompt in some rows makes chats of all, and the held-out rows may be among the others.
+            source = replace(source, as_chat=source.as_chat or (self._are_chats[part] and task is not None))
+            places.append(HeldOutPart.of(_with_text_field(source, self._reader), self._numbers[part], task))
+        return places
 
     def is_stale(self) -> bool:
         return self.prepared is None or self._count_trained() != self.left_out
