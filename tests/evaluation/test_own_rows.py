@@ -82,7 +82,7 @@ def test_a_mixture_of_layouts_in_a_stopped_run(tiny, capsys):
 @pytest.mark.jobs
 def test_rows_are_read_as_the_rest_of_their_file_made_them(train, capsys):
     rows = make_rows("completion", 12)
-    write_jsonl(Path("chats.jsonl"), [rows[0] | {"system": "Be kind."}, *rows[1:]])
+    write_jsonl(Path("chats.jsonl"), [*rows[:-1], rows[-1] | {"system": "Be kind."}])
     train("chats.jsonl", eval_split=0.25)
     assert [[turn["role"] for turn in prompt] for prompt in prompts(measured(capsys))] == [["user"]] * 3
 
