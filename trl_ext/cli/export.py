@@ -6,16 +6,26 @@ from pathlib import Path
 from trl_ext.cli.flags import leading, options_of, parse
 from trl_ext.cli.output import logs_to_stderr, show
 from trl_ext.errors import InputError
-from trl_ext.options import option, required
+from trl_ext.options import check_options, one_of, option, refuse_idle, required
+from trl_ext.runs.gguf.tools import DEFAULT_TYPE, TYPES, LlamaCpp
 
 DTYPES = ("float32", "bfloat16", "float16")
-SUMMARY = "Write a run's or a checkpoint's model as one plain folder, and check its logits."
+FORMATS = ("safetensors", "gguf")
+SUMMARY = "Write a run's or a checkpoint's model as one plain folder or as GGUF, and check it."
 
 
 @dataclass
 class Options:
     output: str = required("The folder to make.")
+    format: str = option(
+        "safetensors", "safetensors for transformers and vLLM, gguf for llama.cpp and Ollama.", one_of(*FORMATS)
+    )
     dtype: str = option("float32", f"One of {', '.join(DTYPES)}. Half precision can round small updates away.")
+    quantize: str | None = option(
+        None, f"The type of a GGUF file's weights, such as q8_0 or q4_k_m. None is {DEFAULT_TYPE}.", one_of(*TYPES)
+    )
+    allow_loss: bool = option(False, "Keep the export even if rounding lost most of what training changed.")
+    llama_cpp: str | None = option(None, "The folder that llama.cpp is installed or built in. None looks on PATH.")
     push_to_hub: str | None = option(None, "Also upload it to this repository, as user/name.")
     private: bool = option(True, "Make a new repository private.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
@@ -24,6 +34,15 @@ class Options:
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise InputError(f"`--dtype` must be one of {', '.join(DTYPES)}, not {self.dtype!r}.")
+        self.quantize = self.quantize and self.quantize.lower()  # llama.cpp writes Q4_K_M
+        check_options(self)
+        refuse_idle(self, self.format != "gguf", "needs `--format gguf`", "quantize", "llama_cpp")
+        refuse_idle(self, self.format == "gguf", "is for safetensors. For a GGUF file, set `--quantize`", "dtype")
+
+    def check_tools(self) -> None:
+        """Refuse, at once, an export whose programs or packages are not installed."""
+        if self.format == "gguf":
+            LlamaCpp.find(self.llama_cpp)
 
 
 def main(argv: list[str]) -> None:

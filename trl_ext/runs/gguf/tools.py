@@ -1,0 +1,55 @@
+"""Find llama.cpp's converter and programs."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+from trl_ext.errors import InputError
+
+FLOAT_TYPES = ("f32", "f16", "bf16")
+# The types that need no importance matrix.
+TYPES = (
+    *FLOAT_TYPES,
+    *("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
+    *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
+)
+DEFAULT_TYPE = "f16"
+TOOLS = ("convert_hf_to_gguf.py", "llama-quantize", "llama-server")
+PACKAGES = ("gguf", "sentencepiece")  # which the converter imports
+# conda-forge's later builds leave the converter out.
+INSTALL = "conda install -c conda-forge llama.cpp=8646"
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    converter: Path
+    quantizer: Path
+    server: Path
+
+    @classmethod
+    def find(cls, folder: str | None = None) -> Self:
+        """Look on PATH, or in `folder`: a conda environment, or a checkout of llama.cpp that has been built."""
+        places = os.get_exec_path()
+        if folder:
+            places = [str(Path(folder, part).expanduser()) for part in ("", "bin", "build/bin")]
+        found = {name: _locate(name, places) for name in TOOLS}
+        if missing := [name for name, path in found.items() if path is None]:
+            raise InputError(
+                f"A GGUF export needs llama.cpp's {', '.join(missing)}, not found {f'in {folder}' if folder else 'on PATH'}. "
+                f"Run `{INSTALL}`, or build a checkout of llama.cpp and name its folder with `--llama_cpp`."
+            )
+        for package in PACKAGES:
+            if find_spec(package) is None:  # not imported, so that a form can ask this
+                raise InputError(
+                    f"A GGUF export needs the `{package}` package. In the trl-ext checkout, run: pip install '.[gguf]'"
+                )
+        return cls(*filter(None, found.values()))
+
+
+def _locate(name: str, places: list[str]) -> Path | None:
+    mode = os.R_OK if name.endswith(".py") else os.X_OK  # our own Python runs the converter
+    found = shutil.which(name, mode, os.pathsep.join(places))
+    return Path(found).absolute() if found else None
