@@ -35,7 +35,7 @@ def test_trls_arguments_hold_for_later_saves_and_an_export(tmp_path):
     trainer.create_model_card("Polly", "owner/parrots", "birds", license="mit", finetuned_from="owner/base")
     trainer.save_model()
     export(tmp_path / "run", tmp_path / "exported")
-    for name, title in (("run", "Polly"), ("exported", "exported")):
+    for name, title in (("run", "Polly"), ("exported", "run")):
         card = ModelCard.load(tmp_path / name / "README.md")
         wanted = {"base_model": "owner/base", "datasets": ["owner/parrots"], "license": "mit"}
         assert wanted.items() <= card.data.to_dict().items() and card.data.tags == ["trl-ext", "sft", "trl", "birds"]

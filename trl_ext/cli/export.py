@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trl_ext.cli.flags import leading, options_of, parse
-from trl_ext.cli.output import logs_to_stderr, show
+from trl_ext.cli.output import as_lines, logs_to_stderr, show
 from trl_ext.errors import InputError
 from trl_ext.options import check_options, one_of, option, refuse_idle, required
-from trl_ext.runs.gguf.tools import DEFAULT_TYPE, TYPES, LlamaCpp
+from trl_ext.runs.gguf.tools import DEFAULT_TYPE, TYPES, Gguf, LlamaCpp
 
 DTYPES = ("float32", "bfloat16", "float16")
 FORMATS = ("safetensors", "gguf")
@@ -39,10 +40,9 @@ class Options:
         refuse_idle(self, self.format != "gguf", "needs `--format gguf`", "quantize", "llama_cpp")
         refuse_idle(self, self.format == "gguf", "is for safetensors. For a GGUF file, set `--quantize`", "dtype")
 
-    def check_tools(self) -> None:
+    def check_tools(self) -> Gguf | None:
         """Refuse, at once, an export whose programs or packages are not installed."""
-        if self.format == "gguf":
-            LlamaCpp.find(self.llama_cpp)
+        return Gguf(self.quantize or DEFAULT_TYPE, LlamaCpp.find(self.llama_cpp)) if self.format == "gguf" else None
 
 
 def main(argv: list[str]) -> None:
@@ -51,11 +51,19 @@ def main(argv: list[str]) -> None:
     options = Options(**given)
     if "private" in given and not options.push_to_hub:
         raise InputError("`--private` needs `--push_to_hub`.")
+    gguf = options.check_tools()
     from trl_ext.runs.export import export, push
 
     with logs_to_stderr():
-        output = Path(options.output).expanduser()
-        result = vars(export(Path(run).expanduser(), output, options.dtype, options.trust_remote_code))
+        folder, output = Path(run).expanduser(), Path(options.output).expanduser()
+        result = vars(export(folder, output, options.dtype, options.trust_remote_code, gguf, options.allow_loss))
         if options.push_to_hub:
             result["url"] = push(output, options.push_to_hub, options.private)
-    show(result, options.json)
+    show(result, options.json, _as_text(result))
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    """The summary has the share that survived, and a reply is quoted so that it stays on its line."""
+    shown = result | {"reply": result["reply"] and repr(result["reply"]), "survived": None, "survived_margin": None}
+    warnings = [f"warning: {warning}" for warning in shown.pop("warnings")]
+    return "\n".join([as_lines({name: value for name, value in shown.items() if value is not None}), *warnings])

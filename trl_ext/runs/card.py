@@ -17,6 +17,7 @@ CARD = "README.md"
 MARK = "<!-- trl-ext rewrites this file at each save, until you edit it. {} -->\n"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 FOLDERS = re.compile(r"(?<![\w.:/])(?:~?/|[A-Za-z]:\\)(?:[^\s/\\]+[/\\])+")  # of an absolute path within a text
+NAMELESS = ("output", "outputs", "trainer_output")
 
 
 def public_name(name: str) -> str:
@@ -36,6 +37,17 @@ def names_of(dataset: Any) -> list[str]:
     info = getattr(dataset, "info", None)  # of `datasets`, which names a local file's rows after their format
     name = getattr(info, "dataset_name", "")
     return [name] if name and name != getattr(info, "builder_name", None) else []
+
+
+def run_title(run: dict[str, Any], folder: Path) -> str:
+    """A run's `run_name`, or its folder's. If that is a name which any run might have, its base and method."""
+    config = run.get("config", {})
+    if config.get("run_name") not in (None, "", config.get("output_dir")):
+        return FOLDERS.sub("", config["run_name"])
+    name, method = folder.resolve().name, run.get("trainer", "").removesuffix("Trainer").lower()
+    if name in NAMELESS:
+        return "-".join(filter(None, [Path(_base_of(run)[0]).name, method])) or name
+    return name
 
 
 def model_card(run: dict[str, Any], step: int | None, title: str, library: str, note: str = "") -> str:

@@ -1,6 +1,7 @@
 """Find llama.cpp's converter and programs."""
 
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -9,10 +10,9 @@ from typing import Self
 
 from trl_ext.errors import InputError
 
-FLOAT_TYPES = ("f32", "f16", "bf16")
 # The types that need no importance matrix.
 TYPES = (
-    *FLOAT_TYPES,
+    *("f32", "f16", "bf16"),
     *("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
     *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
 )
@@ -49,7 +49,22 @@ class LlamaCpp:
         return cls(*filter(None, found.values()))
 
 
+@dataclass(frozen=True)
+class Gguf:
+    """The GGUF file to write: its type, which is one of `TYPES`, and the tools that write it."""
+
+    type: str
+    tools: LlamaCpp
+
+
 def _locate(name: str, places: list[str]) -> Path | None:
     mode = os.R_OK if name.endswith(".py") else os.X_OK  # our own Python runs the converter
     found = shutil.which(name, mode, os.pathsep.join(places))
     return Path(found).absolute() if found else None
+
+
+def failure(log: Path) -> str:
+    """The last errors in the log of one of the tools, or else its last line."""
+    lines = log.read_text("utf-8", "replace").strip().splitlines()
+    errors = [line.strip() for line in lines if re.search(r"(?i)error\b|failed", line) and not line.startswith(" ")]
+    return "It says: " + " ".join(errors[-3:] or lines[-1:])
