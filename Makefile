@@ -4,13 +4,14 @@ BIN := .venv/bin
 DATA ?= ../shared/data
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # All but vllm, which pins another torch.
-EXTRAS := dev,peft,quantization,deepspeed,liger,endpoints,synthesis,server,multimodal,diffusers,reasoning-gym,openenv
-QUICK := not (real_model or distributed or faults or jobs or vllm or environments)
+EXTRAS := dev,peft,quantization,deepspeed,liger,endpoints,synthesis,server,multimodal,diffusers,gguf,reasoning-gym,openenv
+QUICK := not (real_model or distributed or faults or jobs or vllm or llama_cpp or environments)
 LOWEST ?= .venv-lowest
 WHEELS_PYTHON ?= 3.12
+CONDA ?= $(if $(shell command -v micromamba),micromamba,conda)
 
 .PHONY: quickstart test test-jobs test-real test-distributed test-faults test-vllm test-vllm-sync test-lowest test-gpu
-.PHONY: test-environments lint resolve format docs bench bench-data bench-gpu wheels
+.PHONY: test-environments test-gguf lint resolve format docs bench bench-data bench-gpu wheels
 
 quickstart: .venv/base
 	$(BIN)/python examples/quickstart.py
@@ -42,6 +43,10 @@ test-environments: export VERIFIERS_PYTHON := $(abspath .venv-verifiers/bin/pyth
 test-environments: export PATH := $(abspath $(BIN)):$(PATH)
 test-environments: .venv-openenv/ready .venv-verifiers/ready
 	.venv-openenv/bin/python -m pytest tests/environments -m environments $(FLAGS)
+
+test-gguf: export PATH := $(abspath .venv-llama/bin):$(PATH)
+test-gguf: .venv/dev .venv-llama/ready
+	$(BIN)/pytest -m llama_cpp tests/gguf_files $(FLAGS)
 
 # Few of the server's tests are quick, and its bounds must be tested too.
 test-lowest: $(LOWEST)/ready
@@ -134,4 +139,11 @@ $(LOWEST)/ready: pyproject.toml constraints-lowest.txt
 .venv-verifiers/ready: tests/environments/verifiers.txt | .venv/dev
 	$(PYTHON) -m venv --clear --without-pip .venv-verifiers
 	$(BIN)/uv pip install --quiet --python .venv-verifiers --requirements $<
+	touch $@
+
+# conda-forge's later builds of llama.cpp leave out its converter.
+.venv-llama/ready:
+	rm -rf .venv-llama
+	$(CONDA) create --yes --quiet --prefix $(abspath .venv-llama) --override-channels --channel conda-forge \
+		'llama.cpp=8646=cpu*' 'ollama=0.24=cpu*'
 	touch $@

@@ -18,6 +18,7 @@ EXTRAS = {
     *("anthropic", "bitsandbytes", "bm25s", "bs4", "deepspeed", "diffusers", "docx", "fastapi", "fpdf", "liger_kernel"),
     *("openai", "PIL", "playwright", "pydantic", "pypdfium2", "schemathesis", "sentence_transformers", "soundfile"),
     *("soxr", "starlette", "uvicorn", "vllm", "reasoning_gym", "websockets", "agents", "smolagents"),
+    *("gguf", "sentencepiece"),
 }
 
 

@@ -28,6 +28,7 @@ EXTRAS = {
     "vllm": ("vllm", "import vllm"),
     "endpoints": ("openai", "import openai"),
     "synthesis": ("pypdfium2", "import bm25s, bs4, docx, pypdfium2, sentence_transformers"),
+    "gguf": ("gguf", "import gguf, sentencepiece"),
     "server": ("fastapi", "import fastapi, python_multipart, uvicorn"),
 }
 DEVICES = """
@@ -55,6 +56,7 @@ def examine() -> Iterator[Finding]:
     yield from _devices()
     yield from (_extra(name, *how) for name, how in EXTRAS.items())
     yield _sandbox()
+    yield _llama_cpp()
     yield from _disks()
 
 
@@ -137,6 +139,18 @@ def _sandbox() -> Finding:
     except InputError as error:
         cause = str(error).splitlines()[0]
     return Finding("sandbox", "fault", cause, "sysctl -w kernel.apparmor_restrict_unprivileged_userns=0")
+
+
+def _llama_cpp() -> Finding:
+    from trl_ext.runs.gguf.tools import INSTALL, TOOLS, locate
+
+    found = locate()
+    if missing := [name for name in TOOLS if name not in found]:
+        return Finding("llama.cpp", "absent", f"a GGUF export needs {', '.join(missing)} on PATH", INSTALL)
+    works, line = _run(f"import subprocess; subprocess.run([{str(found['llama-server'])!r}, '--version'], check=True)")
+    if not works:
+        return Finding("llama.cpp", "fault", line, INSTALL)
+    return Finding("llama.cpp", "ok", f"in {found['llama-server'].parent}")
 
 
 def _disks() -> Iterator[Finding]:

@@ -91,9 +91,8 @@ def export(
         else:
             writer = GgufWriter(gguf, model, probes, title, Path(temporary), trust_remote_code)
             del model
-            with explaining_write_errors(output):
-                file, checked = writer.write(draft, source)
-                kept = survival.measure(source, options, probes, checked.log_probs, writer.round_and_score)
+            file, checked = writer.write(draft, source)
+            kept = survival.measure(source, options, probes, checked.log_probs, writer.round_and_score)
             draft, found = file.parent, {"rounding_error": probes.distance(checked.log_probs), "reply": checked.reply}
             found |= {"file": output / file.name, "warnings": checked.warnings}
         result = Export(source, output, logit_error, kept.summary, kept.share, kept.margin, kept.change, **found)
@@ -208,10 +207,8 @@ def _card_note(result: Export) -> str:
         )
     rounding = result.summary
     if result.rounding_error is not None:
-        rounding += (
-            f" On test conversations, its log-probabilities differ from the trained model's by {result.rounding_error:.2g} "
-            "nats a token."
-        )
+        error = f"{result.rounding_error:.2g} nats a token"
+        rounding += f" On test conversations, its log-probabilities differ from the trained model's by {error}."
     return "\n\n".join([use, rounding, *result.warnings])
 
 

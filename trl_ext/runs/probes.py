@@ -9,6 +9,8 @@ from torch import Tensor
 
 from trl_ext.data.encoding import Encoder, EncodingOptions
 from trl_ext.data.messages import Message, say
+from trl_ext.data.problems import RowError
+from trl_ext.data.template import QUESTION
 
 EXCHANGES = (
     ("What is the capital of Portugal?", "The capital of Portugal is Lisbon."),
@@ -25,7 +27,7 @@ EXCHANGES = (
     ("Which is larger, 9.8 or 9.11? Think first.", "Let me compare the tenths: 8 is more than 1, so 9.8 is larger."),
 )
 REPLY_TOKENS = 20
-CANDIDATES = 32
+CANDIDATES, LISTED = 32, 256
 
 LogProbs = Callable[[list[int], Tensor], Tensor]
 
@@ -33,7 +35,8 @@ LogProbs = Callable[[list[int], Tensor], Tensor]
 class Probes:
     """Each position of the replies, with the tokens that the trained model finds likeliest there.
 
-    All models are scored on those tokens alone, since llama.cpp does not tell its whole distribution.
+    llama.cpp lists only its likeliest tokens. So that all models are scored alike, a token that is not among
+    a model's first `LISTED` counts as the last of them.
     """
 
     def __init__(self, trained: Any, processing_class: Any, system_prompt: str | None) -> None:
@@ -41,7 +44,7 @@ class Probes:
         self.encoder, self.system_prompt = Encoder(processing_class, options), system_prompt
         self.tokenizer = self.encoder.tokenizer
         self.vocabulary = trained.config.get_text_config(decoder=True).vocab_size
-        self.is_chat = bool(self.tokenizer.chat_template)
+        self.is_chat = bool(self.tokenizer.chat_template) and self.takes(self.with_system([QUESTION]))
         self.rows = [
             (self.prompt(question), self.tokenizer.encode(reply, add_special_tokens=False)[:REPLY_TOKENS])
             for question, reply in EXCHANGES
@@ -56,6 +59,13 @@ class Probes:
 
     def with_system(self, messages: list[Message]) -> list[Message]:
         return [say("system", self.system_prompt), *messages] if self.system_prompt else messages
+
+    def takes(self, messages: list[Message]) -> bool:
+        """Whether the chat template renders them."""
+        try:
+            return bool(self.tokens(messages))
+        except RowError:
+            return False
 
     def prompt(self, question: str) -> list[int]:
         return self.tokens(self.with_system([say("user", question)]) if self.is_chat else question + "\n")
@@ -93,4 +103,5 @@ def _log_probs(model: Any, prompt: list[int], reply: list[int]) -> Tensor:
     else:
         inputs = {"input_ids": prompt + reply}
     tensors = {name: torch.tensor([tokens], device=model.device) for name, tokens in inputs.items()}
-    return model(**tensors, use_cache=False).logits[0, -len(reply) - 1 :].cpu().double().log_softmax(-1)
+    log_probs = model(**tensors, use_cache=False).logits[0, -len(reply) - 1 :].cpu().double().log_softmax(-1)
+    return log_probs.clamp(min=log_probs.topk(min(LISTED, log_probs.shape[1])).values[:, -1:])

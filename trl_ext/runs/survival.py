@@ -81,7 +81,7 @@ def _amplitudes(log_probs: Tensor) -> Tensor:
 
 
 def _ratio(above: Tensor, below: Tensor, rows: Tensor) -> tuple[float, float]:
-    """The ratio of two sums, and its margin. The positions of one conversation are not independent, so rows are summed."""
+    """The ratio of two sums, and its margin. A conversation counts once, as its positions are not independent."""
     above, below = rows.bincount(above), rows.bincount(below)
     ratio = above.sum() / below.sum()
     error = (above - ratio * below).std() * len(below) ** 0.5 / below.sum()

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from trl_ext.data.messages import Message, say
-from trl_ext.data.problems import RowError
 from trl_ext.errors import InputError
 from trl_ext.runs.gguf.server import Server
 from trl_ext.runs.probes import EXCHANGES, Probes
@@ -47,14 +46,7 @@ def conversations(probes: Probes) -> list[list[Message]]:
     """One turn and several, with and without a system prompt, as far as the template takes them."""
     turns = [say(role, text) for pair in EXCHANGES[:3] for role, text in zip(("user", "assistant"), pair, strict=True)]
     openings = [[], [say("system", "Answer in one line.")], probes.with_system([])]
-    return [each for opening in openings for end in (1, 3, 5) if _renders(probes, each := opening + turns[:end])]
-
-
-def _renders(probes: Probes, messages: list[Message]) -> bool:
-    try:
-        return bool(probes.tokens(messages))
-    except RowError:
-        return False
+    return [each for opening in openings for end in (1, 3, 5) if probes.takes(each := opening + turns[:end])]
 
 
 def _check_template(server: Server, probes: Probes) -> list[str]:

@@ -18,10 +18,10 @@ from torch import Tensor
 from trl_ext.data.messages import Message
 from trl_ext.errors import InputError
 from trl_ext.runs.gguf.tools import failure
+from trl_ext.runs.probes import LISTED
 
 HOST = "127.0.0.1"
 PATIENCE = 900  # seconds, for loading the model and for each request
-LISTED_TOKENS = 256
 
 
 class Server:
@@ -37,7 +37,7 @@ class Server:
     def log_probs(self, context: list[int], tokens: Tensor) -> Tensor:
         """Of `tokens` after `context`. One that is too unlikely to be listed counts as the last that is."""
         # The server lists nothing for a token that is half a character, so it is made to pick a whole one.
-        answer = self.complete(context, 1, n_probs=LISTED_TOKENS, logit_bias=self._forcing(self._letter))
+        answer = self.complete(context, 1, n_probs=LISTED, logit_bias=self._forcing(self._letter))
         (position,) = answer["completion_probabilities"]
         listed = {each["id"]: each["logprob"] for each in position["top_logprobs"]}
         if None in listed.values():

@@ -31,14 +31,11 @@ class LlamaCpp:
 
     @classmethod
     def find(cls, folder: str | None = None) -> Self:
-        """Look on PATH, or in `folder`: a conda environment, or a checkout of llama.cpp that has been built."""
-        places = os.get_exec_path()
-        if folder:
-            places = [str(Path(folder, part).expanduser()) for part in ("", "bin", "build/bin")]
-        found = {name: _locate(name, places) for name in TOOLS}
-        if missing := [name for name, path in found.items() if path is None]:
+        found = locate(folder)
+        if missing := [name for name in TOOLS if name not in found]:
+            where = f"in {folder}" if folder else "on PATH"
             raise InputError(
-                f"A GGUF export needs llama.cpp's {', '.join(missing)}, not found {f'in {folder}' if folder else 'on PATH'}. "
+                f"A GGUF export needs llama.cpp's {', '.join(missing)}, not found {where}. "
                 f"Run `{INSTALL}`, or build a checkout of llama.cpp and name its folder with `--llama_cpp`."
             )
         for package in PACKAGES:
@@ -46,7 +43,7 @@ class LlamaCpp:
                 raise InputError(
                     f"A GGUF export needs the `{package}` package. In the trl-ext checkout, run: pip install '.[gguf]'"
                 )
-        return cls(*filter(None, found.values()))
+        return cls(*found.values())
 
 
 @dataclass(frozen=True)
@@ -57,10 +54,13 @@ class Gguf:
     tools: LlamaCpp
 
 
-def _locate(name: str, places: list[str]) -> Path | None:
-    mode = os.R_OK if name.endswith(".py") else os.X_OK  # our own Python runs the converter
-    found = shutil.which(name, mode, os.pathsep.join(places))
-    return Path(found).absolute() if found else None
+def locate(folder: str | None = None) -> dict[str, Path]:
+    """Those of the tools that are on PATH, or in `folder`: a conda environment, or a checkout that has been built."""
+    places = [str(Path(folder or "", part).expanduser()) for part in ("", "bin", "build/bin")]
+    path = os.pathsep.join(places) if folder else None
+    # The converter need not be executable, since our own Python runs it.
+    found = {name: shutil.which(name, os.R_OK if name.endswith(".py") else os.X_OK, path) for name in TOOLS}
+    return {name: Path(file).absolute() for name, file in found.items() if file}
 
 
 def failure(log: Path) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trl_ext.errors import InputError, logger
 from trl_ext.models import loading, stored
+from trl_ext.runs.folder import explaining_write_errors
 from trl_ext.runs.gguf import checks, conversion
 from trl_ext.runs.gguf.modelfile import modelfile
 from trl_ext.runs.gguf.server import Server, serving
@@ -45,6 +46,8 @@ class GgufWriter:
         self._sampling = model.generation_config.to_diff_dict()
         self._homes: list[Path] = []
         tokenizer = probes.tokenizer
+        if tokenizer.chat_template and not probes.is_chat:
+            raise InputError("The chat template refuses a plain question, so a GGUF file could not be checked.")
         ends = [probes.encoder.chat.end_of_turn if probes.is_chat else None, tokenizer.eos_token]
         ours = tokenizer.convert_tokens_to_ids(list(filter(None, ends)))
         self._stops = list(dict.fromkeys([*ours, *loading.stop_tokens(model)]))
@@ -72,8 +75,9 @@ class GgufWriter:
     def round_and_score(self, base: Any) -> Tensor:
         logger.info("Rounding the base in the same way, to see how much of training's change survived.")
         saved, file = self._scratch / "base", self._scratch / "base.gguf"
-        base.save_pretrained(saved)
-        self._probes.tokenizer.save_pretrained(saved)
+        with explaining_write_errors(self._scratch.parent):
+            base.save_pretrained(saved)
+            self._probes.tokenizer.save_pretrained(saved)
         base.to("meta")  # llama.cpp needs the memory now
         self._convert(saved, file).unlink()
         return self._score(file)
