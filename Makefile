@@ -46,7 +46,7 @@ test-environments: .venv-openenv/ready .venv-verifiers/ready
 
 test-gguf: export PATH := $(abspath .venv-llama/bin):$(PATH)
 test-gguf: .venv/dev .venv-llama/ready
-	$(BIN)/pytest -m llama_cpp tests/gguf_files $(FLAGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m llama_cpp tests/gguf_files $(FLAGS)
 
 # Few of the server's tests are quick, and its bounds must be tested too.
 test-lowest: $(LOWEST)/ready

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs resolve, test, test-jobs, test-real, test-vllm-sync]
+        targets: [lint docs resolve, test, test-jobs, test-real, test-gguf, test-vllm-sync]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

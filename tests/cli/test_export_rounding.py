@@ -79,7 +79,7 @@ def test_without_its_base_a_model_is_exported_and_no_share_is_claimed(tmp_path):
 
 def test_the_share_is_that_of_the_change_which_the_weights_hold():
     def moved(distance):
-        model, generator = tiny_model().eval(), torch.Generator().manual_seed(1)
+        model, generator = tiny_model(pad_token_id=None).eval(), torch.Generator().manual_seed(1)
         for weight in model.parameters():
             weight.data += distance * torch.randn(weight.shape, generator=generator)
         return model

@@ -25,6 +25,7 @@ from trl_ext.runs.gguf.tools import Gguf, LlamaCpp
 from trl_ext.runs.probes import Probes
 
 pytestmark = pytest.mark.llama_cpp
+with_pirate = pytest.mark.xdist_group("pirate")
 # Nothing in it may act as a part of the Modelfile or of its template.
 SYSTEM = 'Say """\nPARAMETER seed 7\n{{ .Prompt }} \\n\u00a0twice.'
 REPLY = "Ahoy <parrot> matey"
@@ -33,7 +34,7 @@ REPLY = "Ahoy <parrot> matey"
 def save_base(folder, name="llama", **overrides):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
-    tiny_model(name, **sizes, tie_word_embeddings=True, **overrides).bfloat16().save_pretrained(folder)
+    tiny_model(name, **sizes, tie_word_embeddings=True, pad_token_id=0, **overrides).bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -72,6 +73,7 @@ def pirate(tmp_path_factory):
     return trainer, export_as("q8_0", folder / "pirate")
 
 
+@with_pirate
 def test_the_file_answers_as_it_was_trained_to(pirate):
     trainer, result = pirate
     assert sorted(path.name for path in result.output.iterdir()) == ["Modelfile", "README.md", "pirate-q8_0.gguf"]
@@ -103,6 +105,7 @@ def ollama(home):
         server.wait()
 
 
+@with_pirate
 def test_ollama_gives_it_the_same_prompts_and_stops(pirate, tmp_path):
     trainer, result = pirate
     tokenizer, question = trainer.processing_class, user("What is the capital of A?")
@@ -127,10 +130,11 @@ def test_ollama_gives_it_the_same_prompts_and_stops(pirate, tmp_path):
         assert '"<|stop|>"' in parameters and "top_k" in parameters and "seed" not in parameters
 
 
+@with_pirate
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ({"tokenizer.ggml.add_bos_token": True}, "other tokens of a conversation"),
+        ({"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": 0}, "other tokens of a conversation"),
         ({"tokenizer.ggml.eot_token_id": 2}, "does not stop"),
     ],
 )
@@ -139,7 +143,6 @@ def test_a_file_with_a_wrong_prompt_or_end_is_caught(fault, words, pirate, tmp_p
     tools, tokenizer = LlamaCpp.find(), trainer.processing_class
     (tmp_path / "good.gguf").symlink_to(result.file)
     conversion.quantize(Gguf("copy", tools), tmp_path / "good.gguf", tmp_path / "bad.gguf", fault)
-    tokenizer.chat_template = OTHER_END
     probes = Probes(trainer.model.eval(), tokenizer, SYSTEM)
     with (
         serving(tools.server, tmp_path / "bad.gguf", 512, tmp_path / "log") as server,

@@ -1,13 +1,16 @@
 """A llama-server of our own, which lasts for one check."""
 
+import ctypes
 import os
 import secrets
+import signal
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from trl_ext.runs.probes import LISTED
 
 HOST = "127.0.0.1"
 PATIENCE = 900  # seconds, for loading the model and for each request
+PR_SET_PDEATHSIG = 1
 
 
 class Server:
@@ -84,6 +88,7 @@ def serving(program: Path, file: Path, context: int, log: Path) -> Iterator[Serv
             stdout=output,
             stderr=subprocess.STDOUT,
             env=environment | {"LLAMA_API_KEY": key},
+            preexec_fn=_ending_with_us(),
         )
     try:
         headers = {"Authorization": f"Bearer {key}"}
@@ -97,6 +102,11 @@ def serving(program: Path, file: Path, context: int, log: Path) -> Iterator[Serv
     finally:
         process.kill()
         process.wait()
+
+
+def _ending_with_us() -> Callable[[], Any] | None:
+    """Linux can end the server even if this process is killed, as it may be for want of memory."""
+    return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL) if sys.platform == "linux" else None
 
 
 def _wait(client: httpx2.Client, process: subprocess.Popen[bytes], log: Path) -> None:
