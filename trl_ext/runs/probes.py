@@ -70,9 +70,9 @@ class Probes:
     def prompt(self, question: str) -> list[int]:
         return self.tokens(self.with_system([say("user", question)]) if self.is_chat else question + "\n")
 
-    def tokens(self, prompt: str | list[Message]) -> list[int]:
+    def tokens(self, prompt: str | list[Message], **template_options: Any) -> list[int]:
         """As training and `trl-ext chat` give it to the model."""
-        return self.encoder.prompt({"prompt": prompt}).tokens.tolist()
+        return self.encoder.prompt({"prompt": prompt, "chat_template_kwargs": template_options}).tokens.tolist()
 
     def of_model(self, model: Any) -> Tensor:
         """Log-probabilities, as (positions, candidates)."""

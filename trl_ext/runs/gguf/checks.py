@@ -14,6 +14,14 @@ from trl_ext.runs.probes import EXCHANGES, Probes
 REPLY_LENGTH = 200
 # Tokenizers differ most on digits, runs of spaces, accents and other scripts.
 AWKWARD_TEXT = "It's 1234567.89 in Zürich,  isn't it?\n\n\tif x:  # 東京, Привет 🙂"
+DATE = {"date_string": "01 Jan 2000"}
+# llama.cpp sets variables of the template that transformers leaves unset. Each row has the options for our side
+# and for its side that make up for one, and the warning if the prompts are equal only then.
+VARIABLES: list[tuple[dict[str, Any], dict[str, Any], str]] = [
+    ({}, {}, ""),
+    ({}, {"enable_thinking": False}, "Run llama.cpp with `--reasoning off`, or its prompts differ from training's."),
+    (DATE, DATE, "llama.cpp puts today's date in each prompt, where training had the template's own."),
+]
 TEMPLATE_FIX = "Train with a template that llama.cpp renders alike (`chat_template_path`), or try a newer llama.cpp."
 
 
@@ -22,7 +30,7 @@ class Checked:
     """`warnings` go into the model card, so they quote nothing from the model."""
 
     log_probs: Tensor
-    reply: str
+    reply: str | None
     warnings: list[str]
 
 
@@ -36,10 +44,12 @@ def check(server: Server, probes: Probes, stops: list[int]) -> Checked:
         raise InputError("llama.cpp does not stop at the token that ends a turn, so the file was not kept.")
     if ignored:
         warnings.append(f"llama.cpp stops at the end of a turn, but not at the model's other end tokens, {ignored}.")
-    answer = server.complete(prompt, REPLY_LENGTH)
-    if probes.is_chat and answer["stop_type"] != "eos":
+    reply, has_ended = server.reply(prompt, REPLY_LENGTH)
+    if reply is None:
+        warnings.append("Asked a short question, the model wrote bytes that are not text.")
+    elif probes.is_chat and not has_ended:
         warnings.append(f"Asked a short question, the model had not ended its turn after {REPLY_LENGTH} tokens.")
-    return Checked(probes.of_server(server.log_probs), answer["content"], warnings)
+    return Checked(probes.of_server(server.log_probs), reply, warnings)
 
 
 def conversations(probes: Probes) -> list[list[Message]]:
@@ -50,26 +60,31 @@ def conversations(probes: Probes) -> list[list[Message]]:
 
 
 def _check_template(server: Server, probes: Probes) -> list[str]:
-    needs_flag = False
-    for messages in conversations(probes):
-        ours, theirs = probes.tokens(messages), server.tokens(messages)
-        if ours != theirs:
-            # llama.cpp turns thinking on in every template that has it, whatever the template's own default.
-            if ours != server.tokens(messages, enable_thinking=False):
-                raise _difference("a conversation", ours, theirs, probes.tokenizer, TEMPLATE_FIX)
-            needs_flag = True
-    return ["Run llama.cpp with `--reasoning off`, or its prompts differ from training's."] if needs_flag else []
+    tests = conversations(probes)
+    for ours, theirs, warning in VARIABLES:
+        if all(probes.tokens(messages, **ours) == server.tokens(messages, **theirs) for messages in tests):
+            return [warning] if warning else []
+    messages = next(messages for messages in tests if probes.tokens(messages) != server.tokens(messages))
+    raise _difference(
+        "a conversation", probes.tokens(messages), server.tokens(messages), probes.tokenizer, TEMPLATE_FIX
+    )
 
 
 def _check_tokenizer(server: Server, probes: Probes) -> None:
     added = "".join(token.content for token in probes.tokenizer.added_tokens_decoder.values())
-    start = server.tokens("")  # what llama.cpp puts before any text
+    start = server.tokens("") if probes.is_chat else []  # a BOS token, which the template's check has covered
     for text in (AWKWARD_TEXT, added, *(f"{question} {reply}" for question, reply in EXCHANGES)):
+        placed = in_place(probes, text)
         ours = (
-            start + probes.tokenizer.encode(text, add_special_tokens=False) if probes.is_chat else probes.tokens(text)
+            start + probes.tokenizer.encode(placed, add_special_tokens=False) if probes.is_chat else probes.tokens(text)
         )
-        if ours != (theirs := server.tokens(text)):
+        if ours != (theirs := server.tokens(placed)):
             raise _difference("a text", ours, theirs, probes.tokenizer, "A newer llama.cpp may know this tokenizer.")
+
+
+def in_place(probes: Probes, text: str) -> str:
+    """Text in a conversation follows a special token, and SentencePiece treats that unlike the start of a prompt."""
+    return (probes.tokenizer.eos_token or "") + text if probes.is_chat else text
 
 
 def _difference(what: str, ours: list[int], theirs: list[int], tokenizer: Any, fix: str) -> InputError:

@@ -41,7 +41,7 @@ class Server:
     def log_probs(self, context: list[int], tokens: Tensor) -> Tensor:
         """Of `tokens` after `context`. One that is too unlikely to be listed counts as the last that is."""
         # The server lists nothing for a token that is half a character, so it is made to pick a whole one.
-        answer = self.complete(context, 1, n_probs=LISTED, logit_bias=self._forcing(self._letter))
+        answer = self._complete(context, 1, n_probs=LISTED, logit_bias=self._forcing(self._letter))
         (position,) = answer["completion_probabilities"]
         listed = {each["id"]: each["logprob"] for each in position["top_logprobs"]}
         if None in listed.values():
@@ -50,10 +50,20 @@ class Server:
         return torch.tensor([listed.get(token, least) for token in tokens.tolist()], dtype=torch.float64)
 
     def stops_at(self, context: list[int], token: int) -> bool:
-        answer = self.complete(context, 2, logit_bias=self._forcing(token))
+        answer = self._complete(context, 2, logit_bias=self._forcing(token))
         return answer["stop_type"] == "eos" and answer["tokens_predicted"] == 1
 
-    def complete(self, context: list[int], length: int, **options: Any) -> dict[str, Any]:
+    def reply(self, context: list[int], length: int) -> tuple[str | None, bool]:
+        """The greedy reply, and whether it ended. The server gives none whose bytes are not valid UTF-8."""
+        try:
+            answer = self._complete(context, length)
+        except InputError as error:
+            if "Failed to parse" not in str(error):
+                raise
+            return None, False
+        return answer["content"], answer["stop_type"] == "eos"
+
+    def _complete(self, context: list[int], length: int, **options: Any) -> dict[str, Any]:
         return self._post("/completion", prompt=context, n_predict=length, temperature=0, cache_prompt=True, **options)
 
     @cached_property

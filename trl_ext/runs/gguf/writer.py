@@ -88,12 +88,22 @@ class GgufWriter:
         conversion.prepare(saved, self._probes.tokenizer, self._homes, self._trusts)
         conversion.convert(self._gguf.tools, saved, exact, self._name)
         shutil.rmtree(saved)
-        # The converter takes only the tokenizer's EOS token as an end, and llama.cpp has room for two more.
-        others = [token for token in self._stops if token != self._probes.tokenizer.eos_token_id]
-        metadata: conversion.Metadata = dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
-        metadata |= {"add_bos_token": self._adds_bos, "add_eos_token": False}
-        conversion.quantize(self._gguf, exact, file, {f"tokenizer.ggml.{key}": it for key, it in metadata.items()})
+        conversion.quantize(self._gguf, exact, file, self._metadata())
         return exact
+
+    def _metadata(self) -> conversion.Metadata:
+        """What the converter guesses from the tokenizer's files, as the tokenizer really behaves."""
+        tokenizer = self._probes.tokenizer
+        word = tokenizer.tokenize(checks.in_place(self._probes, "a"))
+        metadata: conversion.Metadata = {
+            "add_bos_token": self._adds_bos,
+            "add_eos_token": False,
+            "add_space_prefix": any(token.startswith("▁") for token in word),
+        }
+        # The converter takes only the EOS token as an end, and llama.cpp has room for two more.
+        others = [token for token in self._stops if token != tokenizer.eos_token_id]
+        metadata |= zip(("eot_token_id", "eom_token_id"), others, strict=False)
+        return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
 
     def _check_conversion(self, exact: Path) -> None:
         """Tell a large error of rounding, which the user may accept, from a model that llama.cpp gets wrong."""
