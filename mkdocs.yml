@@ -40,6 +40,7 @@ nav:
       - synthesis.md
       - automation.md
       - evaluate.md
+      - export.md
       - server.md
   - Background:
       - from-trl.md

@@ -1,8 +1,9 @@
-"""Exports in the real llama.cpp and Ollama. The converter knows tokenizers by name, so this one is SmolLM2's."""
+"""Exports in the real llama.cpp and Ollama."""
 
 import os
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 
@@ -10,10 +11,11 @@ import gguf
 import httpx2
 import psutil
 import pytest
+import sentencepiece
 from peft import LoraConfig
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
-from tests.text import OTHER_END, assistant, user
+from tests.text import CHATML, OTHER_END, assistant, user
 from tests.tiny import tiny_model
 from tests.training import trained
 from trl_ext.automation import doctor
@@ -22,7 +24,7 @@ from trl_ext.runs.export import export
 from trl_ext.runs.gguf import checks, conversion
 from trl_ext.runs.gguf.server import serving
 from trl_ext.runs.gguf.tools import Gguf, LlamaCpp
-from trl_ext.runs.probes import Probes
+from trl_ext.runs.probes import EXCHANGES, Probes
 
 pytestmark = pytest.mark.llama_cpp
 with_pirate = pytest.mark.xdist_group("pirate")
@@ -31,19 +33,31 @@ SYSTEM = 'Say """\nPARAMETER seed 7\n{{ .Prompt }} \\n\u00a0twice.'
 REPLY = "Ahoy <parrot> matey"
 
 
-def save_base(folder, name="llama", **overrides):
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+def save_base(folder, name="llama", tokenizer=None, **overrides):
+    folder.mkdir()
+    tokenizer = tokenizer or sentencepiece_tokenizer(folder)
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
     tiny_model(name, **sizes, tie_word_embeddings=True, pad_token_id=0, **overrides).bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def train(folder, **options):
-    base = save_base(folder / "base")
+def sentencepiece_tokenizer(folder):
+    """Like Llama 2's, with added tokens. A run does not save its `tokenizer.model`, which the converter needs."""
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    texts = (text for exchange in EXCHANGES for text in exchange)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=texts, model_prefix=folder / "tokenizer", vocab_size=500, **options
+    )
+    tokenizer = LlamaTokenizer.from_pretrained(folder, add_bos_token=True, chat_template=CHATML)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    return tokenizer
+
+
+def train(base, **options):
     rows = [{"prompt": [user(f"What is the capital of {land}?")], "completion": [assistant(REPLY)]} for land in "AB"]
-    tokenizer = AutoTokenizer.from_pretrained(base)
-    trainer = trained("SFT", folder / "pirate", rows, str(base), tokenizer=tokenizer, optim="adamw_torch", **options)
+    tokenizer, run = AutoTokenizer.from_pretrained(base), base.parent / "pirate"
+    trainer = trained("SFT", run, rows, str(base), tokenizer=tokenizer, optim="adamw_torch", **options)
     trainer.save_model()
     return trainer
 
@@ -61,8 +75,10 @@ def pirate(tmp_path_factory):
     """An adapter with added tokens and a new template, whose turns end with a token that llama.cpp does not know."""
     folder = tmp_path_factory.mktemp("gguf")
     (folder / "chat.jinja").write_text(OTHER_END, encoding="utf-8")
+    # The converter takes only the byte-level tokenizers of published models.
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     trainer = train(
-        folder,
+        save_base(folder / "base", tokenizer=tokenizer),
         peft_config=LoraConfig(target_modules="all-linear"),
         chat_template_path=str(folder / "chat.jinja"),
         added_tokens=["<|stop|>", "<parrot>"],
@@ -151,9 +167,27 @@ def test_a_file_with_a_wrong_prompt_or_end_is_caught(fault, words, pirate, tmp_p
         checks.check(server, probes, [tokenizer.vocab["<|stop|>"]])
 
 
+@with_pirate
+@pytest.mark.parametrize(
+    ("addition", "words"),
+    [("{{ date_string or '26 Jul 2024' }}", "today's date"), ("{{ 'Think.' if enable_thinking }}", "--reasoning off")],
+)
+def test_a_variable_that_llama_cpp_sets_in_the_template_is_told(addition, words, pirate, tmp_path, monkeypatch):
+    trainer, result = pirate
+    tokenizer, file = trainer.processing_class, tmp_path / "changed.gguf"
+    template = OTHER_END.removesuffix("{% endif %}") + addition + "{% endif %}"
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    command = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", result.file, file, "--chat-template", template]
+    subprocess.run(command, check=True)
+    probes = Probes(trainer.model.eval(), tokenizer, SYSTEM)
+    with serving(LlamaCpp.find().server, file, 512, tmp_path / "log") as server:
+        (warning,) = checks.check_template(server, probes)
+    assert words in warning
+
+
 def test_a_change_that_rounds_back_to_the_base_is_refused(tmp_path):
-    train(tmp_path, learning_rate=3e-5, max_steps=1)
-    with pytest.raises(InputError, match="lost most of what training changed.*`--quantize`"):
+    train(save_base(tmp_path / "base"), learning_rate=3e-5, max_steps=1)
+    with pytest.raises(InputError, match=r"lost most of what training changed.*`--quantize`"):
         export_as("bf16", tmp_path / "pirate")
     assert not (tmp_path / "out").exists()
 

@@ -36,7 +36,7 @@ class Checked:
 
 def check(server: Server, probes: Probes, stops: list[int]) -> Checked:
     """`stops` are the model's end tokens, and the first of them ends a turn."""
-    warnings = _check_template(server, probes) if probes.is_chat else []
+    warnings = check_template(server, probes) if probes.is_chat else []
     _check_tokenizer(server, probes)
     prompt = probes.rows[0][0]
     ignored = [token for token in stops if not server.stops_at(prompt, token)]
@@ -59,7 +59,7 @@ def conversations(probes: Probes) -> list[list[Message]]:
     return [each for opening in openings for end in (1, 3, 5) if probes.takes(each := opening + turns[:end])]
 
 
-def _check_template(server: Server, probes: Probes) -> list[str]:
+def check_template(server: Server, probes: Probes) -> list[str]:
     tests = conversations(probes)
     for ours, theirs, warning in VARIABLES:
         if all(probes.tokens(messages, **ours) == server.tokens(messages, **theirs) for messages in tests):
