@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 import time
 from contextlib import contextmanager, suppress
 
@@ -175,10 +174,10 @@ def test_a_file_with_a_wrong_prompt_or_end_is_caught(fault, words, pirate, tmp_p
 def test_a_variable_that_llama_cpp_sets_in_the_template_is_told(addition, words, pirate, tmp_path, monkeypatch):
     trainer, result = pirate
     tokenizer, file = trainer.processing_class, tmp_path / "changed.gguf"
-    template = OTHER_END.removesuffix("{% endif %}") + addition + "{% endif %}"
+    turns = OTHER_END.partition("{% endif %}")[2].removesuffix("{% endif %}")
+    template = (turns + addition + "{% endif %}{#").ljust(len(OTHER_END) - 2) + "#}"  # as long, to fit in its place
+    file.write_bytes(result.file.read_bytes().replace(OTHER_END.encode(), template.encode()))
     monkeypatch.setattr(tokenizer, "chat_template", template)
-    command = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", result.file, file, "--chat-template", template]
-    subprocess.run(command, check=True)
     probes = Probes(trainer.model.eval(), tokenizer, SYSTEM)
     with serving(LlamaCpp.find().server, file, 512, tmp_path / "log") as server:
         (warning,) = checks.check_template(server, probes)

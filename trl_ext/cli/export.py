@@ -64,6 +64,6 @@ def main(argv: list[str]) -> None:
 
 def _as_text(result: dict[str, Any]) -> str:
     """The summary has the share that survived, and a reply is quoted so that it stays on its line."""
-    shown = result | {"reply": result["reply"] and repr(result["reply"]), "survived": None, "survived_margin": None}
+    shown = result | {"reply": result["reply"] and repr(result["reply"][:200]), "survived": None, "survived_margin": None}
     warnings = [f"warning: {warning}" for warning in shown.pop("warnings")]
     return "\n".join([as_lines({name: value for name, value in shown.items() if value is not None}), *warnings])
