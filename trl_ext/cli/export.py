@@ -12,6 +12,7 @@ from trl_ext.runs.gguf.tools import DEFAULT_TYPE, TYPES, Gguf, LlamaCpp
 
 DTYPES = ("float32", "bfloat16", "float16")
 FORMATS = ("safetensors", "gguf")
+NOT_AS_LINES = ("survived", "survived_margin", "warnings")
 SUMMARY = "Write a run's or a checkpoint's model as one plain folder or as GGUF, and check it."
 
 
@@ -64,6 +65,7 @@ def main(argv: list[str]) -> None:
 
 def _as_text(result: dict[str, Any]) -> str:
     """The summary has the share that survived, and a reply is quoted so that it stays on its line."""
-    shown = result | {"reply": result["reply"] and repr(result["reply"][:200]), "survived": None, "survived_margin": None}
-    warnings = [f"warning: {warning}" for warning in shown.pop("warnings")]
-    return "\n".join([as_lines({name: value for name, value in shown.items() if value is not None}), *warnings])
+    shown = {name: value for name, value in result.items() if value is not None and name not in NOT_AS_LINES}
+    if "reply" in shown:
+        shown["reply"] = repr(shown["reply"][:200])
+    return "\n".join([as_lines(shown), *(f"warning: {warning}" for warning in result["warnings"])])

@@ -20,7 +20,7 @@ TOOLS = {
     "compare": "Train with several methods, and rank them",
     "report": "Write a run's page, or a bug report",
     "chat": "Talk to a model or an adapter",
-    "export": "Merge a run's adapter or shards into one plain model",
+    "export": "Merge a run's adapter or shards into one plain model, or a GGUF file",
     "serve": "Run a job queue with an API and a web page",
     "plan": "Write the settings that fit a model into the memory at hand",
     "onboard": "Try whether models train, and mend what can be",

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -123,8 +123,9 @@ class GgufWriter:
 
 
 def _tokenizer_homes(source: Path) -> list[Path]:
-    try:
-        base = base_of(str(source))
-    except (InputError, OSError):  # measuring the change will tell of it
-        base = None
-    return [source, *filter(None, [base and stored.folder_of(base, {})])]
+    """A run's folder, its base's, and that one's base's, since a run may have begun with another run."""
+    homes = [source]
+    with suppress(InputError, OSError):  # measuring the change will tell of a base that is gone
+        while (home := stored.folder_of(base_of(str(homes[-1])) or "", {})) and home not in homes:
+            homes.append(home)
+    return homes
