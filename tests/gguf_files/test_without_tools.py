@@ -50,13 +50,16 @@ def test_a_missing_tool_is_named_with_how_to_get_it(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["reward", "encoder-decoder", "images"])
-def test_other_kinds_of_model_are_refused(kind, tmp_path):
+def test_other_kinds_of_model_are_refused_and_can_be_halved_instead(kind, tmp_path):
     if kind == "images":
         save_multimodal(tmp_path / "run", "smolvlm")
     else:
         (tiny_classifier if kind == "reward" else tiny_t5)().save_pretrained(tmp_path / "run")
+        tiny_tokenizer().save_pretrained(tmp_path / "run")
     with pytest.raises(InputError, match=f"text-only language models, and this is .*{kind}"):
         export(tmp_path / "run", tmp_path / "out", gguf=Gguf("f16", tools=None))
+    halved = export(tmp_path / "run", tmp_path / "out", "float16")
+    assert "reward model" in halved.summary if kind == "reward" else 0 < halved.rounding_error < 0.05
 
 
 @pytest.mark.parametrize("trusts", [False, True])

@@ -105,7 +105,7 @@ def load_base(source: Path, options: dict[str, Any], vocabulary: int) -> Any:
         quantization = described.get("quantization") and AutoQuantizationConfig.from_dict(described["quantization"])
         options = described.get("options", {}) | options | {"dtype": dtype, "quantization_config": quantization}
         base = loading.load_model(name, options)
-        base = base.dequantize() if quantization else base
+        base = base.dequantize() if getattr(base, "is_quantized", False) else base
     if base.config.get_text_config(decoder=True).vocab_size != vocabulary:
         base.resize_token_embeddings(vocabulary)  # new rows are the mean of the old, as when training began
     return base.float().eval()
