@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, install_command
 
 # The types that need no importance matrix.
 TYPES = (
@@ -40,9 +40,7 @@ class LlamaCpp:
             )
         for package in PACKAGES:
             if find_spec(package) is None:  # not imported, so that a form can ask this
-                raise InputError(
-                    f"A GGUF export needs the `{package}` package. In the trl-ext checkout, run: pip install '.[gguf]'"
-                )
+                raise InputError(f"A GGUF export needs the `{package}` package. Run: {install_command('gguf')}")
         return cls(*found.values())
 
 
