@@ -14,7 +14,7 @@ from trl_ext.models.adapter_targets import broad_targets
 
 GB = 1e9
 LORA_RANK = 16
-PROCESS = {"cpu": 1.0 * GB, "cuda": 0.8 * GB}  # the libraries and the heap's spare room, or the device's context
+PROCESS = {"cpu": 1.1 * GB, "cuda": 0.8 * GB}  # the libraries and the heap's spare room, or the device's context
 SLACK = {"cpu": 0.03, "cuda": 0.1}  # what the allocator holds and does not use, as a share of what it does
 MAPPED = "files, while loading"
 NF4_BYTES = 0.5625  # with a float32 scale for each 64 weights
