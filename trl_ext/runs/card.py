@@ -11,7 +11,7 @@ from trl_ext.data.mixing import Mixture
 from trl_ext.data.sources import Source
 from trl_ext.methods import ALL_METHODS
 from trl_ext.redaction import redact_values
-from trl_ext.runs.files import write_whole
+from trl_ext.runs.files import as_code, write_whole
 
 CARD = "README.md"
 MARK = "<!-- trl-ext rewrites this file at each save, until you edit it. {} -->\n"
@@ -46,17 +46,17 @@ def model_card(run: dict[str, Any], step: int | None, title: str, library: str, 
     data, rows = [*given.get("datasets", ())], (run.get("data") or {}).get("rows")
     paper = next((entry.paper for entry in ALL_METHODS.values() if entry.stem == method), "")
     facts = {
-        "Base model": base and _quoted(base),
+        "Base model": base and as_code(base),
         "Method": f"{method} ({paper})" if paper else method,
-        "Data": ", ".join(map(_quoted, [*data, *given.get("dataset_args", ())])),
+        "Data": ", ".join(map(as_code, [*data, *given.get("dataset_args", ())])),
         "Rows": rows,
         "Steps": step,
         "Learning rate": config.get("learning_rate"),
         "Versions": ", ".join(f"{package} {version}" for package, version in run.get("versions", {}).items()),
-        "Warnings": run.get("warnings") and _quoted(FOLDERS.sub("", " ".join(run["warnings"]))),
+        "Warnings": run.get("warnings") and as_code(FOLDERS.sub("", " ".join(run["warnings"]))),
     }
     if step and step == run.get("kept_step"):
-        metric = _quoted(config.get("metric_for_best_model") or "loss")
+        metric = as_code(config.get("metric_for_best_model") or "loss")
         note = f"Of the run's {run['step']} steps, step {step} was kept, as the best by {metric}. {note}"
     metadata = {
         "base_model": base if base_is_on_hub else None,
@@ -67,7 +67,7 @@ def model_card(run: dict[str, Any], step: int | None, title: str, library: str, 
     }
     lines = "".join(f"- {label}: {value}\n" for label, value in facts.items() if value)
     opening = "Trained with trl-ext." if step != 0 else "Saved with trl-ext, before any training."
-    body = f"# {_quoted(title)}\n\n{opening}\n\n{lines}\n{note}".strip()
+    body = f"# {as_code(title)}\n\n{opening}\n\n{lines}\n{note}".strip()
     return f"---\n{ModelCardData(**redact_values(metadata)).to_yaml()}\n---\n\n{redact_values(body)}\n\n"
 
 
@@ -93,8 +93,3 @@ def _base_of(run: dict[str, Any]) -> tuple[str, bool]:
         return (named["name"], True) if named["revision"] else (Path(named["name"]).name, False)
     name = public_name(given or run.get("model", ""))
     return name, "/" in name
-
-
-def _quoted(text: str) -> str:
-    """As a code span on one line, in which neither Markdown nor HTML has any effect."""
-    return "`" + " ".join(text.replace("`", "'").encode(errors="replace").decode().split()) + "`"

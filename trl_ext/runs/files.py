@@ -15,6 +15,11 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent, default=str)
 
 
+def as_code(text: str) -> str:
+    """As a code span on one line, in which neither Markdown nor HTML has any effect."""
+    return "`" + " ".join(text.replace("`", "'").encode(errors="replace").decode().split()) + "`"
+
+
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)

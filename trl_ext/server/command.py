@@ -1,5 +1,7 @@
 """`trl-ext serve`."""
 
+import asyncio
+import logging
 import os
 import secrets
 import socket
@@ -38,8 +40,16 @@ def main(argv: list[str]) -> None:
         name = config.allowed_hosts[0] if config.allowed_hosts else address
         print(f"http://{name}:{listener.getsockname()[1]}/#token={token}", flush=True)
         settings = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1)
+        server = uvicorn.Server(settings)
+        app.state.service.is_closing = lambda: server.should_exit
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         with suppress(KeyboardInterrupt):
-            uvicorn.Server(settings).run([listener])
+            server.run([listener])
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """A stop cuts a chat or a download short, and uvicorn would print that as a crash."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _listen(config: ServerConfig) -> socket.socket:

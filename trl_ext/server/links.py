@@ -5,7 +5,7 @@ import re
 import time
 
 LIFETIME = 600  # seconds. An open page renews its key.
-LINKED = re.compile(r"/api/jobs/(\w+)/(?:download|report|files/.+)", re.ASCII)
+LINKED = re.compile(r"/api/jobs/(\w+)/(?:download|report|log|files/.+)", re.ASCII)
 
 
 def link_key(token: str, job_id: str) -> str:

@@ -12,12 +12,13 @@ from pathlib import Path
 import psutil
 
 from trl_ext.errors import logger
-from trl_ext.server import runner
+from trl_ext.server import noting, runner
 from trl_ext.server.config import ServerConfig
-from trl_ext.server.outcomes import ending_of, has_output, ran_out_of_tokens, warnings_of
+from trl_ext.server.noting import JOB_VARIABLE
+from trl_ext.server.outcomes import ending_of, ran_out_of_tokens, warnings_of
+from trl_ext.server.products import has_made
 from trl_ext.server.store import ACTIVE, UNFINISHED, JobRecord, JobStore
 
-JOB_VARIABLE = "TRL_EXT_JOB"  # every process of a job inherits it, so that even orphans can be found
 ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 TICK = 0.1
 
@@ -94,7 +95,7 @@ class Scheduler:
             return
         for job in self._store.with_status("queued"):
             others = [other for other in map(self._store.job, job.needs) if other]
-            ready = [other.id for other in others if has_output(other, self._root)]
+            ready = [other.id for other in others if has_made(other, job.inputs, self._root)]
             awaited = [other.id for other in others if other.status in UNFINISHED]
             if lost := [name for name in job.needs if name not in ready + awaited]:
                 self._store.save(job, status="failed", error=f"It needs the job {lost[0]}, which did not complete.")
@@ -106,7 +107,7 @@ class Scheduler:
     def _start(self, job: JobRecord, warnings: list[str]) -> None:
         folder, count = self.folder(job), self._config.processes if job.kind == "train" else 1
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"] if count > 1 else []
-        command = [sys.executable, *launcher, "-m", "trl_ext", *job.arguments, "--json"]
+        command = [sys.executable, *launcher, "-m", noting.__name__, *job.arguments, "--json"]
         stop_seconds = str(math.ceil(self._config.stop_seconds))
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -55,6 +55,9 @@ class JobSummary(BaseModel):
     kind: Kind
     method: str | None
     name: str
+    title: str = Field(description="Its name, or one that is made up for it.")
+    model: str | None
+    data: list[str]
     status: Status
     error: str | None
     warnings: list[str] = Field(description="Such as that it learnt nothing, or stopped early.")
@@ -64,7 +67,15 @@ class JobSummary(BaseModel):
     progress: dict[str, Any] | None = None
 
 
+class SavedModel(BaseModel):
+    path: str = Field(description="What to name in another job's config, or as the `model` of a chat or download.")
+    label: str = Field(description="Which checkpoint, or which run of a comparison. Empty for a job's own result.")
+    adapter_of: str | None = Field(description="If it is an adapter, the model that it needs.")
+
+
 class JobDetail(JobSummary):
+    models: list[SavedModel] = Field(description="Those that it has saved, the best first.")
+    logged_warnings: list[str] = Field(description="The warnings in its log, such as of rows that were dropped.")
     config: dict[str, Any]
     needs: list[str] = Field(description="The jobs that it waits for.")
     command: str = Field(description="Does the same, in the workspace.")
@@ -76,13 +87,31 @@ class JobList(BaseModel):
     total: int
 
 
-class DataCheck(_Request):
+class Entry(BaseModel):
+    path: str
+    name: str
+    detail: str
+    serves_as: list[Literal["model", "data", "documents", "images", "template"]]
+
+
+class Catalog(BaseModel):
+    entries: list[Entry]
+    names: dict[str, str] = Field(description="Of each upload and each job's output, by its path.")
+
+
+class Preview(_Request):
     data: str = Field(max_length=500)
+    encoding: str | None = Field(None, description="Of a text file. Without it, it is detected.", max_length=50)
+    split: str | None = Field(None, description="Of a folder, or the sheet of a workbook.", max_length=200)
+    sample_by: Literal["line", "paragraph", "document"] | None = None
+
+
+class DataCheck(Preview):
     model: str | None = Field(None, description="Whose tokenizer shows the tokens that carry loss.", max_length=500)
     task: Literal["sft", "preference", "unpaired", "prompt", "text"] | None = None
     columns: str | None = Field(None, max_length=2000)
     as_chat: bool = False
-    encoding: str | None = Field(None, description="Of a text file. Without it, it is detected.", max_length=50)
+    max_length: int = Field(1024, ge=2, le=2**24, description="As in training. It needs a `model`.")
 
 
 class Push(_Request):
@@ -99,5 +128,6 @@ class Turn(_Request):
 
 class Chat(_Request):
     messages: list[Turn] = Field(min_length=1)
+    model: str | None = Field(None, description="One of the job's `models`. Without it, the first.", max_length=500)
     temperature: float = Field(0.7, ge=0, le=10)
     max_new_tokens: int = Field(512, ge=1, le=8192)

@@ -2,25 +2,25 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Request, UploadFile
 from fastapi.concurrency import run_in_threadpool
 
+from trl_ext.server.catalog import ENDINGS
 from trl_ext.server.config import ServerConfig
 from trl_ext.server.helper import Helper
+from trl_ext.server.names import Names
 from trl_ext.server.needs import readers_of, why_needed
 from trl_ext.server.outcomes import ending_of, has_output
+from trl_ext.server.products import check_use, models_of
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.scheduler import Scheduler
 from trl_ext.server.store import ACTIVE, RESUMABLE, UNFINISHED, JobRecord, JobStore, Upload, new_id
 
-EXTENSIONS = (
-    *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".jsonl.gz", ".json.gz", ".csv.gz"),
-    *(".txt", ".md", ".markdown", ".rst", ".pdf", ".docx", ".html", ".htm", ".jinja"),
-    *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
-)
+EXTENSIONS = tuple(dict.fromkeys(ending for endings in ENDINGS.values() for ending in endings))
 MAX_NESTING = 16
 
 
@@ -31,6 +31,7 @@ class Service:
         self.scheduler = Scheduler(config, root, self.store)
         self.checker = Helper(root, idle=1800, timeout=900)
         self.chat_helper = Helper(root, idle=120, timeout=900)  # holds a model, so it is released sooner
+        self.is_closing: Callable[[], bool] = lambda: False
         self.forms: dict[tuple[str, str], Any] = {}
         for name in ("uploads", "inputs", "jobs"):
             (root / name).mkdir(exist_ok=True)
@@ -40,18 +41,24 @@ class Service:
             raise HTTPException(404, "Job not found")
         return job
 
+    def names(self) -> Names:
+        return Names(self.store.all_jobs(), self.store.uploads(), self.root)
+
     async def admitted(self, job: JobRecord, config: dict[str, Any]) -> dict[str, Any]:
         """Check a config for this job, and return the job's fields that follow from it."""
         for name, value in config.items():
             if _is_deeper(value, MAX_NESTING):
                 raise Refusal(400, "invalid_config", f"`{name}` is nested too deeply.")
-        request = {"kind": job.kind, "method": job.method, "config": config, "output": job.output}
+        request: dict[str, Any] = {"kind": job.kind, "method": job.method, "config": config, "output": job.output}
+        request |= {"title": job.name, "file_names": {upload.path: upload.name for upload in self.store.uploads()}}
         fields = await self.checker.call("admit", **request, endpoints=self.config.endpoints or {})
+        models = fields.pop("models")
         for path in fields["inputs"]:
             if path.startswith("jobs/"):
                 other = self.store.job(path.split("/")[1])
                 if not other or (has_output(other, self.root) and not os.path.exists(self.root / path)):  # noqa: PTH110 (`Path` raises for a long name)
                     raise Refusal(400, "invalid_config", f"There is no {path}.")
+                check_use(other, path, path in models, self.root)
             elif not (self.root / path).exists():  # it was deleted during the check
                 raise Refusal(400, "invalid_config", f"There is no {path}.")
         return fields
@@ -73,6 +80,10 @@ class Service:
             raise Refusal(400, "invalid_state", f"The job is {job.status}, so there is nothing to resume.")
         if changes and job.kind != "synth":
             raise Refusal(400, "invalid_config", "Only a synthesis has a `token_budget`.")
+        for model in models_of(job, self.root):
+            # Training on deletes the older checkpoints.
+            if "/checkpoint-" in model.path and (reason := why_needed(model.path, self.store.all_jobs(), self.root)):
+                raise Refusal(409, "in_use", f"Resuming would delete {Path(model.path).name}. {reason}")
         if job.status != "stopped":
             return
         spent = job.config["token_budget"]
@@ -117,7 +128,8 @@ class Service:
         if not has_output(job, self.root) or job.kind not in ("train", "export", "synth"):
             raise Refusal(400, "job_not_completed", "Only a completed training, export or synthesis can be pushed.")
         helper, target = Helper(self.root, 0, None), {"repo_id": repo_id, "private": private, "message": message}
-        return await helper.call("push", kind=job.kind, output=job.output, token=token, **target)
+        names = self.names().for_card(job)
+        return await helper.call("push", kind=job.kind, output=job.output, names=names, token=token, **target)
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

@@ -53,6 +53,20 @@ class JobRecord:
         return f"jobs/{self.id}/output"
 
     @property
+    def title(self) -> str:
+        return self.name or f"{self.method or self.kind} {self.id[:6]}"
+
+    @property
+    def model(self) -> str | None:
+        """The model that it trains, measures, exports or asks."""
+        return next(filter(None, map(self.config.get, ("model_name_or_path", "model", "teacher"))), None)
+
+    @property
+    def data(self) -> list[str]:
+        given = next(filter(None, map(self.config.get, ("dataset_name", "documents", "images", "hub_datasets"))), [])
+        return given if isinstance(given, list) else [given]
+
+    @property
     def needs(self) -> list[str]:
         return [path.split("/")[1] for path in self.inputs if path.startswith("jobs/")]
 
@@ -107,10 +121,11 @@ class JobStore:
         """The oldest first."""
         return self._jobs("WHERE status IN (SELECT value FROM json_each(?)) ORDER BY rowid", json.dumps(statuses))
 
-    def newest(self, status: Status | None, limit: int, offset: int) -> tuple[list[JobRecord], int]:
-        matching = "WHERE ?1 IS NULL OR status = ?1"
-        (total,) = self._database.execute(f"SELECT count(*) FROM jobs {matching}", [status]).fetchone()
-        return self._jobs(f"{matching} ORDER BY rowid DESC LIMIT ?2 OFFSET ?3", status, limit, offset), total
+    def newest(self, status: Status | None, kind: Kind | None, limit: int, offset: int) -> tuple[list[JobRecord], int]:
+        """A page of the jobs, and their number in all. A `limit` of -1 is none."""
+        matching = "WHERE (?1 IS NULL OR status = ?1) AND (?2 IS NULL OR json_extract(record, '$.kind') = ?2)"
+        (total,) = self._database.execute(f"SELECT count(*) FROM jobs {matching}", [status, kind]).fetchone()
+        return self._jobs(f"{matching} ORDER BY rowid DESC LIMIT ?3 OFFSET ?4", status, kind, limit, offset), total
 
     def delete(self, item: JobRecord | Upload) -> None:
         table = "jobs" if isinstance(item, JobRecord) else "uploads"

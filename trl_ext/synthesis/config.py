@@ -88,8 +88,9 @@ class SynthConfig:
     seed: int = option(0, "For every draw.")
 
     format: str = option("jsonl", "jsonl, parquet or csv.", one_of("jsonl", "parquet", "csv"))
-    test_share: float = option(0.1, "The share of rows that goes into the test files.", BELOW_ONE)
+    test_share: float = option(0.1, "The share of rows that goes into the test files, at least.", BELOW_ONE)
     encoding: str | None = option(None, "Of text files that are not UTF-8, such as cp1250. None detects it.")
+    file_names: dict[str, str] | None = option(None, "What to call a source file in the rows, as path: name.")
 
     def __post_init__(self) -> None:
         for name in LISTS:
@@ -98,6 +99,8 @@ class SynthConfig:
         check_options(self)
         if not self.task.strip():
             raise InputError("`task` is empty. Say what the trained model is to do.")
+        if not isinstance(self.file_names or {}, dict):
+            raise InputError("""Write `file_names` as '{"scans/0017.pdf": "Pump manual"}'.""")
         from_hub = bool(self.hub_datasets or self.hub_search)
         if bool(self.documents) + bool(self.images) + from_hub > 1:
             raise InputError("A run has one source: `documents`, `images` or the Hub. Train on several runs together.")

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import math
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
@@ -48,13 +50,16 @@ def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str,
     """Write each layout's files from `rows.jsonl`. Returns the number of rows by file, and by level of difficulty."""
     present: set[str] = set()
     levels: Counter[str] = Counter()
+    lots = array("L")
     for row in read_lines(folder / ROWS):
         present.update(row)
+        lots.append(_lot(Sample(**row), config))
         levels.update(filter(None, [row.get("difficulty")]))
+    test_below = _test_below(sorted(lots), config.test_share)
 
     def rows(layout: str, split: str) -> Iterator[Row]:
         for sample in (Sample(**row) for row in read_lines(folder / ROWS)):
-            is_test = xxhash.xxh32_intdigest(ascii(_split_key(sample, config)).encode()) < config.test_share * 2**32
+            is_test = _lot(sample, config) < test_below
             if is_test == (split == "test") and (answers := LAYOUTS[layout](sample, config)):
                 carried = {name: getattr(sample, name) for name in CARRIED if name in present}
                 if sample.image:
@@ -69,10 +74,20 @@ def export(folder: Path, config: SynthConfig) -> tuple[dict[str, int], dict[str,
     return files, dict(levels)
 
 
-def _split_key(sample: Sample, config: SynthConfig) -> str:
+def _lot(sample: Sample, config: SynthConfig) -> int:
     """What decides a row's split. Rows that share an image or a passage, or grew from one question, stay together."""
     first = sample.extra.get("first_question") or sample.extra.get("untranslated") or sample.question
-    return sample.image or (config.with_passage and sample.passage) or first
+    return xxhash.xxh32_intdigest(ascii(sample.image or (config.with_passage and sample.passage) or first).encode())
+
+
+def _test_below(lots: list[int], share: float) -> float:
+    """The lot below which a row is a test row, given all lots in order.
+
+    A fixed limit keeps rows on their side as a run grows. It is raised where chance has left too few below it, unless
+    that would leave none to train on.
+    """
+    wanted = lots[: math.ceil(round(share * len(lots), 6))]
+    return max(share * 2**32, wanted[-1] + 1 if wanted and wanted[-1] < lots[-1] else 0)
 
 
 def _write_jsonl(path: Path, _: Row, rows: Iterable[Row]) -> int:

@@ -28,6 +28,12 @@ RETRY_TEMPERATURE = 0.7  # for a greedy request, whose unreadable reply would ot
 UNREADABLE = "the teacher's reply cannot be read"
 
 
+class _Unreadable(Drop):
+    def __init__(self, reply: str) -> None:
+        super().__init__(UNREADABLE)
+        self.reply = reply
+
+
 @dataclass
 class _Request:
     draw: int
@@ -56,7 +62,7 @@ class Job:
         """
         (found,) = self.write_many(prompt, fields, temperature, [draw], **options)
         if found is None:
-            raise Drop(UNREADABLE)
+            raise _Unreadable(self._thread_state.last_unread)
         return found
 
     def write_many(
@@ -118,6 +124,8 @@ class Job:
         except Drop as drop:
             tally.dropped[str(drop)] = tally.dropped.get(str(drop), 0) + 1
             row = item.known() if isinstance(item, Sample) else {}
+            if isinstance(drop, _Unreadable):
+                row["reply"] = drop.reply
             write_rows(self._dropped, [{"stage": tally.name, "reason": str(drop)} | row])
         else:
             tally.kept += 1
@@ -168,6 +176,7 @@ class Job:
                 if reply.refusal and not any(note.startswith(f"The {role} left") for note in self._notes):
                     self._notes.add(f"The {role} left one request or more unanswered. The first: {reply.refusal}")
                 request.bad.append(reply)
+                self._thread_state.last_unread = whole_characters(reply.refusal or reply.text)
                 keeps_coming = [earlier.text for earlier in request.bad[-4:]] == [reply.text] * 4
                 if reply.refusal:
                     request.seeds_used += seeds  # give up: another seed would be refused too

@@ -103,4 +103,5 @@ def _samples(job: Job, source: DraftSource, stages: list[Stage]) -> Iterator[Sam
         job.is_out_of_tokens, samples = True, iter(())
     for number, stage in enumerate(stages, 1):
         samples = job.map(number, partial(stage, job=job), samples, stage.at_once)
-    return samples
+    names = job.config.file_names or {}
+    return (replace(sample, file=names[sample.file]) if sample.file in names else sample for sample in samples)

@@ -22,7 +22,7 @@ def read_delimited(path: Path, hints: Hints) -> Iterator[Any]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_SIZE))
     dialect = hints.once(_dialect, path)
     with open_text(path, hints, newline="") as file:
-        yield from named_rows(_cells(file, path, dialect), str(path), hints)
+        yield from named_rows(enumerate(_cells(file, path, dialect), 1), str(path), hints)
 
 
 def _cells(file: IO[str], path: Path, dialect: dict[str, Any]) -> Iterator[Cells]:

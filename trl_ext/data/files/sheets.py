@@ -43,8 +43,8 @@ class Survey:
                 self.merged.append(attributes["ref"])
 
 
-def cells_of(sheet: Any, name: str) -> Iterator[Cells]:
-    """Yield the cells of each filled row. A cell that is merged over several rows is repeated in each."""
+def cells_of(sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
+    """Yield the number and cells of each filled row. A cell that is merged over several rows is repeated in each."""
     from openpyxl.utils import range_boundaries
 
     survey, spans = Survey(sheet), {}
@@ -61,7 +61,7 @@ def cells_of(sheet: Any, name: str) -> Iterator[Cells]:
         if row := _texts(cells, name):
             above = {column: span for column, span in above.items() if span[0] >= number}
             above |= {column: (spans[number, column], row[column]) for column in row if (number, column) in spans}
-            yield _listed({column: text for column, (_, text) in above.items()} | row)
+            yield number, _listed({column: text for column, (_, text) in above.items()} | row)
 
 
 def first_cells(sheet: Any, name: str) -> Iterator[Cells]:

@@ -15,6 +15,21 @@ HEADER_WITHIN = 20
 Cells = list[Any]
 
 
+class TableRow(dict[str, Any]):
+    """A row's cells by column. `place` is the number that a spreadsheet shows beside it."""
+
+    __slots__ = ("place",)
+    place: int
+
+
+class BrokenRow(RowError):
+    """A row whose cells do not fit the header."""
+
+    def __init__(self, message: str, place: int = 0, cells: Cells | None = None) -> None:
+        super().__init__(message)
+        self.place, self.cells = place, cells or []
+
+
 def is_blank(cells: Cells) -> bool:
     return not any(map(_is_filled, cells))
 
@@ -25,31 +40,37 @@ def header_score(cells: Cells, hints: Hints) -> tuple[int, int]:
     return len(names & hints.column_names), sum(map(_is_filled, cells))
 
 
-def named_rows(table: Iterator[Cells], name: str, hints: Hints, omits_empty_cells: bool = False) -> Iterator[Any]:
-    rows = (cells for cells in table if not is_blank(cells))
+def named_rows(
+    table: Iterator[tuple[int, Cells]], name: str, hints: Hints, omits_empty_cells: bool = False
+) -> Iterator[Any]:
+    """`table` has each row's place, and its cells."""
+    rows = (row for row in table if not is_blank(row[1]))
     if not (first := list(islice(rows, HEADER_WITHIN))):
         return
-    index = _find_header(first, hints)
+    top = [cells for _, cells in first]
+    index = _find_header(top, hints)
     if index:
-        hints.warn(f"In {name}, skipped {count_rows(index)} above the header, from {str(first[0][0])[:40]!r}.")
-    header = first[index]
+        hints.warn(f"In {name}, skipped {count_rows(index)} above the header, from {str(top[0][0])[:40]!r}.")
+    header = top[index]
     names = [str(cell).strip() for cell in header]
     if repeated := [title for title, count in Counter(names).items() if title and count > 1]:
         raise InputError(f"{name} has two columns named `{repeated[0]}`. Rename or remove one.")
-    for cells in chain(first[index + 1 :], rows):
+    empty = dict.fromkeys(filter(None, names), "")
+    for place, cells in chain(first[index + 1 :], rows):
         if not is_blank(cells[len(names) :]):
-            yield RowError(f"it has {len(cells)} cells under a header of {len(names)}; quote text that has a separator")
+            fault = f"it has {len(cells)} cells under a header of {len(names)}; quote text that has a separator"
+            yield BrokenRow(fault, place, cells)
         elif not omits_empty_cells and any(names[len(cells) :]):
-            yield RowError(
-                f"it ends before its `{next(filter(None, names[len(cells) :]))}` cell; add the missing cells"
-            )
+            fault = f"it ends before its `{next(filter(None, names[len(cells) :]))}` cell; add the missing cells"
+            yield BrokenRow(fault, place, cells)
         elif cells == header:
-            yield RowError("it repeats the header; remove it")
+            yield BrokenRow("it repeats the header; remove it", place, cells)
         else:
-            row = dict.fromkeys(filter(None, names), "")
+            row = TableRow(empty)
             for number, (title, cell) in enumerate(zip(names, cells, strict=False), 1):
                 if title or (number > 1 and _is_filled(cell)):  # a first column with no name is an index
                     row[title or f"column {number}"] = cell
+            row.place = place
             yield row
 
 

@@ -1,8 +1,10 @@
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, UploadFile
+from fastapi.concurrency import run_in_threadpool
 
-from trl_ext.server.schemas import DataCheck
+from trl_ext.server.catalog import entries_of
+from trl_ext.server.schemas import Catalog, DataCheck, Preview
 from trl_ext.server.service import TheService
 from trl_ext.server.store import Upload
 
@@ -25,6 +27,20 @@ async def delete_upload(upload_id: str, service: TheService) -> None:
     if not (found := [stored for stored in service.store.uploads() if stored.id == upload_id]):
         raise HTTPException(404, "Upload not found")
     await service.delete(found[0])
+
+
+@router.get("/catalog")
+async def list_inputs(service: TheService) -> Catalog:
+    """The models and files that a job can name: uploads, the operator's inputs, and what other jobs make."""
+    jobs, uploads = service.store.all_jobs(), service.store.uploads()
+    entries = await run_in_threadpool(entries_of, jobs, uploads, service.root)
+    return Catalog(entries=entries, names=service.names().by_path)
+
+
+@router.post("/previews")
+async def preview_data(request: Preview, service: TheService) -> dict[str, Any]:
+    """A file's columns and first rows as they are written, even if its layout is not known."""
+    return await service.checker.call("preview", **request.model_dump())
 
 
 @router.post("/checks")

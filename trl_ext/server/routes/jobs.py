@@ -6,9 +6,12 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query
 
+from trl_ext.evaluation.ranking import verdict
 from trl_ext.methods import METHODS
 from trl_ext.server.events import EVENTS, frame, lines_after
+from trl_ext.server.noting import read_warnings
 from trl_ext.server.outcomes import warnings_of
+from trl_ext.server.products import models_of
 from trl_ext.server.runner import read_exit
 from trl_ext.server.schemas import SENDS_EVENTS, EventStream, JobDetail, JobList, JobSummary, NewJob, Resumption
 from trl_ext.server.service import Service, TheJob, TheService
@@ -30,7 +33,11 @@ async def describe_server(service: TheService) -> dict[str, Any]:
 
 
 @router.get("/forms/{kind}")
-async def list_options(kind: Kind, service: TheService, method: str = "dpo") -> list[dict[str, Any]]:
+async def list_options(
+    kind: Kind,
+    service: TheService,
+    method: Annotated[str, Query(max_length=1000, description="For `compare`, any number with commas.")] = "dpo",
+) -> list[dict[str, Any]]:
     """The options of a kind of job, with those that matter most first."""
     if (kind, method) not in service.forms:
         service.forms[kind, method] = await service.checker.call("form", kind=kind, method=method)
@@ -48,11 +55,18 @@ async def create_job(request: NewJob, service: TheService) -> JobDetail:
 async def list_jobs(
     service: TheService,
     status: Status | None = None,
+    kind: Kind | None = None,
+    search: Annotated[str, Query(max_length=200, description="Words of its name, method, model or data.")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> JobList:
     """The newest first."""
-    jobs, total = service.store.newest(status, limit, offset)
+    if search.strip():
+        names, (jobs, _) = service.names(), service.store.newest(status, kind, -1, 0)
+        found = [job for job in jobs if all(word in names.words_of(job) for word in search.casefold().split())]
+        jobs, total = found[offset : offset + limit], len(found)
+    else:
+        jobs, total = service.store.newest(status, kind, limit, offset)
     progress = {job.id: read_progress(service.scheduler.folder(job)) for job in jobs if job.status in ACTIVE}
     summaries = [JobSummary(**_fields(job, service), progress=progress.get(job.id)) for job in jobs]
     return JobList(jobs=summaries, total=total)
@@ -107,7 +121,7 @@ async def follow(
 ) -> AsyncIterator[tuple[JobRecord | None, list[tuple[int, Any]]]]:
     """Yield `(None, events)` for new events after `offset`, and `(job, [])` when the job's status changes.
 
-    The job is also yielded after `KEEP_ALIVE` seconds of silence. This ends when the job does.
+    The job is also yielded after `KEEP_ALIVE` seconds of silence. This ends when the job or the server does.
     """
     path, status, last_yield = service.scheduler.folder(job) / EVENTS, None, time.monotonic()
     while update := service.store.job(job.id):
@@ -119,22 +133,29 @@ async def follow(
         if update.status != status or time.monotonic() - last_yield > KEEP_ALIVE:
             status, last_yield = update.status, time.monotonic()
             yield update, []
-        if status not in UNFINISHED:
+        if status not in UNFINISHED or service.is_closing():
             return
         await asyncio.sleep(POLL_INTERVAL)
 
 
 def _fields(job: JobRecord, service: Service) -> dict[str, Any]:
     warnings = warnings_of(job, service.root) if job.status in ACTIVE else job.warnings
-    return vars(job) | {"output": job.output, "warnings": warnings}
+    return (
+        vars(job) | {name: getattr(job, name) for name in ("output", "title", "model", "data")} | {"warnings": warnings}
+    )
 
 
 def _detail(job: JobRecord, service: Service) -> JobDetail:
-    folder = service.scheduler.folder(job)
+    folder, fields = service.scheduler.folder(job), _fields(job, service)
+    result = read_exit(folder).get("result")
+    if result and "ranking" in result:
+        result.setdefault("verdict", verdict(result))  # the first release did not store it
     return JobDetail(
-        **_fields(job, service),
+        **fields,
+        models=models_of(job, service.root),
+        logged_warnings=[text for text in read_warnings(folder) if text not in fields["warnings"]],
         needs=job.needs,
         command=shlex.join(["trl-ext", *job.arguments]),
         progress=read_progress(folder),
-        result=read_exit(folder).get("result"),
+        result=result,
     )

@@ -1,23 +1,24 @@
-import io
-import json
-import zipfile
-from collections import deque
-from collections.abc import AsyncIterator, Iterator
+import html
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 
+from trl_ext.server.cards import CARD, named_card
+from trl_ext.server.downloads import blocks_of, contents_of, files_in, zipped
 from trl_ext.server.events import frame
+from trl_ext.server.products import models_of
 from trl_ext.server.refusals import Refusal
-from trl_ext.server.schemas import SENDS_EVENTS, Chat, EventStream, Push
-from trl_ext.server.service import TheJob, TheService
+from trl_ext.server.runner import LOG
+from trl_ext.server.schemas import SENDS_EVENTS, Chat, EventStream, Push, SavedModel
+from trl_ext.server.service import Service, TheJob, TheService
+from trl_ext.server.store import JobRecord
+from trl_ext.server.tables import RowQuery, read_page
 
-BLOCK = 2**20
-ONLY_FOR_RESUMING = ("checkpoint-", "calls.sqlite", "training_args.bin")
 REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'"
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["results"])
@@ -33,54 +34,61 @@ class Download(StreamingResponse):
 @router.get("/files")
 async def list_files(job: TheJob, service: TheService) -> dict[str, int]:
     """Each file of its output, with its size."""
-    return await run_in_threadpool(_files, service.root / job.output)
+    return await run_in_threadpool(files_in, service.root / job.output)
 
 
 @router.get("/files/{name:path}", response_class=Download)
-async def download_file(name: str, job: TheJob, service: TheService) -> FileResponse:
+async def download_file(name: str, job: TheJob, service: TheService) -> Response:
     folder = service.root / job.output
-    if name not in await run_in_threadpool(_files, folder):
+    if name not in await run_in_threadpool(files_in, folder):
         raise HTTPException(404, "File not found")
+    if Path(name).name == CARD:
+        return Download([named_card(folder / name, service.names().for_card(job))], CARD)
     return FileResponse(folder / name, media_type=Download.media_type, filename=Path(name).name)
 
 
 @router.get("/download", response_class=Download)
-async def download_all(job: TheJob, service: TheService) -> Download:
-    """Its output as a zip file, without checkpoints."""
-    folder = service.root / job.output
-    files = await run_in_threadpool(_files, folder)
-    names = [name for name in files if not any(part.startswith(ONLY_FOR_RESUMING) for part in name.split("/"))]
-    if not names:
+async def download_all(
+    job: TheJob,
+    service: TheService,
+    model: Annotated[str | None, Query(description="One of the job's `models`, to get only that.")] = None,
+) -> Download:
+    """Its output as a zip file, without what only resuming needs. A run that stopped gives its checkpoint's model."""
+    names, saved = service.names(), models_of(job, service.root)
+    chosen = _model(job, model, service) if model else None
+    contents = await run_in_threadpool(contents_of, job, chosen, saved, names, service.root)
+    if not contents:
         raise HTTPException(404, "The job has made no file yet")
-    return Download(_zipped(folder, names), f"{job.method or job.kind}-{job.id}.zip")
+    return Download(zipped(contents), f"{names.file_stem(job, chosen.label if chosen else '')}.zip")
+
+
+@router.get("/log", response_class=Download)
+async def download_log(job: TheJob, service: TheService) -> Download:
+    """All that it has logged."""
+    path = service.scheduler.folder(job) / LOG
+    if not path.exists():
+        raise HTTPException(404, "The job has not started")
+    # A `FileResponse` announces its length, which a growing file would exceed.
+    return Download(blocks_of(path), f"{service.names().file_stem(job, 'log')}.txt")
 
 
 @router.get("/rows/{table}")
 async def read_rows(
-    table: Literal["rows", "dropped", "completions"],
+    table: Literal["rows", "dropped", "completions", "eval_completions"],
     job: TheJob,
     service: TheService,
-    offset: Annotated[int | None, Query(ge=0, description="Without it, the last rows.")] = None,
-    limit: Annotated[int, Query(ge=1, le=200)] = 20,
+    query: Annotated[RowQuery, Query()],
 ) -> dict[str, Any]:
     """Synthesised or evaluated rows, those that a synthesis dropped, or the samples of an online run."""
-
-    def read(path: Path) -> dict[str, Any]:
-        kept, total = deque[bytes](maxlen=limit), 0
-        with path.open("rb") if path.exists() else io.BytesIO() as file:
-            for total, line in enumerate((line for line in file if line.endswith(b"\n")), 1):
-                if offset is None or offset < total <= offset + limit:
-                    kept.append(line)
-        return {"rows": list(map(json.loads, kept)), "total": total}
-
-    return await run_in_threadpool(read, service.root / job.output / f"{table}.jsonl")
+    return await run_in_threadpool(read_page, service.root / job.output / f"{table}.jsonl", query)
 
 
 @router.get("/report", response_class=HTMLResponse)
-async def read_report(job: TheJob, service: TheService) -> FileResponse:
+async def read_report(job: TheJob, service: TheService) -> HTMLResponse:
     """The page of `trl-ext report`."""
-    page = await service.checker.call("report", output=job.output)
-    return FileResponse(service.root / page, headers={"Content-Security-Policy": REPORT_POLICY})
+    page = service.root / await service.checker.call("report", output=job.output)
+    text = service.names().put_into(page.read_text(encoding="utf-8"), html.escape)
+    return HTMLResponse(text.encode(errors="replace"), headers={"Content-Security-Policy": REPORT_POLICY})
 
 
 @router.post("/push")
@@ -93,14 +101,11 @@ async def push_to_hub(request: Push, job: TheJob, service: TheService) -> dict[s
 @router.post("/chat", **SENDS_EVENTS)
 async def chat(request: Chat, job: TheJob, service: TheService) -> EventStream:
     """The model's next turn: `piece` events, and then a `result` or an `error`."""
-    if job.status != "completed" or job.kind not in ("train", "export"):
-        raise Refusal(400, "job_not_completed", "Only a completed training or export has a model to talk to.")
+    settings = request.model_dump() | {"model": _model(job, request.model, service).path}
 
     async def frames() -> AsyncIterator[str]:
         try:
-            async with aclosing(
-                service.chat_helper.messages("chat", model=job.output, **request.model_dump())
-            ) as messages:
+            async with aclosing(service.chat_helper.messages("chat", **settings)) as messages:
                 async for message in messages:
                     yield frame(*next(iter(message.items())))
         except Refusal as refusal:
@@ -109,41 +114,9 @@ async def chat(request: Chat, job: TheJob, service: TheService) -> EventStream:
     return EventStream(frames())
 
 
-def _files(folder: Path) -> dict[str, int]:
-    found = {}
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder).as_posix()
-        try:
-            if "/." not in f"/{name}" and path.is_file() and not path.is_symlink():
-                found[name] = path.stat().st_size
-        except FileNotFoundError:  # a running job rotates its checkpoints
-            continue
-    return found
-
-
-class _Pipe(io.RawIOBase):
-    def __init__(self) -> None:
-        self._parts: list[bytes] = []
-
-    def write(self, data: Any) -> int:
-        self._parts.append(bytes(data))
-        return len(data)
-
-    def take(self) -> bytes:
-        data, self._parts = b"".join(self._parts), []
-        return data
-
-
-def _zipped(folder: Path, names: list[str]) -> Iterator[bytes]:
-    """Build a zip file while it is sent, so that a model needs neither memory nor a second copy on disk."""
-    pipe = _Pipe()
-    with zipfile.ZipFile(pipe, "w") as archive:
-        for name in names:
-            with (
-                (folder / name).open("rb") as file,
-                archive.open(zipfile.ZipInfo.from_file(folder / name, name), "w") as entry,
-            ):
-                while block := file.read(BLOCK):
-                    entry.write(block)
-                    yield pipe.take()
-    yield pipe.take()
+def _model(job: JobRecord, path: str | None, service: Service) -> SavedModel:
+    if not (saved := models_of(job, service.root)):
+        raise Refusal(400, "job_not_completed", "The job has saved no model that transformers loads.")
+    if not (found := [model for model in saved if path in (None, model.path)]):
+        raise Refusal(400, "invalid_config", f"`model` must be one of {', '.join(model.path for model in saved)}.")
+    return found[0]

@@ -13,7 +13,10 @@ from trl_ext.runs.files import to_json
 from trl_ext.server.refusals import Refusal
 from trl_ext.server.work import admission, forms, inspection, results
 
-FUNCTIONS: list[Any] = [admission.admit, forms.form, inspection.check, results.chat, results.push, results.report]
+FUNCTIONS: list[Any] = [
+    *(admission.admit, forms.form, inspection.check, inspection.preview),
+    *(results.chat, results.push, results.report),
+]
 
 
 def serve() -> None:

@@ -10,14 +10,23 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from trl_ext.cli.flags import Option, parse
 from trl_ext.errors import InputError, did_you_mean
 from trl_ext.methods import method_named
-from trl_ext.server.work.kinds import KINDS, Values
+from trl_ext.server.work.checks import Values
+from trl_ext.server.work.kinds import KINDS
 from trl_ext.server.work.policy import Policy, is_offered
 
 LONGEST_WORD = 30_000
 
 
-def admit(kind: str, method: str | None, config: Values, output: str, endpoints: dict[str, str | None]) -> Values:
-    """The fields of the job that follow from its config."""
+def admit(
+    kind: str,
+    method: str | None,
+    config: Values,
+    output: str,
+    title: str,
+    file_names: dict[str, str],
+    endpoints: dict[str, str | None],
+) -> Values:
+    """The fields of the job that follow from its config, and which of its inputs are `models`."""
     if (kind == "train") != bool(method):
         raise InputError("A job of the kind `train` needs a `method`, and no other takes one.")
     spec, command = KINDS[kind], method_named(method) if method else kind
@@ -32,7 +41,11 @@ def admit(kind: str, method: str | None, config: Values, output: str, endpoints:
     settings = spec.defaults | config | spec.fixed | {spec.output: output}
     # The policy sees the values as the command will read them.
     values, policy = parse({"options": options}, _flags(settings), command, ""), Policy(endpoints)
-    added = policy.check(values, options)
+    added: Values = policy.check(values, options)
+    if title and "title" in options:
+        added["title"] = title
+    if "file_names" in options and (names := {path: file_names[path] for path in policy.inputs if path in file_names}):
+        added["file_names"] = names
     try:
         media = spec.check(command, values | added)
     except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
@@ -40,7 +53,8 @@ def admit(kind: str, method: str | None, config: Values, output: str, endpoints:
     subject = [settings.pop("model")] if spec.has_subject else []
     arguments = [command, *subject, *_flags(settings | added)]
     inputs = policy.inputs + _inputs_holding(media, policy.inputs)
-    return {"method": method and command, "config": config, "arguments": arguments, "inputs": inputs}
+    fields = {"method": method and command, "config": config, "arguments": arguments, "inputs": inputs}
+    return fields | {"models": policy.models}
 
 
 def _inputs_holding(media: set[str], known: list[str]) -> list[str]:

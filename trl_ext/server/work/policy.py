@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.cli.flags import Option
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, did_you_mean
 from trl_ext.functions import names_function
 from trl_ext.rewards.lookup import BUILT_IN
 from trl_ext.synthesis.stages import STAGES
@@ -45,6 +45,7 @@ NEVER = re.compile(
     "trust_remote_code|push_to_hub|hub_(private|always)|private$|vllm_server|local_rank|json$|dry_run|save_only_model"
     "|allow_media_urls|overwrite_output_dir"
 )
+SAFE_REWARDS = [name for name in BUILT_IN if "unsandboxed" not in name]
 MOST_GRID_POINTS = 200
 PART = r"\w[\w.=+ -]{0,254}"
 IN_THE_WORKSPACE = re.compile(rf"(?:uploads/{PART}|inputs/{PART}|jobs/[0-9a-f]{{12}}/output)(?:/{PART})*")
@@ -63,6 +64,7 @@ class Policy:
 
     def __init__(self, endpoints: dict[str, str | None]) -> None:
         self._endpoints, self.inputs = endpoints, list[str]()
+        self.models: list[str] = []  # those of the inputs that will be loaded as models
 
     def check(self, values: dict[str, Any], options: dict[str, Option]) -> dict[str, Any]:
         """Returns the options that the operator's endpoints add."""
@@ -83,7 +85,7 @@ class Policy:
                     raise InputError("`save_strategy` cannot be `no`, as a job must be able to resume.")
                 elif name in MODELS | DATA | REWARDS and names_function(item):
                     raise InputError(f"`{name}` names a Python file, and the server imports none.")
-                elif values.get(f"{name}_url") or (name in REWARDS and item in BUILT_IN and "unsandboxed" not in item):
+                elif values.get(f"{name}_url") or (name in REWARDS and item in SAFE_REWARDS):
                     continue
                 elif name in MODELS | DATA | REWARDS:
                     self._check_location(name, item.partition(":")[0] if name == "hub_datasets" else item)
@@ -94,6 +96,15 @@ class Policy:
             if not text.startswith("jobs/") and not Path(text).exists():
                 raise InputError(f"`{name}`: there is no {text}.")
             self.inputs.append(text)
+            if name not in DATA and name != "chat_template_path":
+                if Path(text).is_file():
+                    raise InputError(f"`{name}` must be a model, and {text} is a single file.")
+                self.models.append(text)
+        elif name in REWARDS and "/" not in text:
+            raise InputError(
+                f"`{name}`: there is no built-in reward {text!r:.80}.{did_you_mean(text, SAFE_REWARDS)} "
+                f"Give one of {', '.join(SAFE_REWARDS)}, or a reward model."
+            )
         elif not ON_THE_HUB.fullmatch(text) or Path(text).exists() or name in ("documents", "images"):
             built_in = "a built-in reward, " if name in REWARDS else ""
             raise InputError(

@@ -1,5 +1,6 @@
 """Use what a job has made."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,9 +12,9 @@ from trl_ext.evaluation.conversation import ChatSettings, stream_reply
 from trl_ext.evaluation.report import write_report
 from trl_ext.generation.local_model import LocalModel
 from trl_ext.runs import export
+from trl_ext.server.cards import CARD, named_card
 from trl_ext.server.refusals import Refusal
 from trl_ext.synthesis.export import LAYOUTS
-from trl_ext.synthesis.outputs import CARD
 
 
 @lru_cache(1)
@@ -30,18 +31,28 @@ def report(output: str) -> str:
     return str(write_report(Path(output))[0])
 
 
-def push(kind: str, output: str, repo_id: str, private: bool, token: str | None, message: str | None) -> str:
-    """A model goes as a checked export, and synthesised data with its card."""
+def push(
+    kind: str, output: str, names: dict[str, str], repo_id: str, private: bool, token: str | None, message: str | None
+) -> str:
+    """A model goes as a checked export, and synthesised data with its card. `names` are for the card."""
     options: dict[str, Any] = {"commit_message": message}
     if kind == "synth":
         options |= {"repo_type": "dataset", "allow_patterns": [CARD, *(f"{name}/*" for name in (*LAYOUTS, "images"))]}
     with tempfile.TemporaryDirectory(dir=Path(output).parent, prefix=".push-") as scratch:
-        folder = Path(scratch, repo_id.rpartition("/")[2]) if kind == "train" else Path(output)
+        folder = Path(scratch, repo_id.rpartition("/")[2])
         try:
             if kind == "train":
                 export.export(Path(output), folder)
+            else:  # a copy whose card can be changed, and which takes no room
+                shutil.copytree(
+                    output, folder, copy_function=lambda file, link: Path(link).symlink_to(Path(file).resolve())
+                )
         except InputError as error:
             raise Refusal(500, "merge_failed", str(error)) from None
+        if (folder / CARD).exists():
+            card = named_card(folder / CARD, names)
+            (folder / CARD).unlink()
+            (folder / CARD).write_bytes(card)
         try:
             return export.push(folder, repo_id, private, token, **options)
         except OSError as error:

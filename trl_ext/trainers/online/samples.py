@@ -75,6 +75,7 @@ class SampleLog:
                 "row": group.example.row,
                 "prompt": for_a_file({"prompt": episode.fields["prompt"]}, with_bytes=False)["prompt"],
                 "completion": episode.completion,
+                **({"answer": episode.fields["answer"]} if "answer" in episode.fields else {}),
                 "stop_reason": episode.stop_reason,
                 "reward": float(group.rewards[number]),
                 "rewards": dict(zip(self._names, group.scores[number].tolist(), strict=True)),

@@ -1,0 +1,40 @@
+"""A card as it leaves the server. Its command knew only the workspace's paths, and called every model `output`."""
+
+import re
+from pathlib import Path
+
+from trl_ext.runs.files import as_code
+
+CARD = "README.md"
+ADAPTER = """
+## Loading it
+
+This is a LoRA adapter, and not a whole model. It runs on top of {base}, which is not in this download.
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("THE BASE"), "THIS FOLDER")
+```
+
+For one folder that loads by itself, choose Export on the job's page.
+"""
+
+
+def named_card(path: Path, names: dict[str, str]) -> bytes:
+    """The card with the `names` that `Names.for_card` gives."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+
+    def quoted(match: re.Match[str]) -> str:
+        is_title = bool(match[1])
+        if is_title and match[2] == "output":
+            return f"# {as_code(names[''])}"
+        return as_code(names[match[2]]) if match[2] in names and not is_title else match[0]
+
+    text = re.sub(r"(?m)(^# )?`([^`\n]+)`", quoted, text)
+    return re.sub(r"(?m)^<!-- trl-ext rewrites .*\n", "", text).encode()
+
+
+def adapter_note(base: str) -> bytes:
+    return ADAPTER.format(base=as_code(base)).encode()
