@@ -27,10 +27,9 @@ def named_card(path: Path, names: dict[str, str]) -> bytes:
     text = path.read_text(encoding="utf-8", errors="replace")
 
     def quoted(match: re.Match[str]) -> str:
-        is_title = bool(match[1])
-        if is_title and match[2] == "output":
-            return f"# {as_code(names[''])}"
-        return as_code(names[match[2]]) if match[2] in names and not is_title else match[0]
+        if match[1]:  # a comparison's run has its own name as the title
+            return "# " + as_code(names[""] if match[2] == "output" else f"{names['']}: {match[2]}")
+        return as_code(names[match[2]]) if match[2] in names else match[0]
 
     text = re.sub(r"(?m)(^# )?`([^`\n]+)`", quoted, text)
     return re.sub(r"(?m)^<!-- trl-ext rewrites .*\n", "", text).encode()

@@ -12,6 +12,7 @@ PATH = r"uploads/[0-9a-f]{12}(?:\.[a-z]+)+|jobs/[0-9a-f]{12}/output"
 class Names:
     def __init__(self, jobs: list[JobRecord], uploads: list[Upload], root: Path) -> None:
         self.by_path = {job.output: job.title for job in jobs} | {upload.path: upload.name for upload in uploads}
+        self._jobs = {job.output: job for job in jobs}
         self._pattern = re.compile(f"{re.escape(str(root))}/({PATH})?|({PATH})")
 
     def put_into(self, text: str, escape: Callable[[str], str] = str) -> str:
@@ -41,8 +42,6 @@ class Names:
     def for_card(self, job: JobRecord) -> dict[str, str]:
         """The names for what this job's cards know only by the last part of a path. The key "" has the title."""
         names = {Path(path).name: name for path, name in self.by_path.items() if path.startswith("uploads/")}
-        if job.kind != "export":  # whose card describes the run that it was made from
-            names |= {
-                Path(path).name: self.of(path) for path in [job.model or "", *job.data] if path.startswith("jobs/")
-            }
-        return names | {"": job.title}
+        trainer = self._jobs.get("/".join((job.model or "").split("/")[:3]), job) if job.kind == "export" else job
+        made = [path for path in [trainer.model or "", *trainer.data] if path.startswith("jobs/")]
+        return names | {Path(path).name: self.of(path) for path in made} | {"": job.title}

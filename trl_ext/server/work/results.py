@@ -39,7 +39,7 @@ def push(
     if kind == "synth":
         options |= {"repo_type": "dataset", "allow_patterns": [CARD, *(f"{name}/*" for name in (*LAYOUTS, "images"))]}
     with tempfile.TemporaryDirectory(dir=Path(output).parent, prefix=".push-") as scratch:
-        folder = Path(scratch, repo_id.rpartition("/")[2])
+        folder = Path(scratch, "output")
         try:
             if kind == "train":
                 export.export(Path(output), folder)
