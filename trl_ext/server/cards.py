@@ -27,8 +27,8 @@ def named_card(path: Path, names: dict[str, str]) -> bytes:
     text = path.read_text(encoding="utf-8", errors="replace")
 
     def quoted(match: re.Match[str]) -> str:
-        if match[1]:  # a comparison's run has its own name as the title
-            return "# " + as_code(names[""] if match[2] == "output" else f"{names['']}: {match[2]}")
+        if match[1]:  # the runs of a comparison are told apart by their folders
+            return "# " + as_code(f"{names['']}: {match[2]}" if "-seed=" in match[2] else names[""])
         return as_code(names[match[2]]) if match[2] in names else match[0]
 
     text = re.sub(r"(?m)(^# )?`([^`\n]+)`", quoted, text)

@@ -86,7 +86,7 @@ async def read_rows(
 @router.get("/report", response_class=HTMLResponse)
 async def read_report(job: TheJob, service: TheService) -> HTMLResponse:
     """The page of `trl-ext report`."""
-    page = service.root / await service.checker.call("report", output=job.output)
+    page = service.root / await service.checker.call("report", output=job.output, title=job.title)
     text = service.names().put_into(page.read_text(encoding="utf-8"), html.escape)
     return HTMLResponse(text.encode(errors="replace"), headers={"Content-Security-Policy": REPORT_POLICY})
 

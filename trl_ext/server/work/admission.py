@@ -42,8 +42,8 @@ def admit(
     # The policy sees the values as the command will read them.
     values, policy = parse({"options": options}, _flags(settings), command, ""), Policy(endpoints)
     added: Values = policy.check(values, options)
-    if title and "title" in options:
-        added["title"] = title
+    if title and spec.title:
+        added[spec.title] = title
     if "file_names" in options and (names := {path: file_names[path] for path in policy.inputs if path in file_names}):
         added["file_names"] = names
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
+from trl_ext.evaluation.own_rows import own_rewards, own_rows
 from trl_ext.methods import METHODS
 from trl_ext.options import take
+from trl_ext.runs.folder import has_weights
 from trl_ext.server.refusals import Refusal
 from trl_ext.synthesis import SynthConfig, estimate
 from trl_ext.synthesis.stages import stages_of
@@ -67,11 +70,18 @@ def check_compare(_: str, values: Values) -> set[str]:
 
 
 def check_eval(_: str, values: Values) -> set[str]:
-    config = EvalConfig(**take(EvalConfig, values))
-    if not _exist_locally(values["dataset_name"]):
-        return set()
+    evaluation.check(values)
+    config, model = EvalConfig(**take(EvalConfig, values)), values["model"]
     with _refusing_bad_data():
-        source, task = evaluation.open_held_out(Reading(**take(Reading, values)), values["dataset_name"])
+        if name := values.get("dataset_name"):
+            if not _exist_locally(name):
+                return set()
+            source, task = evaluation.open_held_out(Reading(**take(Reading, values)), name)
+        elif values.get("tasks") or _is_still_to_come(model):
+            return set()
+        else:
+            source, task = own_rows(model)
+            config = config if config.needs_answers else replace(config, reward_funcs=own_rewards(model))
         _check_measurable(task, config)
         return _check_rows(source, task, values)
 
@@ -88,7 +98,12 @@ def check_synth(_: str, values: Values) -> set[str]:
 
 
 def check_export(_: str, values: Values) -> set[str]:
-    export.Options(**take(export.Options, values))
+    options = export.Options(**take(export.Options, values))
+    try:
+        options.check_tools()
+    except InputError as error:
+        missing = str(error).partition(", or build")[0].removesuffix(".")  # the rest names a flag that is not offered
+        raise InputError(f"{missing}. That is for whoever runs this server.") from None
     return set()
 
 
@@ -112,6 +127,10 @@ def _check_measurable(task: str, config: EvalConfig) -> None:
 def _exist_locally(*names: str) -> bool:
     """Only local data is checked now. What is on the Hub, or still to be made, is checked when the job runs."""
     return all(Path(name).exists() for name in names)
+
+
+def _is_still_to_come(model: str) -> bool:
+    return model.startswith("jobs/") and not has_weights(Path(model))
 
 
 def _local_sources(data: DataArguments) -> Iterator[Source]:

@@ -20,6 +20,7 @@ TAKES = {
     "data": DATA,
     "reward": REWARDS,
     "endpoint": URLS,
+    "benchmark": {"tasks"},
 }
 # In place of a command's help that offers what the server forbids, or lacks the word that people look for.
 HELP = {
@@ -32,8 +33,11 @@ HELP = {
     "stages": "In order: names, or {name: options}. None takes all that apply.",
     "chat_template_path": "A .jinja file, or a model whose template to use.",
     "use_peft": "Train a LoRA adapter instead of all weights. It needs far less memory.",
+    "tasks": "Standard benchmarks. Any of lm-eval's tasks can be typed by its name.",
+    "task_limit": "Measure only the first documents of each benchmark.",
     **dict.fromkeys(URLS, "One of the APIs that this server may call."),
 }
+USUAL_TASKS = ["arc_easy", "arc_challenge", "hellaswag", "winogrande", "piqa", "mmlu", "truthfulqa_mc2", "gsm8k"]
 UNLIKE_METHODS = ["sft", "dpo", "grpo"]  # what these share stands for a comparison whose methods are still open
 
 
@@ -59,7 +63,7 @@ def _describe(name: str, option: Option, spec: Kind) -> dict[str, Any]:
     return {
         "name": name,
         "type": _type_of(option),
-        "help": HELP.get(name) or option.field.metadata.get("help", ""),
+        "help": spec.help.get(name) or HELP.get(name) or option.field.metadata.get("help", ""),
         "default": _default(name, option, spec),
         "required": option.default is MISSING or (name in MODEL_AND_DATA and not spec.has_subject),
         "first": name in spec.first,
@@ -81,6 +85,8 @@ def _type_of(option: Option) -> str:
 def _choices(name: str, option: Option) -> list[str]:
     if name in REWARDS:
         return SAFE_REWARDS
+    if name == "tasks":
+        return USUAL_TASKS
     if name == "methods":
         return [method for method in METHODS if method != "reward"]
     if enums := [member for member in option.members if isinstance(member, enum.EnumMeta)]:

@@ -24,9 +24,11 @@ class Kind:
     check: Callable[[str, Values], set[str]]  # takes the method and values, and returns the media files that rows name
     first: tuple[str, ...]  # the options that matter most
     output: str = "output_dir"
+    title: str | None = None  # the option that is given the job's name
     has_subject: bool = False  # `model` comes before the flags
     defaults: Values = field(default_factory=dict)
     fixed: Values = field(default_factory=dict)
+    help: dict[str, str] = field(default_factory=dict)  # in place of the command's
 
     def options(self, methods: list[str]) -> dict[str, Option]:
         groups = self.groups(methods)
@@ -41,23 +43,26 @@ KINDS = {
         lambda methods: training_groups(trainer_class(methods[0]).config_class),
         checks.check_train,
         (*MODEL_AND_DATA, "reward_funcs", "teacher_model_name_or_path", *LEARNING, "eval_split"),
+        title="run_name",
         defaults={"logging_steps": 1, "save_total_limit": 2},
         fixed={"resume_from_checkpoint": "auto", "disable_tqdm": True},
     ),
     "synth": Kind(
         lambda _: synth.groups(), checks.check_synth, ("task", "documents", "rows", "teacher", "teacher_url", "student")
     ),
-    "compare": Kind(compare.groups, checks.check_compare, ("methods", *MODEL_AND_DATA, *LEARNING, "reward_funcs")),
+    "compare": Kind(compare.groups, checks.check_compare, ("methods", *MODEL_AND_DATA, *LEARNING, "reward_funcs"), title="title"),
     "eval": Kind(
         lambda _: evaluation.groups(),
         checks.check_eval,
-        ("model", "dataset_name", "base", "reward_funcs", "judge", "judge_url"),
+        ("model", "dataset_name", "base", "tasks", "num_fewshot", "task_limit", "reward_funcs", "judge", "judge_url"),
+        title="title",
+        help={"dataset_name": "Held-out rows. Leave it empty for those that the run held out itself."},
         has_subject=True,
     ),
     "export": Kind(
         lambda _: {"options": options_of(export.Options)},
         checks.check_export,
-        ("model", "dtype"),
+        ("model", "format", "dtype", "quantize"),
         "output",
         has_subject=True,
     ),

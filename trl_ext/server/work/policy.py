@@ -39,7 +39,7 @@ PLAIN = {
     *("multi_objective_aggregation", "nll_reduction", "optim", "packing_strategy", "pad_token", "precision"),
     *("question_style", "rank_by", "reward_clip_range", "reward_weights", "rollout_rejection", "sample_by"),
     *("save_strategy", "scale_rewards", "seeds", "split", "stop_strings", "task", "teacher_api", "truncation_mode"),
-    *("fork_at", "system_prompt"),
+    *("fork_at", "system_prompt", "quantize"),
 }
 NEVER = re.compile(
     "trust_remote_code|push_to_hub|hub_(private|always)|private$|vllm_server|local_rank|json$|dry_run|save_only_model"
@@ -55,7 +55,7 @@ ON_THE_HUB = re.compile(r"(?!(?:uploads|inputs|jobs)/)\w[\w.-]*/\w[\w.-]*", re.A
 def is_offered(name: str, option: Option) -> bool:
     is_a_number = set(option.members) <= {bool, int, float, type(None)}
     return not NEVER.match(name) and (
-        is_a_number or name in {*MODELS, *DATA, *REWARDS, *URLS, *PLAIN, "stages", "grid"}
+        is_a_number or name in {*MODELS, *DATA, *REWARDS, *URLS, *PLAIN, "stages", "grid", "tasks"}
     )
 
 
@@ -77,6 +77,8 @@ class Policy:
                     added |= self._endpoint(name, item)
                 elif name == "stages":
                     _check_stage(item)
+                elif name == "tasks":
+                    _check_tasks(item)
                 elif name == "grid":
                     _check_grid(item, options)
                 elif name == "model_revision" and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", item):
@@ -124,6 +126,13 @@ def _check_stage(stage: Any) -> None:
     for name in stage if isinstance(stage, dict) else [stage]:
         if name not in STAGES:
             raise InputError(f"`stages` may name {', '.join(STAGES)}, and not {name!r:.80}.")
+
+
+def _check_tasks(names: str) -> None:
+    """lm-eval also takes a task's file or folder in place of its name, and such a file can run code."""
+    for name in map(str.strip, names.split(",")):
+        if not re.fullmatch(r"\w[\w.+-]*", name, re.ASCII) or re.search(r"(?i)\.ya?ml$", name) or Path(name).exists():
+            raise InputError(f"`tasks` takes the names of lm-eval's own tasks, such as gsm8k, and not {name!r:.80}.")
 
 
 def _check_grid(grid: Any, options: dict[str, Option]) -> None:

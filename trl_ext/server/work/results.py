@@ -27,8 +27,8 @@ def chat(model: str, messages: list[dict[str, Any]], write: Callable[[str], None
     return {"text": answer.text, "stop_reason": answer.stop_reason}
 
 
-def report(output: str) -> str:
-    return str(write_report(Path(output))[0])
+def report(output: str, title: str) -> str:
+    return str(write_report(Path(output), title=title)[0])
 
 
 def push(

@@ -27,10 +27,15 @@ const LABELS = {
   base: "Base",
   judge: "Judge",
   judge_url: "Judge's API",
+  tasks: "Benchmarks",
+  num_fewshot: "Examples",
+  task_limit: "Documents of each",
+  format: "Format",
   dtype: "Precision",
+  quantize: "Quantisation",
 };
 const ON_THE_HUB = "owner/name on the Hub";
-const OTHER = { model: ON_THE_HUB, data: ON_THE_HUB, template: ON_THE_HUB, reward: ON_THE_HUB };
+const OTHER = { model: ON_THE_HUB, data: ON_THE_HUB, template: ON_THE_HUB, reward: ON_THE_HUB, benchmark: "a task of lm-eval" };
 const AT_AN_API = ["teacher", "student", "judge"];
 
 /** `texts` are its values now, and `onchange` gets the new ones. */

@@ -18,6 +18,8 @@ const PURPOSES = {
 };
 const METHOD_GROUPS = { sft: "Prompts with answers", text: "Plain text", scored: "Scored answers", preference: "Preference pairs", unpaired: "Good and bad answers", prompt: "Prompts only" };
 const NO_OPTIONS = ["method", "name"];
+const DECIDING = { train: "method", compare: "methods", export: "format" }; // which other options there are
+const FOR_FORMAT = { dtype: "safetensors", quantize: "gguf" };
 
 export const optionsOf = (kind, method) => get(`/forms/${kind}${method == null ? "" : `?${new URLSearchParams({ method })}`}`);
 
@@ -33,7 +35,8 @@ export async function formScreen({ subject, query, remember }) {
   const name = h("input", { maxlength: 200, value: query.get("name"), oninput: () => set("name", [name.value].filter(Boolean)) });
   const methods = kind === "train" && methodChoice(server, method(), (chosen) => set("method", [chosen]));
   const submit = h("button", { class: "primary", disabled: true }, "Start");
-  const load = latest(() => optionsOf(kind, method()));
+  const applies = ({ name }) => kind !== "export" || [undefined, query.get("format") ?? "safetensors"].includes(FOR_FORMAT[name]);
+  const load = latest(async () => (await optionsOf(kind, method())).filter(applies));
   let [options, list] = [[], null];
 
   function set(key, texts) {
@@ -41,7 +44,7 @@ export async function formScreen({ subject, query, remember }) {
     for (const text of texts) query.append(key, text);
     remember();
     name.placeholder = proposedName(kind, query);
-    if (key === "method" || key === "methods") redraw(key === "methods" && key);
+    if (key === DECIDING[kind]) redraw(key);
   }
 
   async function redraw(toFocus) {
@@ -56,10 +59,11 @@ export async function formScreen({ subject, query, remember }) {
     list = optionList(options, fieldOf, (option) => option.first || query.has(option.name) || option.name === toFocus);
     fill(area, list.nodes);
     const idle = [...new Set(query.keys())].filter((key) => ![...NO_OPTIONS, ...options.map((it) => it.name)].includes(key));
-    fill(unused, `Left out, as this method has no such option: ${idle.join(", ")}.`);
+    fill(unused, `Left out, as they do not apply here: ${idle.join(", ")}.`);
     [unused.hidden, submit.disabled] = [!idle.length, false];
     if (methods) methods.value = method();
-    if (options.some((it) => it.name === toFocus) && (hadFocus || toFocus !== "methods")) list.reveal(toFocus);
+    if (toFocus === DECIDING[kind]) hadFocus && list.focus(toFocus);
+    else if (options.some((it) => it.name === toFocus)) list.reveal(toFocus);
   }
 
   /** A button for each setting that a refusal names. */
@@ -67,9 +71,11 @@ export async function formScreen({ subject, query, remember }) {
     const mend = (key, value) => () => {
       fill(alert);
       if (value) set(key, [value]);
-      if (key !== "method") value ? redraw(key) : list.reveal(key);
+      if (!value) list.reveal(key);
+      else if (key !== DECIDING[kind]) redraw(key);
     };
-    const buttons = settingsIn(text, [...options.map((it) => it.name), ...(methods ? ["method"] : [])]).map(([key, proposed]) => {
+    const names = [...options.map((it) => it.name), ...(methods && text.includes("`--method ") ? ["method"] : [])];
+    const buttons = settingsIn(text, names).map(([key, proposed]) => {
       const value = key === "method" ? proposed : proposal(options.find((it) => it.name === key), proposed, query.get(key));
       return button(value ? `Set ${key} to ${value}` : `Go to ${key}`, mend(key, value));
     });

@@ -31,15 +31,17 @@ export function optionList(options, fieldOf, isInView) {
     more.open = words.length > 0;
   }
 
+  const focus = (name) => fields.get(name)?.querySelector("input, select, textarea").focus();
+
   function reveal(name) {
     const node = fields.get(name);
     search.value = "";
     filter();
     more.open = more.contains(node);
     node.classList.add("found");
-    node.querySelector("input, select, textarea").focus();
+    focus(name);
   }
 
   const rest = others.length > 0 && h("div", { class: "stack rest" }, h("div", { class: "row" }, search, found), more);
-  return { nodes: [grid(main), rest], reveal };
+  return { nodes: [grid(main), rest], focus, reveal };
 }

@@ -17,7 +17,7 @@ import { synthesisedRows } from "./rows.js";
 import { samples } from "./samples.js";
 import { budgetForm, failure, warningsView } from "./trouble.js";
 
-const REPORTED = ["run.json", "evaluation.json", "comparison.json"];
+const REPORTED = ["run.json", "evaluation.json", "benchmarks.json", "comparison.json"];
 
 export async function jobScreen({ subject: id, query, signal, remember, reload }) {
   const job = await get(`/jobs/${id}`);

@@ -1,7 +1,7 @@
 // What a finished job found, by its kind.
 
-import { facts, h, link, section, table } from "../shared/dom.js";
-import { count, duration, number } from "../shared/format.js";
+import { facts, h, link, row, section, table } from "../shared/dom.js";
+import { count, duration, number, percent, size } from "../shared/format.js";
 import { formFor } from "../shared/jobs.js";
 import { message } from "../shared/messages.js";
 
@@ -63,8 +63,25 @@ function synthesis({ result, output }) {
   ];
 }
 
-function exported({ result }) {
-  return facts({ "Error of its logits": known(result.logit_error) });
+function exported({ result }, files, address) {
+  const gguf = Object.keys(files).find((name) => name.endsWith(".gguf"));
+  const nats = (value) => `${number(value)} nats a token`;
+  const margin = result.survived_margin ? ` ± ${percent(result.survived_margin)}` : "";
+  return [
+    facts({
+      "Training that survived": known(result.survived, (share) => percent(share) + margin),
+      "Training moved it by": known(result.training_change, nats),
+      "Rounding moved it by": known(result.rounding_error, nats),
+      "Error of its logits": result.rounding_error == null && known(result.logit_error),
+    }),
+    result.summary && h("p", {}, message(result.summary)),
+    gguf && [
+      row(link(`Download GGUF (${size(files[gguf])})`, address(`files/${gguf}`), { class: "button primary" }), link("Download Modelfile", address("files/Modelfile"))),
+      h("small", {}, "With both files in one folder, run either of these:"),
+      h("pre", { tabindex: 0 }, `llama-server -m ${gguf}\nollama create NAME -f Modelfile`),
+      result.reply && [h("small", {}, "In the check, llama.cpp gave this reply:"), h("p", { class: "text sample" }, result.reply)],
+    ],
+  ];
 }
 
 const BY_KIND = { train: training, eval: evaluation, compare: comparison, synth: synthesis, export: exported };
