@@ -53,17 +53,28 @@ def refusal(response, status=400):
 
 
 class Server:
-    def __init__(self, root, tiny, hub, *flags):
+    def __init__(self, root, tiny, hub, *flags, has_llama_cpp=False):
         if not root.exists():
             shutil.copytree(tiny, root / MODEL)
             write_jsonl(root / PAIRS, make_rows("chat_pair", 12))
         self.root, self._flags = root, list(map(str, flags))
         self._environment = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1", "HF_HOME": str(root.parent / "hf")}
         self._environment |= {"TEACHER": KEY, "OMP_NUM_THREADS": "1", "TRL_EXT_CACHE": str(root.parent / "cache")}
+        if not has_llama_cpp:
+            folders = os.environ["PATH"].split(os.pathsep)
+            self._environment["PATH"] = os.pathsep.join(
+                it for it in folders if not shutil.which("llama-server", path=it)
+            )
 
-    def start(self):
-        command = [sys.executable, "-m", "trl_ext", "serve", "--workspace", self.root, "--port", "0", *self._flags]
-        self.process = subprocess.Popen(command, env=os.environ | self._environment, stdout=subprocess.PIPE, text=True)
+    def start(self, *flags, **streams):
+        command = [sys.executable, "-m", "trl_ext", "serve", "--workspace", self.root, "--port", "0"]
+        self.process = subprocess.Popen(
+            [*command, *self._flags, *flags],
+            env=os.environ | self._environment,
+            stdout=subprocess.PIPE,
+            text=True,
+            **streams,
+        )
         self.link = self.process.stdout.readline().strip()
         self.url, self.token = self.link.split("/#token=")
         self.api = httpx2.Client(base_url=f"{self.url}/api", headers={"Authorization": f"Bearer {self.token}"})

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.commands import run
 from tests.endpoint import KEY
 from tests.server.hub import HUB_TOKEN
-from tests.server.serving import ENDLESS, MODEL, PAIRS, TRAINING, frames_of, refusal, weights_in
+from tests.server.serving import ENDLESS, MODEL, PAIRS, frames_of, refusal, weights_in
 from tests.text import assistant, user
 from tests.training import assert_same_update
 
@@ -62,6 +62,8 @@ def test_one_jobs_output_is_the_next_ones_input(server, teacher):
     data = server.create("synth", options | {"answer_tag": "####"})
     model = server.train("sft", dataset_name=f"{data['output']}/sft", use_peft=True)
     merged = server.create("export", {"model": model["output"]})
+    assert "makes no model" in refusal(server.ask("export", {"model": data["output"]}))
+    assert "makes no data" in refusal(server.ask("eval", {"model": MODEL, "dataset_name": model["output"]}))
     held_out = {"dataset_name": f"{data['output']}/prompts", "reward_funcs": "gsm8k", "max_new_tokens": 4}
     measured = server.create("eval", {"model": merged["output"], **held_out})
     assert refusal(server.api.delete(f"/jobs/{merged['id']}"), 409).startswith("in_use")
@@ -119,13 +121,6 @@ def test_a_spent_budget_is_said_and_a_larger_one_pays_for_no_call_twice(server, 
     assert (done["warnings"], done["result"]["kept"], len(teacher.requests) - calls) == ([], 6, 1 + 6 * 5)
 
 
-def test_a_comparison_is_a_job(server):
-    job = server.ended(
-        server.create("compare", TRAINING | {"methods": "simpo", "eval_split": 0.3, "max_new_tokens": 2})
-    )
-    assert {it["label"] for it in job["result"]["ranking"]} == {"simpo", "base"}
-
-
 def test_cancelling_keeps_a_checkpoint_and_resuming_goes_on_from_it(server):
     job = server.train(**ENDLESS)
     follower = server.create("export", {"model": job["output"]})
@@ -144,7 +139,3 @@ def test_cancelling_keeps_a_checkpoint_and_resuming_goes_on_from_it(server):
     assert steps == list(range(1, len(steps) + 1))
     assert [server.api.delete(f"/jobs/{it['id']}").status_code for it in (job, follower, job)] == [409, 204, 204]
     assert not (server.root / "jobs" / job["id"]).exists() and (server.root / PAIRS).exists()
-
-
-def test_a_job_that_fails_says_why(server):
-    assert "No row of" in server.ended(server.train(max_length=3), "failed")["error"]

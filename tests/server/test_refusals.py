@@ -83,6 +83,13 @@ def test_no_request_names_code_or_an_endpoint(server, hub, teacher):
         ("synth", synthesis | {"teacher_key_env": "TEACHER"}, "cannot be set"),
         ("synth", synthesis | {"stages": ["inputs/stage.py:run"]}, "`stages` may name"),
         ("eval", evaluation | {"judge": "judge.py:ask", "judge_url": teacher.url}, "imports none"),
+        *(
+            ("eval", evaluation | {"tasks": name}, "names of lm-eval's own tasks")
+            for name in ("inputs/task.yaml", "gsm8k,inputs/tasks", "task.yaml", "inputs", "../tasks", "arc_*")
+        ),
+        ("eval", evaluation | {"tasks": "gsm8k", "task_path": "inputs"}, "no option `task_path`"),
+        ("export", {"model": MODEL, "format": "gguf", "llama_cpp": "inputs"}, "cannot be set"),
+        ("synth", synthesis | {"file_names": {"a": "b"}}, "cannot be set"),
         ("compare", TRAINING | {"methods": "dpo", "grid": {"beta": [1] * 201}}, "200 combinations"),
         ("compare", TRAINING | {"methods": "dpo", "grid": {"trust_remote_code": [True]}}, "`grid` cannot vary"),
     ]:

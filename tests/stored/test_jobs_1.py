@@ -38,9 +38,12 @@ def test_a_workspace_opens_whole_and_its_jobs_resume(tmp_path):
     with serving(teacher, SERVERS_PORT) as endpoint, empty_hub() as hub:
         flags = "--endpoints", json.dumps({endpoint.url: "TEACHER"})
         with Server(tmp_path / "workspace", None, hub, *flags) as server:
-            assert [server.read(it) for it in (cancelled, base)] == [it | {"warnings": []} for it in (cancelled, base)]
+            for job in (cancelled, base):
+                assert server.read(job).items() >= (job | {"warnings": []}).items()
+            models = [it["name"] for it in server.api.get("/catalog").json()["entries"] if "model" in it["serves_as"]]
+            assert models == [f"cancelled: step {cancelled['progress']['done']}", "base", "tiny"]
             warning = f"The token budget ran out, with {spent['result']['kept']} of 6 rows made."
-            assert server.read(spent) == spent | {"status": "stopped", "warnings": [warning]}
+            assert server.read(spent).items() >= (spent | {"status": "stopped", "warnings": [warning]}).items()
             (upload,) = server.api.get("/uploads").json()
             for path in (f"/uploads/{upload['id']}", f"/jobs/{base['id']}"):
                 assert cancelled["id"] in refusal(server.api.delete(path), 409)

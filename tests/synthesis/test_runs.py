@@ -300,3 +300,9 @@ def test_after_sigkill_only_the_calls_in_flight_are_made_again(endpoint, tmp_pat
         process.kill()
     assert len(endpoint.requests) < calls
     assert make(endpoint, tmp_path, rows=40)[1] == wanted and len(endpoint.requests) <= calls + 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_run_gets_its_share_of_test_rows(endpoint, tmp_path, seed):
+    record, _ = make(endpoint, tmp_path, stages=["deduplicate"], rows=19, seed=seed)
+    assert 2 <= record["files"]["sft/test.jsonl"] == 19 - record["files"]["sft/train.jsonl"]

@@ -50,7 +50,9 @@ KINDS = {
     "synth": Kind(
         lambda _: synth.groups(), checks.check_synth, ("task", "documents", "rows", "teacher", "teacher_url", "student")
     ),
-    "compare": Kind(compare.groups, checks.check_compare, ("methods", *MODEL_AND_DATA, *LEARNING, "reward_funcs"), title="title"),
+    "compare": Kind(
+        compare.groups, checks.check_compare, ("methods", *MODEL_AND_DATA, *LEARNING, "reward_funcs"), title="title"
+    ),
     "eval": Kind(
         lambda _: evaluation.groups(),
         checks.check_eval,

@@ -1,7 +1,7 @@
 // The uploads, and the screen of each.
 
 import { get, request } from "../shared/api.js";
-import { entriesFor, loadCatalog } from "../shared/catalog.js";
+import { entriesFor } from "../shared/catalog.js";
 import { alertLine, button, fill, h, link, row, section, table } from "../shared/dom.js";
 import { dotted, size, when } from "../shared/format.js";
 import { formFor } from "../shared/jobs.js";
@@ -37,10 +37,7 @@ function uploadsScreen(uploads, { signal }) {
     if (stored.length === 1 && stored[0] && !signal.aborted) location.hash = `/data/${stored[0].id}`;
   }
 
-  async function refresh() {
-    await loadCatalog();
-    draw(await get("/uploads"));
-  }
+  const refresh = async () => draw(await get("/uploads"));
 
   function drawActions() {
     const files = [...chosen.values()];

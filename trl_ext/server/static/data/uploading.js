@@ -1,6 +1,7 @@
 // Send files one after another. Their tray stays in view on every screen, so no one has to wait for them.
 
 import { authorisation, reasonIn } from "../shared/api.js";
+import { loadCatalog } from "../shared/catalog.js";
 import { button, fill, h } from "../shared/dom.js";
 import { message } from "../shared/messages.js";
 
@@ -15,7 +16,8 @@ export function upload(files) {
     fill(line, h("b", { class: "clip" }, file.name), state);
     document.querySelector("#tray").append(line);
 
-    const succeed = (stored) => {
+    const succeed = async (stored) => {
+      await loadCatalog().catch(() => {}); // so that an open form can offer it
       fill(state, h("small", { class: "good" }, "Uploaded"));
       setTimeout(() => line.remove(), SHOWN_WHEN_DONE);
       dispatchEvent(new Event("uploaded"));
