@@ -28,7 +28,7 @@ def named_card(path: Path, names: dict[str, str]) -> bytes:
 
     def quoted(match: re.Match[str]) -> str:
         if match[1]:  # the runs of a comparison are told apart by their folders
-            return "# " + as_code(f"{names['']}: {match[2]}" if "-seed=" in match[2] else names[""])
+            return "# " + as_code(f"{names['']}: {match[2]}" if path.parent.parent.name == "runs" else names[""])
         return as_code(names[match[2]]) if match[2] in names else match[0]
 
     text = re.sub(r"(?m)(^# )?`([^`\n]+)`", quoted, text)

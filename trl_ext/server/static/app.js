@@ -23,7 +23,8 @@ async function show({ isAgain = false } = {}) {
   try {
     let notice;
     if (location.hash.startsWith("#token=")) {
-      if (!(await adoptToken(location.hash.slice("#token=".length)))) notice = h("p", { class: "note", role: "status" }, OLD_LINK);
+      if (!(await adoptToken(location.hash.slice("#token=".length))))
+        notice = h("p", { class: "note", role: "status" }, OLD_LINK);
       history.replaceState(null, "", "#/jobs");
     }
     await loadCatalog();
@@ -34,7 +35,8 @@ async function show({ isAgain = false } = {}) {
       link.ariaCurrent = link.dataset.screens.split(" ").includes(name) ? "page" : null;
     }
     // A screen keeps its state in the address, so that Back, a reload and a bookmark all bring it back.
-    const remember = (path = pathname) => signal.aborted || history.replaceState(null, "", `#${path}${query.size ? `?${query}` : ""}`);
+    const remember = (path = pathname) =>
+      signal.aborted || history.replaceState(null, "", `#${path}${query.size ? `?${query}` : ""}`);
     const reload = () => signal.aborted || show({ isAgain: true });
     const content = await SCREENS[name]({ subject, query, signal, remember, reload });
     if (signal.aborted) return;
@@ -43,7 +45,15 @@ async function show({ isAgain = false } = {}) {
     main.focus({ preventScroll: true });
   } catch (error) {
     if (signal.aborted) return;
-    fill(main, h("section", { class: "stack" }, h("p", { class: "error", role: "alert" }, message(error.message)), h("div", {}, h("button", { onclick: () => show() }, "Try again"))));
+    fill(
+      main,
+      h(
+        "section",
+        { class: "stack" },
+        h("p", { class: "error", role: "alert" }, message(error.message)),
+        h("div", {}, h("button", { onclick: () => show() }, "Try again")),
+      ),
+    );
   }
 }
 

@@ -37,6 +37,7 @@ HELP = {
     "task_limit": "Measure only the first documents of each benchmark.",
     **dict.fromkeys(URLS, "One of the APIs that this server may call."),
 }
+NOT_TRLS_DEFAULT = {"lora_dropout": 0.0, "dtype": None}  # as `trainers.settings.configure` has them
 USUAL_TASKS = ["arc_easy", "arc_challenge", "hellaswag", "winogrande", "piqa", "mmlu", "truthfulqa_mc2", "gsm8k"]
 UNLIKE_METHODS = ["sft", "dpo", "grpo"]  # what these share stands for a comparison whose methods are still open
 
@@ -73,6 +74,8 @@ def _describe(name: str, option: Option, spec: Kind) -> dict[str, Any]:
 
 
 def _default(name: str, option: Option, spec: Kind) -> Any:
+    if name in NOT_TRLS_DEFAULT and not spec.has_subject:
+        return NOT_TRLS_DEFAULT[name]
     return None if option.default is MISSING else spec.defaults.get(name, option.default)
 
 

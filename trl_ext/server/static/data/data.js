@@ -20,10 +20,18 @@ export async function dataScreen(screen) {
 
 function fileScreen(file, screen) {
   const source = sourceOf(file);
-  const make = source && link("Make data from it", formFor("synth", { [source]: file.path }), { class: "button primary end" });
-  const use = source ? "A teacher model can write questions and answers from this file." : "A training job can take this file as its chat_template_path.";
+  const make =
+    source && link("Make data from it", formFor("synth", { [source]: file.path }), { class: "button primary end" });
+  const use = source
+    ? "A teacher model can write questions and answers from this file."
+    : "A training job can take this file as its chat_template_path.";
   return [
-    h("div", {}, row(h("h1", {}, file.name), make), h("small", {}, dotted(h("a", { href: "#/data" }, "All uploads"), size(file.size), when(file.created)))),
+    h(
+      "div",
+      {},
+      row(h("h1", {}, file.name), make),
+      h("small", {}, dotted(h("a", { href: "#/data" }, "All uploads"), size(file.size), when(file.created))),
+    ),
     servesAs(file, "data") ? dataCheck(file, screen) : h("section", {}, h("p", {}, use)),
   ];
 }
@@ -41,7 +49,10 @@ function uploadsScreen(uploads, { signal }) {
 
   function drawActions() {
     const files = [...chosen.values()];
-    const [paths, all] = [files.map((it) => it.path), (use) => files.length > 0 && files.every((it) => servesAs(it, use))];
+    const [paths, all] = [
+      files.map((it) => it.path),
+      (use) => files.length > 0 && files.every((it) => servesAs(it, use)),
+    ];
     const source = ["documents", "images"].find(all);
     fill(
       actions,
@@ -74,7 +85,12 @@ function uploadsScreen(uploads, { signal }) {
 
   function draw(files) {
     drawActions();
-    fill(list, files.length ? [table(["", "Name", "Size", "Uploaded", ""], files.map(cells), "uploads"), actions] : h("p", { class: "empty" }, "Nothing has been uploaded yet."));
+    fill(
+      list,
+      files.length
+        ? [table(["", "Name", "Size", "Uploaded", ""], files.map(cells), "uploads"), actions]
+        : h("p", { class: "empty" }, "Nothing has been uploaded yet."),
+    );
   }
 
   const onchange = ({ target }) => {

@@ -24,7 +24,11 @@ export function upload(files) {
       return stored;
     };
     const fail = (error) => {
-      fill(state, h("p", { class: "bad", role: "alert" }, `${file.name} was not uploaded. `, message(error.message)), button("Dismiss", () => line.remove()));
+      fill(
+        state,
+        h("p", { class: "bad", role: "alert" }, `${file.name} was not uploaded. `, message(error.message)),
+        button("Dismiss", () => line.remove()),
+      );
       return null;
     };
     return (queue = queue.then(() => send(file, (share) => (bar.value = share))).then(succeed, fail));
@@ -40,8 +44,12 @@ function send(file, onProgress) {
     request.setRequestHeader("Authorization", authorisation());
     request.responseType = "json";
     request.upload.onprogress = ({ loaded, total }) => onProgress(loaded / total);
-    request.onload = () => (request.status === 201 ? resolve(request.response) : reject(new Error(reasonIn(request.response ?? { detail: request.statusText }))));
-    request.onerror = () => reject(new Error("The connection broke. The server may be down, or the file over its limit."));
+    request.onload = () =>
+      request.status === 201
+        ? resolve(request.response)
+        : reject(new Error(reasonIn(request.response ?? { detail: request.statusText })));
+    request.onerror = () =>
+      reject(new Error("The connection broke. The server may be down, or the file over its limit."));
     request.send(body);
   });
 }

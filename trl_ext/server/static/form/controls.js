@@ -35,14 +35,23 @@ const LABELS = {
   quantize: "Quantisation",
 };
 const ON_THE_HUB = "owner/name on the Hub";
-const OTHER = { model: ON_THE_HUB, data: ON_THE_HUB, template: ON_THE_HUB, reward: ON_THE_HUB, benchmark: "a task of lm-eval" };
+const OTHER = {
+  model: ON_THE_HUB,
+  data: ON_THE_HUB,
+  template: ON_THE_HUB,
+  reward: ON_THE_HUB,
+  benchmark: "a task of lm-eval",
+};
 const AT_AN_API = ["teacher", "student", "judge"];
 
 /** `texts` are its values now, and `onchange` gets the new ones. */
 export function optionField(option, texts, onchange, server) {
   const label = (option.first && LABELS[option.name]) || option.name;
   const help = [option.help && message(option.help), ownDefaults(option)].filter(Boolean);
-  const aside = [label !== option.name && h("code", {}, option.name), option.required && h("small", { class: "needed" }, "required")];
+  const aside = [
+    label.toLowerCase() !== option.name && h("code", {}, option.name),
+    option.required && h("small", { class: "needed" }, "required"),
+  ];
   const node = field(label, controlFor(option, texts, onchange, server), help.length > 0 && help, aside);
   node.querySelector("input, select, textarea").ariaRequired = String(option.required);
   return node;
@@ -50,17 +59,30 @@ export function optionField(option, texts, onchange, server) {
 
 /** In a comparison, an option may belong to only some methods, and each may have its own default. */
 function ownDefaults({ defaults, ...option }) {
-  const each = Object.entries(defaults ?? {}).map(([method, value]) => `${method}: ${textsOf(option, value)[0] ?? "none"}`);
+  const each = Object.entries(defaults ?? {}).map(
+    ([method, value]) => `${method}: ${textsOf(option, value)[0] ?? "none"}`,
+  );
   return each.length > 0 && h("span", { class: "defaults" }, `Default for ${each.join("; ")}`);
 }
 
 function controlFor(option, texts, onchange, server) {
-  const usual = option.defaults ? "each method's own" : option.default == null ? "" : textsOf(option, option.default).join(", ").replace("[]", "");
+  const usual = option.defaults
+    ? "each method's own"
+    : option.default == null
+      ? ""
+      : textsOf(option, option.default).join(", ").replace("[]", "");
   const oninput = ({ target }) => onchange([target.value.trim()].filter(Boolean));
   if (usesPicker(option)) {
     const other = AT_AN_API.includes(option.name) ? `a model at the API, or ${ON_THE_HUB}` : OTHER[option.takes];
     const items = () => itemsFor(option, server);
-    return picker({ items, chosen: texts, onchange, other, isMultiple: option.type === "list", placeholder: usual || "Choose" });
+    return picker({
+      items,
+      chosen: texts,
+      onchange,
+      other,
+      isMultiple: option.type === "list",
+      placeholder: usual || "Choose",
+    });
   }
   if (option.type === "bool" && typeof option.default === "boolean") {
     const toggle = ({ target }) => onchange(target.checked === option.default ? [] : [String(target.checked)]);
@@ -71,14 +93,22 @@ function controlFor(option, texts, onchange, server) {
     const all = [...new Set([...choices, ...texts])].map((it) => [it]);
     return select([["", usual ? `${usual} (default)` : "default"], ...all], texts[0], { oninput });
   }
-  const attributes = { placeholder: usual || (option.type === "list" && "Several, with commas"), autocomplete: "off", oninput };
+  const attributes = {
+    placeholder: usual || (option.type === "list" && "Several, with commas"),
+    autocomplete: "off",
+    oninput,
+  };
   const isLong = option.type === "json" || ["task", "system_prompt"].includes(option.name);
   return isLong ? h("textarea", { ...attributes, rows: 2 }, texts[0]) : h("input", { ...attributes, value: texts[0] });
 }
 
 function itemsFor({ name, takes, choices }, server) {
   if (takes === "endpoint") return server.endpoints.map((url) => ({ path: url, name: url }));
-  const detail = (choice) => (name === "methods" ? `${server.methods[choice]} rows` : takes === "reward" ? "built in" : "");
+  const detail = (choice) =>
+    name === "methods" ? `${server.methods[choice]} rows` : takes === "reward" ? "built in" : "";
   const uses = { reward: ["model"], template: ["template", "model"] }[takes] ?? [takes];
-  return [...choices.map((choice) => ({ path: choice, name: choice, detail: detail(choice) })), ...uses.flatMap(entriesFor)];
+  return [
+    ...choices.map((choice) => ({ path: choice, name: choice, detail: detail(choice) })),
+    ...uses.flatMap(entriesFor),
+  ];
 }

@@ -16,12 +16,20 @@ const PURPOSES = {
   eval: "Measure a model against its base, on held-out rows or standard benchmarks.",
   export: "Write a model as one folder that transformers loads, or as GGUF for llama.cpp and Ollama.",
 };
-const METHOD_GROUPS = { sft: "Prompts with answers", text: "Plain text", scored: "Scored answers", preference: "Preference pairs", unpaired: "Good and bad answers", prompt: "Prompts only" };
+const METHOD_GROUPS = {
+  sft: "Prompts with answers",
+  text: "Plain text",
+  scored: "Scored answers",
+  preference: "Preference pairs",
+  unpaired: "Good and bad answers",
+  prompt: "Prompts only",
+};
 const NO_OPTIONS = ["method", "name"];
 const DECIDING = { train: "method", compare: "methods", export: "format" }; // which other options there are
 const FOR_FORMAT = { dtype: "safetensors", quantize: "gguf" };
 
-export const optionsOf = (kind, method) => get(`/forms/${kind}${method == null ? "" : `?${new URLSearchParams({ method })}`}`);
+export const optionsOf = (kind, method) =>
+  get(`/forms/${kind}${method == null ? "" : `?${new URLSearchParams({ method })}`}`);
 
 export async function formScreen({ subject, query, remember }) {
   const kind = Object.hasOwn(KINDS, subject) ? subject : "train";
@@ -31,11 +39,20 @@ export async function formScreen({ subject, query, remember }) {
   remember();
 
   const method = () => ({ train: query.get("method") ?? "sft", compare: query.getAll("methods").join() })[kind];
-  const [alert, area, unused] = [alertLine(), h("div", { class: "stack" }, waiting("Loading the options…")), h("p", { class: "note", hidden: true })];
-  const name = h("input", { maxlength: 200, value: query.get("name"), oninput: () => set("name", [name.value].filter(Boolean)) });
+  const [alert, area, unused] = [
+    alertLine(),
+    h("div", { class: "stack" }, waiting("Loading the options…")),
+    h("p", { class: "note", hidden: true }),
+  ];
+  const name = h("input", {
+    maxlength: 200,
+    value: query.get("name"),
+    oninput: () => set("name", [name.value].filter(Boolean)),
+  });
   const methods = kind === "train" && methodChoice(server, method(), (chosen) => set("method", [chosen]));
   const submit = h("button", { class: "primary", disabled: true }, "Start");
-  const applies = ({ name }) => kind !== "export" || [undefined, query.get("format") ?? "safetensors"].includes(FOR_FORMAT[name]);
+  const applies = ({ name }) =>
+    kind !== "export" || [undefined, query.get("format") ?? "safetensors"].includes(FOR_FORMAT[name]);
   const load = latest(async () => (await optionsOf(kind, method())).filter(applies));
   let [options, list] = [[], null];
 
@@ -52,13 +69,20 @@ export async function formScreen({ subject, query, remember }) {
     try {
       options = await load();
     } catch (error) {
-      return complain(alert, error, button("Try again", () => redraw(toFocus)));
+      return complain(
+        alert,
+        error,
+        button("Try again", () => redraw(toFocus)),
+      );
     }
     const hadFocus = area.contains(document.activeElement);
-    const fieldOf = (option) => optionField(option, query.getAll(option.name), (texts) => set(option.name, texts), server);
+    const fieldOf = (option) =>
+      optionField(option, query.getAll(option.name), (texts) => set(option.name, texts), server);
     list = optionList(options, fieldOf, (option) => option.first || query.has(option.name) || option.name === toFocus);
     fill(area, list.nodes);
-    const idle = [...new Set(query.keys())].filter((key) => ![...NO_OPTIONS, ...options.map((it) => it.name)].includes(key));
+    const idle = [...new Set(query.keys())].filter(
+      (key) => ![...NO_OPTIONS, ...options.map((it) => it.name)].includes(key),
+    );
     fill(unused, `Left out, as they do not apply here: ${idle.join(", ")}.`);
     [unused.hidden, submit.disabled] = [!idle.length, false];
     if (methods) methods.value = method();
@@ -76,7 +100,14 @@ export async function formScreen({ subject, query, remember }) {
     };
     const names = [...options.map((it) => it.name), ...(methods && text.includes("`--method ") ? ["method"] : [])];
     const buttons = settingsIn(text, names).map(([key, proposed]) => {
-      const value = key === "method" ? proposed : proposal(options.find((it) => it.name === key), proposed, query.get(key));
+      const value =
+        key === "method"
+          ? proposed
+          : proposal(
+              options.find((it) => it.name === key),
+              proposed,
+              query.get(key),
+            );
       return button(value ? `Set ${key} to ${value}` : `Go to ${key}`, mend(key, value));
     });
     const [, upload] = text.match(/uploads\/([0-9a-f]{12})/) ?? [];
@@ -96,13 +127,37 @@ export async function formScreen({ subject, query, remember }) {
 
   name.placeholder = proposedName(kind, query);
   redraw(change);
-  const tabs = Object.entries(KINDS).map(([it, label]) => h("a", { href: `#/new/${it}`, "aria-current": it === kind && "page" }, label));
-  const top = h("div", { class: "grid" }, methods && field("Method", methods, "Listed by the rows that they train on."), field("Name", name, "For the list of jobs, reports and the model's card."));
-  const origin = earlier && [" These are the settings of ", h("a", { href: `#/job/${earlier.id}` }, earlier.title), "."];
+  const tabs = Object.entries(KINDS).map(([it, label]) =>
+    h("a", { href: `#/new/${it}`, "aria-current": it === kind && "page" }, label),
+  );
+  const top = h(
+    "div",
+    { class: "grid filled" },
+    methods && field("Method", methods, "Listed by the rows that they train on."),
+    field("Name", name, "For the list of jobs, reports and the model's card."),
+  );
+  const origin = earlier && [
+    " These are the settings of ",
+    h("a", { href: `#/job/${earlier.id}` }, earlier.title),
+    ".",
+  ];
   return [
     h("h1", {}, "New job"),
     h("nav", { class: "tabs", "aria-label": "Kinds of job" }, tabs),
-    h("section", {}, h("form", { class: "stack", onsubmit: attempt(alert, start, offers) }, h("p", { class: "soft" }, PURPOSES[kind], origin), top, area, unused, alert, row(submit))),
+    h(
+      "section",
+      {},
+      h(
+        "form",
+        { class: "stack", onsubmit: attempt(alert, start, offers) },
+        h("p", { class: "soft" }, PURPOSES[kind], origin),
+        top,
+        area,
+        unused,
+        alert,
+        row(submit),
+      ),
+    ),
   ];
 }
 
@@ -122,7 +177,11 @@ async function copyJob(query) {
 function methodChoice(server, chosen, onchange) {
   const group = ([data, label]) => {
     const names = Object.keys(server.methods).filter((name) => server.methods[name] === data);
-    return h("optgroup", { label }, names.map((name) => h("option", { selected: name === chosen }, name)));
+    return h(
+      "optgroup",
+      { label },
+      names.map((name) => h("option", { selected: name === chosen }, name)),
+    );
   };
   return h("select", { onchange: ({ target }) => onchange(target.value) }, Object.entries(METHOD_GROUPS).map(group));
 }

@@ -10,7 +10,8 @@ export function valueOf(option, texts) {
   if (usesPicker(option)) return option.type === "list" ? texts : text;
   if (option.type === "str") return text === EMPTY ? "" : text;
   if (text.toLowerCase() === "none") return null;
-  if (option.type !== "json" && !text.startsWith("[")) return option.type === "list" ? text.split(",").map((item) => item.trim()) : text;
+  if (option.type !== "json" && !text.startsWith("["))
+    return option.type === "list" ? text.split(",").map((item) => item.trim()) : text;
   try {
     return JSON.parse(text);
   } catch (error) {
@@ -24,7 +25,13 @@ export function textsOf(option, value) {
   if (usesPicker(option)) return [value].flat();
   if (option.type === "json" || (Array.isArray(value) && /^$|,/.test(value.join("")))) return [JSON.stringify(value)];
   if (Array.isArray(value)) return [value.join(", ")];
-  if (typeof value === "object") return [Object.entries(value).map((pair) => pair.join("=")).join(",")];
+  if (typeof value === "object")
+    return [
+      Object.entries(value)
+        .map((pair) => pair.join("="))
+        .join(","),
+    ];
+  if (typeof value === "number" && value && Math.abs(value) < 1e-3) return [value.toExponential()];
   return [value === "" ? EMPTY : String(value)];
 }
 

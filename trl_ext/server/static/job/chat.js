@@ -6,8 +6,17 @@ import { events } from "../shared/events.js";
 import { complain } from "../shared/messages.js";
 
 export function chat(job, model, signal) {
-  const [alert, turns] = [alertLine(), h("div", { class: "turns", role: "log", tabindex: 0, "aria-label": "Conversation" })];
-  const input = h("input", { class: "grow", required: true, "aria-label": "Message", placeholder: "Ask the model", autocomplete: "off" });
+  const [alert, turns] = [
+    alertLine(),
+    h("div", { class: "turns", role: "log", tabindex: 0, "aria-label": "Conversation" }),
+  ];
+  const input = h("input", {
+    class: "grow",
+    required: true,
+    "aria-label": "Message",
+    placeholder: "Ask the model",
+    autocomplete: "off",
+  });
   const longest = h("input", { type: "number", min: 1, max: 8192, value: 512, required: true });
   const temperature = h("input", { type: "number", min: 0, max: 10, step: "any", value: 0.7, required: true });
   const submit = h("button", {}, "Send");
@@ -19,7 +28,9 @@ export function chat(job, model, signal) {
     for await (const { event, data } of events(await request("POST", `/jobs/${job.id}/chat`, body, signal))) {
       if (event === "error") throw new Error(data);
       text = event === "piece" ? text + data : data.text;
-      const note = event === "result" && (data.stop_reason === "length" ? `Cut off at ${body.max_new_tokens} tokens.` : !text && "The reply is empty.");
+      const note =
+        event === "result" &&
+        (data.stop_reason === "length" ? `Cut off at ${body.max_new_tokens} tokens.` : !text && "The reply is empty.");
       keepingAtEnd(turns, () => fill(bubble, text, note && h("small", { class: "warning" }, note)));
       if (event === "result") return text;
     }
@@ -31,7 +42,10 @@ export function chat(job, model, signal) {
     if (pending) return;
     const own = (pending = new AbortController());
     const question = { role: "user", content: input.value };
-    const bubbles = [h("p", { class: "text turn user" }, question.content), h("p", { class: "text turn assistant" }, "…")];
+    const bubbles = [
+      h("p", { class: "text turn user" }, question.content),
+      h("p", { class: "text turn assistant" }, "…"),
+    ];
     fill(alert);
     turns.append(...bubbles);
     [turns.scrollTop, input.value, submit.ariaDisabled] = [turns.scrollHeight, "", "true"];
@@ -54,6 +68,22 @@ export function chat(job, model, signal) {
     fill(alert);
   }
 
-  const sampling = folded("Sampling", h("div", { class: "grid narrow" }, field("Longest reply", longest, "In tokens."), field("Temperature", temperature, "0 is greedy.")));
-  return h("div", { class: "stack chat" }, h("h3", {}, "Chat"), turns, alert, h("form", { class: "row", onsubmit: send }, input, submit, button("Reset", reset)), sampling);
+  const sampling = folded(
+    "Sampling",
+    h(
+      "div",
+      { class: "grid narrow" },
+      field("Longest reply", longest, "In tokens."),
+      field("Temperature", temperature, "0 is greedy."),
+    ),
+  );
+  return h(
+    "div",
+    { class: "stack chat" },
+    h("h3", {}, "Chat"),
+    turns,
+    alert,
+    h("form", { class: "row", onsubmit: send }, input, submit, button("Reset", reset)),
+    sampling,
+  );
 }

@@ -23,7 +23,12 @@ export async function jobScreen({ subject: id, query, signal, remember, reload }
   const job = await get(`/jobs/${id}`);
   const isLive = isUnfinished(job.status);
   const [address, files] = await Promise.all([addressesOf(job.id, signal), isLive ? {} : get(`/jobs/${id}/files`)]);
-  const [alert, status, charts, log] = [alertLine(), h("span", { role: "status" }, badge(job)), curves(signal), logView(address, signal)];
+  const [alert, status, charts, log] = [
+    alertLine(),
+    h("span", { role: "status" }, badge(job)),
+    curves(signal),
+    logView(address, signal),
+  ];
   const [warnings, progress, drawn] = [warningsView(job), progressView(job), job.kind === "train" && samples(job)];
 
   follow(id, signal, {
@@ -36,11 +41,17 @@ export async function jobScreen({ subject: id, query, signal, remember, reload }
     progress: progress.show,
     status: (now) => (isUnfinished(now.status) === isLive ? fill(status, badge({ ...job, ...now })) : reload()),
   });
-  if (isLive) every(3000, signal, () => Promise.allSettled([drawn && drawn.refresh(), get(`/jobs/${id}`).then(warnings.show)]));
+  if (isLive)
+    every(3000, signal, () => Promise.allSettled([drawn && drawn.refresh(), get(`/jobs/${id}`).then(warnings.show)]));
 
   const inputs = [job.model, ...job.data].filter(Boolean).map(linkTo);
   return [
-    h("div", { class: "stack tight" }, row(h("h1", {}, job.title), status), h("small", { class: "text" }, dotted(kindOf(job), ...inputs, when(job.created)))),
+    h(
+      "div",
+      { class: "stack tight" },
+      row(h("h1", {}, job.title), status),
+      h("small", { class: "text" }, dotted(kindOf(job), ...inputs, when(job.created))),
+    ),
     row(actions(job, files, address, alert, reload)),
     alert,
     job.error && failure(job),
@@ -66,11 +77,14 @@ function actions(job, files, address, alert, reload) {
   };
   const isAllInThePanel = job.models.length > 0 && job.kind !== "compare";
   return [
-    ["held", "failed", "cancelled"].includes(job.status) && act("Resume", () => post(`/jobs/${job.id}/resume`).then(reload)),
+    ["held", "failed", "cancelled"].includes(job.status) &&
+      act("Resume", () => post(`/jobs/${job.id}/resume`).then(reload)),
     link("Run again", formFor(job.kind, { from: job.id })),
     job.kind === "train" && link("Overlay", `#/compare/${job.id}`, { title: "Lay other runs over this one" }),
     REPORTED.some((name) => name in files) && link("Report", address("report"), { target: "_blank" }),
     Object.keys(files).length > 0 && !isAllInThePanel && link("Download files", address("download")),
-    isUnfinished(job.status) ? act("Cancel", () => post(`/jobs/${job.id}/cancel`), { class: "danger end" }) : act("Delete", remove, { class: "danger end" }),
+    isUnfinished(job.status)
+      ? act("Cancel", () => post(`/jobs/${job.id}/cancel`), { class: "danger end" })
+      : act("Delete", remove, { class: "danger end" }),
   ];
 }

@@ -8,7 +8,12 @@ const [FIRST_LINES, LAST_LINES] = [500, 1500];
 export function logView(address, signal) {
   const [start, gap, end] = [h("span"), h("b", { class: "warning" }), h("span")];
   const box = h("pre", { tabindex: 0, "aria-label": "Log" }, start, gap, end);
-  const node = h("section", { class: "stack", hidden: true }, row(h("h2", {}, "Log"), link("Download log", address("log"), { class: "button quiet end" })), box);
+  const node = h(
+    "section",
+    { class: "stack", hidden: true },
+    row(h("h2", {}, "Log"), link("Download log", address("log"), { class: "button quiet end" })),
+    box,
+  );
   let [waiting, total] = [[], 0];
 
   function draw() {

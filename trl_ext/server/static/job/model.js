@@ -19,13 +19,22 @@ export function modelPanel(job, address, query, remember, signal) {
     fill(
       body,
       row(
-        link(base ? "Download adapter" : "Download", address("download", isWhole ? {} : { model: path }), { class: "button primary" }),
+        link(base ? "Download adapter" : "Download", address("download", isWhole ? {} : { model: path }), {
+          class: "button primary",
+        }),
         isLanguageModel && link("Evaluate", formFor("eval", { model: path })),
         job.kind !== "export" && link("Export", formFor("export", { model: path })),
         isLanguageModel && link("Export as GGUF", formFor("export", { model: path, format: "gguf" })),
         isLanguageModel && link("Train further", formFor("train", { model_name_or_path: path })),
       ),
-      base && h("p", { class: "note text" }, "This is a LoRA adapter, which loads only on top of ", linkTo(base), ". Export it for one folder that loads by itself."),
+      base &&
+        h(
+          "p",
+          { class: "note text" },
+          "This is a LoRA adapter, which loads only on top of ",
+          linkTo(base),
+          ". Export it for one folder that loads by itself.",
+        ),
       isLanguageModel && chat(job, path, AbortSignal.any([signal, talk.signal])),
     );
   }
@@ -35,8 +44,15 @@ export function modelPanel(job, address, query, remember, signal) {
     remember();
     draw();
   };
-  const [label, help] = job.kind === "compare" ? ["Run", "In the order of the ranking."] : ["Checkpoint", "The job did not finish, but this much is saved."];
-  const choice = select(job.models.map((model) => [model.path, model.label]), chosen().path, { onchange });
+  const [label, help] =
+    job.kind === "compare"
+      ? ["Run", "In the order of the ranking."]
+      : ["Checkpoint", "The job did not finish, but this much is saved."];
+  const choice = select(
+    job.models.map((model) => [model.path, model.label]),
+    chosen().path,
+    { onchange },
+  );
   draw();
   return section("Model", job.models[0].label && h("div", { class: "grid" }, field(label, choice, help)), body);
 }

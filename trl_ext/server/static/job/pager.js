@@ -7,8 +7,15 @@ import { complain } from "../shared/messages.js";
 
 /** `filters` are inputs by the name of their parameter, and the one called `table` says which to read. */
 export function pager(job, filters, draw, size) {
-  const [alert, list, place] = [alertLine(), h("div", { class: "stack" }), h("small", { role: "status", class: "grow" })];
-  const [back, on] = [button("Previous", () => turnTo(shown.offset - size)), button("Next", () => turnTo(shown.offset + size))];
+  const [alert, list, place] = [
+    alertLine(),
+    h("div", { class: "stack" }),
+    h("small", { role: "status", class: "grow" }),
+  ];
+  const [back, on] = [
+    button("Previous", () => turnTo(shown.offset - size)),
+    button("Next", () => turnTo(shown.offset + size)),
+  ];
   const values = () => Object.fromEntries(Object.entries(filters).map(([name, input]) => [name, input.value]));
   const load = latest(({ table, ...query }) => {
     const given = Object.entries({ ...query, limit: size }).filter(([, value]) => value !== "");
@@ -22,7 +29,8 @@ export function pager(job, filters, draw, size) {
     try {
       const { rows, total } = await load(wanted);
       shown = wanted;
-      if (drawn !== (drawn = JSON.stringify(rows))) fill(list, rows.length ? draw(rows) : h("p", { class: "empty" }, "None."));
+      if (drawn !== (drawn = JSON.stringify(rows)))
+        fill(list, rows.length ? draw(rows) : h("p", { class: "empty" }, "None."));
       place.textContent = total ? `${number(offset + 1)} to ${number(offset + rows.length)} of ${number(total)}` : "";
       [back.disabled, on.disabled] = [offset === 0, offset + size >= total];
       fill(alert);
@@ -34,7 +42,11 @@ export function pager(job, filters, draw, size) {
     }
   }
 
-  for (const input of Object.values(filters)) input.addEventListener("input", afterTyping(() => turnTo(0)));
+  for (const input of Object.values(filters))
+    input.addEventListener(
+      "input",
+      afterTyping(() => turnTo(0)),
+    );
   const nodes = [h("div", { class: "row filters" }, Object.values(filters)), alert, list, row(place, back, on)];
   // Later pages hold still while a run adds rows.
   return { nodes, open: () => turnTo(0), refresh: () => (shown.offset ? null : turnTo(0, true)) };

@@ -13,11 +13,16 @@ export function progressView(job) {
     if (node.hidden) return;
     const notes = [`${number(done)}${total ? ` of ${number(total)}` : ""} ${unit}`, tokens && count(tokens, "token")];
     notes.push(left && isUnfinished(job.status) && `about ${duration(left)} left`);
-    const reasons = (stage) => Object.entries(stage.dropped).map(([reason, rows]) => h("div", {}, `${number(rows)}: `, message(reason)));
+    const reasons = (stage) =>
+      Object.entries(stage.dropped).map(([reason, rows]) => h("div", {}, `${number(rows)}: `, message(reason)));
     fill(
       node,
       h("div", {}, dotted(...notes), total && h("progress", { value: done, max: total, "aria-label": "Done" })),
-      stages && table(["Stage", "Kept", "Dropped"], stages.map((stage) => [stage.name, stage.kept, reasons(stage)])),
+      stages &&
+        table(
+          ["Stage", "Kept", "Dropped"],
+          stages.map((stage) => [stage.name, stage.kept, reasons(stage)]),
+        ),
     );
   }
   return { node, show };

@@ -5,15 +5,26 @@ import { count, duration, number, percent, size } from "../shared/format.js";
 import { formFor } from "../shared/jobs.js";
 import { message } from "../shared/messages.js";
 
-const LAYOUTS = { sft: ["Questions with answers", "sft"], prompts: ["Prompts for rewards", "grpo"], preference: ["Pairs", "dpo"] };
+const LAYOUTS = {
+  sft: ["Questions with answers", "sft"],
+  prompts: ["Prompts for rewards", "grpo"],
+  preference: ["Pairs", "dpo"],
+};
 const FEW_TEST_ROWS = 30;
 
 const known = (value, format = number) => (value == null ? null : format(value));
 
 /** The command's own tables, whose digits tell the figures apart. The interval in a cell is set smaller. */
 function figures([headings, ...rows]) {
-  const cell = (text) => String(text).split(/(?= \([^()]* to [^()]*\)|, within noise)/).map((part, place) => (place ? h("small", {}, part) : part));
-  return table(headings, rows.map((cells) => cells.map(cell)), "figures");
+  const cell = (text) =>
+    String(text)
+      .split(/(?= \([^()]* to [^()]*\)|, within noise)/)
+      .map((part, place) => (place ? h("small", {}, part) : part));
+  return table(
+    headings,
+    rows.map((cells) => cells.map(cell)),
+    "figures",
+  );
 }
 
 function training({ result }) {
@@ -29,7 +40,11 @@ function training({ result }) {
 
 function evaluation({ result }) {
   const outcomes = Object.entries(result.outcomes ?? {}).map(([name, rows]) => `${rows} ${name}`);
-  return [(result.tables ?? [plainMeasures(result)]).map(figures), outcomes.length > 0 && h("p", {}, `The judge: ${outcomes.join(", ")}.`), h("small", {}, "With 95% intervals.")];
+  return [
+    (result.tables ?? [plainMeasures(result)]).map(figures),
+    outcomes.length > 0 && h("p", {}, `The judge: ${outcomes.join(", ")}.`),
+    h("small", {}, "With 95% intervals."),
+  ];
 }
 
 function comparison({ result }) {
@@ -39,14 +54,18 @@ function comparison({ result }) {
 // The first release stored figures without tables.
 const mean = (figure) => known(figure?.mean) ?? "";
 const gap = (figure) => mean(figure) + (figure?.within_noise ? ", within noise" : "");
-const plainMeasures = ({ measures }) => [["Measure", "Model", "Base", "Change"], ...Object.entries(measures).map(([name, it]) => [name, mean(it), mean(it.base), gap(it.change)])];
+const plainMeasures = ({ measures }) => [
+  ["Measure", "Model", "Base", "Change"],
+  ...Object.entries(measures).map(([name, it]) => [name, mean(it), mean(it.base), gap(it.change)]),
+];
 const plainRanking = ({ ranking, rank_by: by }) => [
   ["Method", by, "Against the best", "Against the base"],
   ...ranking.map((it) => [it.label, mean(it.measures[by]), gap(it.against_best), gap(it.against_base)]),
 ];
 
 function synthesis({ result, output }) {
-  const rowsIn = (layout, split) => Object.entries(result.files).find(([name]) => name.startsWith(`${layout}/${split}.`))?.[1] ?? 0;
+  const rowsIn = (layout, split) =>
+    Object.entries(result.files).find(([name]) => name.startsWith(`${layout}/${split}.`))?.[1] ?? 0;
   const made = Object.entries(LAYOUTS).filter(([layout]) => rowsIn(layout, "train"));
   const cells = ([layout, [name, method]]) => [
     name,
@@ -56,9 +75,21 @@ function synthesis({ result, output }) {
   ];
   const tested = rowsIn("sft", "test");
   return [
-    facts({ "Rows kept": known(result.kept), Calls: known(result.calls), "Unreadable replies": result.unreadable_replies || null }),
+    facts({
+      "Rows kept": known(result.kept),
+      Calls: known(result.calls),
+      "Unreadable replies": result.unreadable_replies || null,
+    }),
     made.length > 0 && table(["Layout", "To train on", "To test on", ""], made.map(cells)),
-    tested > 0 && tested < FEW_TEST_ROWS && h("small", {}, message(`With ${count(tested, "test row")}, only a large change can be measured. Raise \`rows\` or \`test_share\` for more.`)),
+    tested > 0 &&
+      tested < FEW_TEST_ROWS &&
+      h(
+        "small",
+        {},
+        message(
+          `With ${count(tested, "test row")}, only a large change can be measured. Raise \`rows\` or \`test_share\` for more.`,
+        ),
+      ),
     result.notes.map((text) => h("p", { class: "text" }, message(text))),
   ];
 }
@@ -76,10 +107,16 @@ function exported({ result }, files, address) {
     }),
     result.summary && h("p", {}, message(result.summary)),
     gguf && [
-      row(link(`Download GGUF (${size(files[gguf])})`, address(`files/${gguf}`), { class: "button primary" }), link("Download Modelfile", address("files/Modelfile"))),
+      row(
+        link(`Download GGUF (${size(files[gguf])})`, address(`files/${gguf}`), { class: "button primary" }),
+        link("Download Modelfile", address("files/Modelfile")),
+      ),
       h("small", {}, "With both files in one folder, run either of these:"),
       h("pre", { tabindex: 0 }, `llama-server -m ${gguf}\nollama create NAME -f Modelfile`),
-      result.reply && [h("small", {}, "In the check, llama.cpp gave this reply:"), h("p", { class: "text sample" }, result.reply)],
+      result.reply && [
+        h("small", {}, "In the check, llama.cpp gave this reply:"),
+        h("p", { class: "text sample" }, result.reply),
+      ],
     ],
   ];
 }

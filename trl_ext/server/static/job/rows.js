@@ -11,8 +11,21 @@ const PAGE = 10;
 export function synthesisedRows(job, address) {
   const keptNone = (job.result?.kept ?? job.progress?.stages?.at(-1).kept) === 0;
   const filters = {
-    search: h("input", { type: "search", class: "grow", maxlength: 200, placeholder: "Search rows", "aria-label": "Search rows" }),
-    table: select([["rows", "Kept"], ["dropped", "Dropped"]], keptNone ? "dropped" : "rows", { "aria-label": "Which rows" }),
+    search: h("input", {
+      type: "search",
+      class: "grow",
+      maxlength: 200,
+      placeholder: "Search rows",
+      "aria-label": "Search rows",
+    }),
+    table: select(
+      [
+        ["rows", "Kept"],
+        ["dropped", "Dropped"],
+      ],
+      keptNone ? "dropped" : "rows",
+      { "aria-label": "Which rows" },
+    ),
   };
   const pages = pager(job, filters, (rows) => rows.map((row) => card(row, address)), PAGE);
   pages.open();
@@ -34,7 +47,16 @@ function card(row, address) {
     h(
       "div",
       { class: "stack tight" },
-      h("small", {}, dotted(row.file && nameOf(row.file), row.page && `page ${row.page}`, row.dataset && nameOf(row.dataset), row.licence)),
+      h(
+        "small",
+        {},
+        dotted(
+          row.file && nameOf(row.file),
+          row.page && `page ${row.page}`,
+          row.dataset && nameOf(row.dataset),
+          row.licence,
+        ),
+      ),
       row.image && h("div", {}, h("img", { src: address(`files/${row.image}`), alt: "The row's image", height: 160 })),
       h("p", { class: "text soft" }, row.passage),
     ),

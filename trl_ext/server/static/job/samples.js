@@ -5,14 +5,40 @@ import { asText, dotted, number } from "../shared/format.js";
 import { pager } from "./pager.js";
 
 const PAGE = 8;
-const ORDERS = [["newest", "Newest first"], ["oldest", "Oldest first"], ["best", "Highest reward"], ["worst", "Lowest reward"]];
+const ORDERS = [
+  ["newest", "Newest first"],
+  ["oldest", "Oldest first"],
+  ["best", "Highest reward"],
+  ["worst", "Lowest reward"],
+];
 
 export function samples(job) {
   const filters = {
-    search: h("input", { type: "search", class: "grow", maxlength: 200, placeholder: "Search samples", "aria-label": "Search samples" }),
-    table: select([["completions", "Training"], ["eval_completions", "Held out"]], "", { "aria-label": "Which samples" }),
+    search: h("input", {
+      type: "search",
+      class: "grow",
+      maxlength: 200,
+      placeholder: "Search samples",
+      "aria-label": "Search samples",
+    }),
+    table: select(
+      [
+        ["completions", "Training"],
+        ["eval_completions", "Held out"],
+      ],
+      "",
+      { "aria-label": "Which samples" },
+    ),
     order: select(ORDERS, "", { "aria-label": "Order" }),
-    stop_reason: select([["", "Any ending"], ["stop", "Finished"], ["length", "Cut off"]], "", { "aria-label": "Ending" }),
+    stop_reason: select(
+      [
+        ["", "Any ending"],
+        ["stop", "Finished"],
+        ["length", "Cut off"],
+      ],
+      "",
+      { "aria-label": "Ending" },
+    ),
     step: h("input", { type: "number", min: 0, class: "short", placeholder: "Step", "aria-label": "Step" }),
   };
   const pages = pager(job, filters, groups, PAGE);
@@ -40,7 +66,8 @@ function groups(rows) {
         { class: "stack tight" },
         h("small", {}, `Step ${first.step}`),
         h("p", { class: "text" }, asText(first.prompt)),
-        first.answer != null && h("p", { class: "text" }, h("small", {}, "Gold answer "), h("b", {}, asText(first.answer))),
+        first.answer != null &&
+          h("p", { class: "text" }, h("small", {}, "Gold answer "), h("b", {}, asText(first.answer))),
       ),
       h("div", { class: "stack tight" }, [first, ...others].map(completion)),
     ),
@@ -49,8 +76,20 @@ function groups(rows) {
 
 function completion(sample) {
   const score = (value) => (value == null ? "none" : typeof value === "number" ? number(value) : asText(value));
-  const parts = Object.entries({ ...sample.rewards, ...sample.extra }).map(([name, value]) => `${name} ${score(value)}`);
+  const parts = Object.entries({ ...sample.rewards, ...sample.extra }).map(
+    ([name, value]) => `${name} ${score(value)}`,
+  );
   const ending = { stop: "finished", length: h("span", { class: "warning" }, "cut off") }[sample.stop_reason];
-  const notes = dotted(sample.reward != null && h("b", {}, `reward ${number(sample.reward)}`), ...parts, sample.advantage != null && `advantage ${number(sample.advantage)}`, ending);
-  return h("div", { class: "sample" }, h("p", { class: "text" }, asText(sample.completion) || h("i", { class: "soft" }, "empty")), h("small", { class: "text" }, notes));
+  const notes = dotted(
+    sample.reward != null && h("b", {}, `reward ${number(sample.reward)}`),
+    ...parts,
+    sample.advantage != null && `advantage ${number(sample.advantage)}`,
+    ending,
+  );
+  return h(
+    "div",
+    { class: "sample" },
+    h("p", { class: "text" }, asText(sample.completion) || h("i", { class: "soft" }, "empty")),
+    h("small", { class: "text" }, notes),
+  );
 }

@@ -10,11 +10,17 @@ import { picker } from "../shared/picker.js";
 
 export async function overlayScreen({ subject = "", signal, remember, reload }) {
   const ids = subject.split(",").filter(Boolean);
-  const [{ jobs: runs }, ...jobs] = await Promise.all([get("/jobs?kind=train&limit=1000"), ...ids.map((id) => get(`/jobs/${id}`))]);
-  const labels = jobs.map(({ title }, place) => (jobs.findIndex((it) => it.title === title) === place ? title : `${title} (${place + 1})`));
+  const [{ jobs: runs }, ...jobs] = await Promise.all([
+    get("/jobs?kind=train&limit=1000"),
+    ...ids.map((id) => get(`/jobs/${id}`)),
+  ]);
+  const labels = jobs.map(({ title }, place) =>
+    jobs.findIndex((it) => it.title === title) === place ? title : `${title} (${place + 1})`,
+  );
   const charts = curves(signal, labels);
   for (const [place, job] of jobs.entries()) {
-    if (!["held", "queued"].includes(job.status)) follow(job.id, signal, { metrics: (line) => charts.add(labels[place], line) });
+    if (!["held", "queued"].includes(job.status))
+      follow(job.id, signal, { metrics: (line) => charts.add(labels[place], line) });
   }
 
   const choice = picker({
@@ -26,10 +32,20 @@ export async function overlayScreen({ subject = "", signal, remember, reload }) 
       reload();
     },
   });
-  const help = ["Each method has its own loss. To rank methods, ", h("a", { href: "#/new/compare" }, "compare them on held-out rows"), "."];
+  const help = [
+    "Each method has its own loss. To rank methods, ",
+    h("a", { href: "#/new/compare" }, "compare them on held-out rows"),
+    ".",
+  ];
   const headings = jobs.map((job, place) => h("a", { href: `#/job/${job.id}` }, labels[place]));
-  const settings = differences(jobs.map((job) => ({ method: job.method, ...job.config })), "default");
-  const results = differences(jobs.map((job) => ({ status: job.status, ...job.result, warnings: job.warnings.join(" "), output_dir: "" })), "");
+  const settings = differences(
+    jobs.map((job) => ({ method: job.method, ...job.config })),
+    "default",
+  );
+  const results = differences(
+    jobs.map((job) => ({ status: job.status, ...job.result, warnings: job.warnings.join(" "), output_dir: "" })),
+    "",
+  );
   return [
     h("h1", {}, "Runs side by side"),
     h("section", {}, field("Runs", choice, help)),

@@ -63,5 +63,6 @@ export async function addressesOf(job, signal) {
   }
   every(RENEW_EVERY, signal, renew);
   document.addEventListener("visibilitychange", renew, { signal });
-  return (path, query = {}) => `${start}${path.split("/").map(encodeURIComponent).join("/")}?${new URLSearchParams({ ...query, key })}`;
+  return (path, query = {}) =>
+    `${start}${path.split("/").map(encodeURIComponent).join("/")}?${new URLSearchParams({ ...query, key })}`;
 }

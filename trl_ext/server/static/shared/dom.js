@@ -2,10 +2,13 @@
 
 const SVG_TAGS = new Set(["svg", "path", "polyline", "circle", "text"]);
 
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+const present = (children) =>
+  children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 
 export function h(tag, attributes = {}, ...children) {
-  const node = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const node = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
     else if (value != null && value !== false) node.setAttribute(name, value === true ? "" : value);
@@ -15,8 +18,10 @@ export function h(tag, attributes = {}, ...children) {
 }
 
 export const fill = (node, ...children) => node.replaceChildren(...present(children));
-export const section = (title, ...children) => h("section", { class: "stack", "aria-label": title }, h("h2", {}, title), children);
-export const folded = (title, ...children) => h("details", {}, h("summary", {}, title), h("div", { class: "stack" }, children));
+export const section = (title, ...children) =>
+  h("section", { class: "stack", "aria-label": title }, h("h2", {}, title), children);
+export const folded = (title, ...children) =>
+  h("details", {}, h("summary", {}, title), h("div", { class: "stack" }, children));
 export const row = (...children) => h("div", { class: "row" }, children);
 export const link = (label, href, attributes) => h("a", { class: "button", href, ...attributes }, label);
 export const button = (label, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, label);
@@ -25,20 +30,41 @@ export const alertLine = () => h("div", { class: "error", role: "alert" });
 
 export function facts(values) {
   const known = Object.entries(values).filter(([, value]) => value != null && value !== false);
-  return known.length > 0 && h("dl", { class: "facts" }, known.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  return (
+    known.length > 0 &&
+    h(
+      "dl",
+      { class: "facts" },
+      known.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+    )
+  );
 }
 
 /** On a phone each row becomes a block, in which the cells show their headings. */
 export function table(headings, rows, className = "") {
   const labels = headings.map((heading) => heading?.textContent ?? heading);
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell, place) => h("td", { "data-label": labels[place] }, cell))));
-  const head = h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      {},
+      cells.map((cell, place) => h("td", { "data-label": labels[place] }, cell)),
+    ),
+  );
+  const head = h(
+    "tr",
+    {},
+    headings.map((heading) => h("th", { scope: "col" }, heading)),
+  );
   return h("div", { class: "scroll" }, h("table", { class: className }, h("thead", {}, head), h("tbody", {}, body)));
 }
 
 /** `choices` are pairs of a value and its label. */
 export function select(choices, chosen, attributes = {}) {
-  return h("select", attributes, choices.map(([value, label]) => h("option", { value, selected: value === chosen }, label ?? value)));
+  return h(
+    "select",
+    attributes,
+    choices.map(([value, label]) => h("option", { value, selected: value === chosen }, label ?? value)),
+  );
 }
 
 let ids = 0;

@@ -8,7 +8,7 @@ const RETRY_AFTER = 2000;
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
+  for (let part; !(part = await reader.read()).done;) {
     const frames = (rest + part.value).split("\n\n");
     rest = frames.pop();
     for (const frame of frames.filter((it) => !it.startsWith(":"))) {
@@ -27,7 +27,9 @@ export function follow(job, signal, handlers) {
     if (isOver || signal.aborted || document.hidden) return;
     const { signal: own } = (connection = new AbortController());
     try {
-      for await (const { id, event, data } of events(await request("GET", `/jobs/${job}/events?after=${after}`, undefined, own))) {
+      for await (const { id, event, data } of events(
+        await request("GET", `/jobs/${job}/events?after=${after}`, undefined, own),
+      )) {
         if (own.aborted) return;
         after = id ?? after;
         isOver = event === "status" && !isUnfinished(data.status);

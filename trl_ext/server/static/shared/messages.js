@@ -3,7 +3,8 @@
 import { nameOf, titleOf } from "./catalog.js";
 import { fill, h } from "./dom.js";
 
-const PATH = /((?:\/[^\s`]*\/)?(?:uploads\/[0-9a-f]{12}(?:\.[a-z]+)+|jobs\/[0-9a-f]{12}\/output(?:\/[\w.=+-]*\w)*)|(?<![\w/])[0-9a-f]{12}\b)/;
+const PATH =
+  /((?:\/[^\s`]*\/)?(?:uploads\/[0-9a-f]{12}(?:\.[a-z]+)+|jobs\/[0-9a-f]{12}\/output(?:\/[\w.=+-]*\w)*)|(?<![\w/])[0-9a-f]{12}\b)/;
 const SETTING = /`(?:--)?(\w+)(?:(?:: |[ =])([^`]+))?`/g;
 
 function named(text) {
@@ -22,7 +23,8 @@ export function message(text) {
 /** Those of `names` that a message mentions, each with the value that it proposes, if any. */
 export function settingsIn(text, names) {
   const found = new Map();
-  for (const [, name, value] of text.matchAll(SETTING)) if (names.includes(name) && !found.get(name)) found.set(name, value);
+  for (const [, name, value] of text.matchAll(SETTING))
+    if (names.includes(name) && !found.get(name)) found.set(name, value);
   return [...found];
 }
 

@@ -10,7 +10,13 @@ const MOST_LISTED = 100;
  * too, and `other` says what that is taken for. `onchange` gets the chosen paths.
  */
 export function picker({ items, chosen, onchange, isMultiple = false, other, placeholder = "Choose" }) {
-  const list = h("ul", { role: "listbox", id: newId(), hidden: true, tabindex: -1, onmousedown: (event) => event.preventDefault() });
+  const list = h("ul", {
+    role: "listbox",
+    id: newId(),
+    hidden: true,
+    tabindex: -1,
+    onmousedown: (event) => event.preventDefault(),
+  });
   const chips = h("span", { class: "chips" });
   const input = h("input", {
     role: "combobox",
@@ -30,7 +36,12 @@ export function picker({ items, chosen, onchange, isMultiple = false, other, pla
     const chip = (path) => {
       const name = items().find((item) => item.path === path)?.name ?? nameOf(path);
       const remove = () => change(chosen.filter((it) => it !== path));
-      return h("span", { class: "chip" }, h("span", { title: name }, name), button("×", remove, { "aria-label": `Remove ${name}` }));
+      return h(
+        "span",
+        { class: "chip" },
+        h("span", { title: name }, name),
+        button("×", remove, { "aria-label": `Remove ${name}` }),
+      );
     };
     fill(chips, chosen.map(chip));
     input.placeholder = chosen.length ? (isMultiple ? "Add…" : "") : placeholder;
@@ -52,7 +63,9 @@ export function picker({ items, chosen, onchange, isMultiple = false, other, pla
 
   function open(place) {
     const typed = input.value.trim();
-    const matches = items().filter((item) => `${item.name} ${item.detail ?? ""}`.toLowerCase().includes(typed.toLowerCase()));
+    const matches = items().filter((item) =>
+      `${item.name} ${item.detail ?? ""}`.toLowerCase().includes(typed.toLowerCase()),
+    );
     const exact = items().filter((item) => isExactly(item, typed));
     shown = [...new Set([...exact, ...matches])].slice(0, MOST_LISTED);
     if (typed && other && !exact.length) shown.push({ path: typed, name: typed, detail: other });
@@ -60,11 +73,22 @@ export function picker({ items, chosen, onchange, isMultiple = false, other, pla
     const option = (item, at) =>
       h(
         "li",
-        { role: "option", id: `${list.id}-${at}`, class: at === active && "active", "aria-selected": String(chosen.includes(item.path)), onclick: () => choose(item) },
+        {
+          role: "option",
+          id: `${list.id}-${at}`,
+          class: at === active && "active",
+          "aria-selected": String(chosen.includes(item.path)),
+          onclick: () => choose(item),
+        },
         h("span", {}, item.name),
         h("small", {}, item.detail),
       );
-    fill(list, shown.length ? shown.map(option) : h("li", { class: "soft", role: "presentation" }, other ? `Type ${other}.` : "Nothing to choose."));
+    fill(
+      list,
+      shown.length
+        ? shown.map(option)
+        : h("li", { class: "soft", role: "presentation" }, other ? `Type ${other}.` : "Nothing to choose."),
+    );
     [list.hidden, input.ariaExpanded] = [false, "true"];
     input.setAttribute("aria-activedescendant", shown.length ? `${list.id}-${active}` : "");
     list.children[active]?.scrollIntoView({ block: "nearest" });
