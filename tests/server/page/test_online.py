@@ -18,6 +18,7 @@ from tests.server.page.browsing import (
     picked,
     press,
     region,
+    set_option,
     signed_in,
     start,
     type_in,
@@ -103,6 +104,7 @@ def test_a_checkpoint_is_measured_on_its_own_rows_and_a_benchmark(page, server, 
     press(page, "Remove arc_eazy")
     pick(page, "Benchmarks", "arc_easy")
     type_in(page, {"Examples": 1, "Documents of each": 4})
+    set_option(page, "max_new_tokens", 4)
     measured = start(page, server)
     assert measured["result"]["rows"] == 3
     for words in ("reward", "arc_easy"):

@@ -1,6 +1,6 @@
 // A chart for each metric, with a line for each run.
 
-import { every, fill, h, row, section, select } from "./dom.js";
+import { every, fill, h, row, select } from "./dom.js";
 import { number } from "./format.js";
 
 const FIRST = [
@@ -24,7 +24,7 @@ export function curves(signal, order = []) {
     "",
     { class: "end", "aria-label": "Which curves", onchange: draw },
   );
-  const node = section("Curves", row(legend, which), charts);
+  const node = h("section", { class: "stack" }, row(h("h2", {}, "Curves"), which), legend, charts);
   let isStale = false;
   node.hidden = true;
 
