@@ -71,6 +71,9 @@ def test_a_run_is_run_again_with_a_change_and_laid_over_the_first(page, server, 
     pick(page, "Runs", "idle")
     expect(page.get_by_role("img", name="loss by step").locator("polyline")).to_have_count(2)
     expect(region(page, "Settings that differ").locator("tbody tr")).to_have_text(["learning_rate0.010"])
+    expect(region(page, "Settings that differ").get_by_role("columnheader")).to_have_text(
+        ["Setting", "idle (2)", "idle"]
+    )
     press(page, "Jobs", "link")
     for name in ("idle", "idle (2)"):
         labelled(page, f"Choose {name}").check()

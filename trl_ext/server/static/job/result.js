@@ -97,7 +97,7 @@ function synthesis({ result, output }) {
 function exported({ result }, files, address) {
   const gguf = Object.keys(files).find((name) => name.endsWith(".gguf"));
   const nats = (value) => `${number(value)} nats a token`;
-  const margin = result.survived_margin ? ` ± ${percent(result.survived_margin)}` : "";
+  const margin = result.survived_margin >= 0.005 ? ` ± ${percent(result.survived_margin)}` : "";
   return [
     facts({
       "Training that survived": known(result.survived, (share) => percent(share) + margin),
@@ -105,7 +105,7 @@ function exported({ result }, files, address) {
       "Rounding moved it by": known(result.rounding_error, nats),
       "Error of its logits": result.rounding_error == null && known(result.logit_error),
     }),
-    result.summary && h("p", {}, message(result.summary)),
+    result.survived == null && result.summary && h("p", {}, message(result.summary)),
     gguf && [
       row(
         link(`Download GGUF (${size(files[gguf])})`, address(`files/${gguf}`), { class: "button primary" }),

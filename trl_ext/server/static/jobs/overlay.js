@@ -37,7 +37,7 @@ export async function overlayScreen({ subject = "", signal, remember, reload }) 
     h("a", { href: "#/new/compare" }, "compare them on held-out rows"),
     ".",
   ];
-  const headings = jobs.map((job, place) => h("a", { href: `#/job/${job.id}` }, labels[place]));
+  const headings = () => jobs.map((job, place) => h("a", { href: `#/job/${job.id}` }, labels[place]));
   const settings = differences(
     jobs.map((job) => ({ method: job.method, ...job.config })),
     "default",
@@ -50,8 +50,8 @@ export async function overlayScreen({ subject = "", signal, remember, reload }) 
     h("h1", {}, "Runs side by side"),
     h("section", {}, field("Runs", choice, help)),
     charts.node,
-    settings.length > 0 && section("Settings that differ", table(["Setting", ...headings], settings, "even")),
-    results.length > 0 && section("Results that differ", table(["Result", ...headings], results, "even")),
+    settings.length > 0 && section("Settings that differ", table(["Setting", ...headings()], settings, "even")),
+    results.length > 0 && section("Results that differ", table(["Result", ...headings()], results, "even")),
   ];
 }
 
