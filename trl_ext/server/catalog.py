@@ -48,7 +48,8 @@ def _inputs(folder: Path, root: Path) -> Iterator[Entry]:
     for path in _children(folder):
         within = [child.name for child in _children(path)]
         is_model = any((path / name).exists() for name in ("config.json", "adapter_config.json")) if within else False
-        if uses := ["model"] if is_model else _uses(*within or [path.name]):
+        uses: list[Any] = ["model"] if is_model else _uses(*within or [path.name])
+        if uses:
             name = path.relative_to(root / "inputs").as_posix()
             yield Entry(path=f"inputs/{name}", name=name, detail="on the server", serves_as=uses)
         if within and not is_model and len(path.relative_to(root).parts) <= DEEPEST:

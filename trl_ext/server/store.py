@@ -63,7 +63,8 @@ class JobRecord:
 
     @property
     def data(self) -> list[str]:
-        given = next(filter(None, map(self.config.get, ("dataset_name", "documents", "images", "hub_datasets"))), [])
+        sources = map(self.config.get, ("dataset_name", "documents", "images", "hub_datasets"))
+        given: str | list[str] = next(filter(None, sources), [])
         return given if isinstance(given, list) else [given]
 
     @property
