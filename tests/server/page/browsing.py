@@ -1,5 +1,6 @@
 """Use the page in Chromium as a person would, and mostly by keyboard."""
 
+import re
 import shutil
 import zipfile
 from contextlib import contextmanager
@@ -105,7 +106,7 @@ def start(page, server, status="completed"):
 
 def download(page, name):
     with page.expect_download() as started:
-        page.get_by_role("link", name=name).first.press("Enter")
+        page.get_by_role("link", name=re.compile(rf"^{name}( \(.*\))?$")).press("Enter")  # a size may follow
     return started.value
 
 

@@ -86,9 +86,8 @@ def test_pairs_under_the_default_method_are_offered_dpo(page):
     expect(page.get_by_role("combobox", name="Rewards")).to_be_focused()
 
 
-@pytest.mark.parametrize(
-    ("form", "words"),
-    [
+def test_a_job_that_cannot_work_is_refused(page, teacher):
+    for form, words in [
         ("train?method=dpo", "Fill in model_name_or_path and dataset_name"),
         (f"train?method=dpo&{ON_PAIRS}&learning_rate=fast", "learning_rate: Input should be a valid number"),
         (f"train?method=grpo&{ON_PAIRS}&reward_funcs=gsm8", "Did you mean gsm8k? Give one of gsm8k, math"),
@@ -103,14 +102,13 @@ def test_pairs_under_the_default_method_are_offered_dpo(page):
         (f"eval?model={MODEL}", "no held-out rows"),
         (f"export?model={PAIRS}", "must be a model"),
         (f"export?model={MODEL}&format=gguf", "needs llama.cpp's"),
-        ("synth?task=Add.&teacher_url={teacher}", "Give teacher"),
-    ],
-)
-def test_a_job_that_cannot_work_is_refused(page, teacher, form, words):
-    go(page, f"new/{form.format(teacher=teacher.url)}")
-    press(page, "Start")
-    expect(page.get_by_role("alert")).to_be_in_viewport()
-    assert words in page.get_by_role("alert").inner_text()
+        (f"synth?task=Add.&teacher_url={teacher.url}", "Give teacher"),
+    ]:
+        go(page, f"new/{form}")
+        expect(page.get_by_role("alert")).to_have_count(0)  # the last form has gone
+        press(page, "Start")
+        expect(page.get_by_role("alert")).to_be_in_viewport()
+        assert words in page.get_by_role("alert").inner_text()
 
 
 def test_no_help_offers_what_the_server_forbids(server):

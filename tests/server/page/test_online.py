@@ -1,6 +1,7 @@
 """An online run that is watched and cancelled, and what becomes of its checkpoint."""
 
 import re
+import zipfile
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ from tests.commands import read_jsonl, write_jsonl
 from tests.server.page.browsing import (
     ask,
     assert_fits_a_phone,
+    download,
     fact,
     labelled,
     open_job,
@@ -82,6 +84,8 @@ def test_a_checkpoint_is_downloaded_chatted_with_and_exported(page, server, canc
     exported = start(page, server)
     expect(fact(page, "Training that survived")).to_have_text("100%")
     assert weights_in(server.root / exported["output"]).equal(weights_in(checkpoint))
+    archive = download(page, "Download").path()
+    assert f"# `{exported['name']}`" in zipfile.ZipFile(archive).read("README.md").decode()
     assert "choose a model that it saved" in refusal(server.ask("export", {"model": cancelled["output"]}))
 
 

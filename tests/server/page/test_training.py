@@ -13,6 +13,7 @@ from tests.server.page.browsing import (
     download,
     labelled,
     open_job,
+    pick,
     picked,
     press,
     region,
@@ -82,6 +83,28 @@ def test_the_list_is_searched_and_filtered(page, failed, mended):
     assert_fits_a_phone(page)
     labelled(page, "Kind").select_option("export")
     expect(page.get_by_text("No job matches.")).to_be_visible()
+
+
+def test_a_run_is_run_again_with_a_change_and_laid_over_the_first(page, server, mended):
+    open_job(page, mended)
+    press(page, "Run again", "link")
+    type_in(page, {"Learning rate": 0, "Name": "idle"})
+    assert start(page, server)["config"] == mended["config"] | {"learning_rate": 0}
+    expect(region(page, "Warnings")).to_contain_text("learnt nothing")
+
+    press(page, "Overlay", "link")
+    pick(page, "Runs", mended["name"])
+    expect(page.get_by_role("img", name="loss by step").locator("polyline")).to_have_count(2)
+    settings = region(page, "Settings that differ")
+    expect(settings.get_by_role("columnheader")).to_have_text(["Setting", "idle", mended["name"]])
+    expect(settings.get_by_role("cell")).to_have_text(["learning_rate", "0", "default"])
+    press(page, "Jobs", "link")
+    expect(page.get_by_role("row").filter(has_text="idle")).to_contain_text("completed with warnings")
+    for name in ("idle", mended["name"]):
+        labelled(page, f"Choose {name}").check()
+    press(page, "Overlay runs")
+    expect(picked(page, "Runs")).to_have_text(["idle", mended["name"]])
+    assert_fits_a_phone(page)
 
 
 def test_the_chat_shows_only_what_the_model_got(page, mended):
