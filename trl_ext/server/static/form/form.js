@@ -66,6 +66,7 @@ export async function formScreen({ subject, query, remember }) {
 
   async function redraw(toFocus) {
     submit.disabled = true;
+    if (toFocus === "method") fill(area, waiting("Loading the options…")); // no one is to type into the old ones
     try {
       options = await load();
     } catch (error) {
