@@ -1,6 +1,7 @@
 """Where a run's held-out rows are. The record has their numbers and a checksum, and none of their content."""
 
 import glob
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,6 +12,7 @@ import xxhash
 
 from trl_ext.data.convert import checked_rows
 from trl_ext.data.examples import guess_task
+from trl_ext.data.media_cells import ROOT_VARIABLE
 from trl_ext.data.media_rows import for_a_file
 from trl_ext.data.portions import with_columns
 from trl_ext.data.problems import BadRows
@@ -55,6 +57,8 @@ class HeldOutPart:
         if self.opened is None:
             raise InputError(f"The run's held-out rows were an object in memory, and are in no known file. {NAME_THEM}")
         options = self._placed(self.opened)
+        if _leaves_the_workspace(options):
+            raise InputError(f"The run's held-out rows are outside the server's workspace. {NAME_THEM}")
         selected = options.pop("selected", None)
         try:
             source = load_dataset(
@@ -105,6 +109,15 @@ def find_held_out(folder: Path, allow_media_urls: bool = False) -> tuple[Source,
     sources = [part.open(allow_media_urls) for part in parts]
     task = parts[0].task or guess_task(sources[0])
     return sources[0] if len(sources) == 1 else _joined(sources, task), task
+
+
+def _leaves_the_workspace(opened: dict[str, Any]) -> bool:
+    """In a server's job, a run that was trained elsewhere may not lead to files that a request could not name."""
+    if not (root := os.environ.get(ROOT_VARIABLE)):
+        return False
+    # Links are not followed, as the operator may link data into `inputs`.
+    path = Path(os.path.normpath(Path(opened["name"]).expanduser().absolute()))
+    return bool(opened.get("data_files") or opened.get("data_dir")) or not path.is_relative_to(root)
 
 
 def _only(source: Source, numbers: Collection[int]) -> Source:

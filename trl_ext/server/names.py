@@ -1,6 +1,7 @@
 """What people call the things that the workspace keeps under ids."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,5 +44,7 @@ class Names:
         """The names for what this job's cards know only by the last part of a path. The key "" has the title."""
         names = {Path(path).name: name for path, name in self.by_path.items() if path.startswith("uploads/")}
         trainer = self._jobs.get("/".join((job.model or "").split("/")[:3]), job) if job.kind == "export" else job
-        made = [path for path in [trainer.model or "", *trainer.data] if path.startswith("jobs/")]
+        paths = {trainer.model or "", *trainer.data}
+        ends = Counter(Path(path).name for path in paths)  # one that two paths share could get the other's name
+        made = [path for path in paths if path.startswith("jobs/") and ends[Path(path).name] == 1]
         return names | {Path(path).name: self.of(path) for path in made} | {"": job.title}

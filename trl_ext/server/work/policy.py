@@ -98,8 +98,8 @@ class Policy:
             if not text.startswith("jobs/") and not Path(text).exists():
                 raise InputError(f"`{name}`: there is no {text}.")
             self.inputs.append(text)
-            if name not in DATA and name != "chat_template_path":
-                if Path(text).is_file():
+            if name not in DATA:
+                if Path(text).is_file() and name != "chat_template_path":
                     raise InputError(f"`{name}` must be a model, and {text} is a single file.")
                 self.models.append(text)
         elif name in REWARDS and "/" not in text:

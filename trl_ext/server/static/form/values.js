@@ -23,7 +23,9 @@ export function textsOf(option, value) {
   if (value === null) return option.type === "str" || usesPicker(option) ? [] : ["none"];
   if (option.name === "methods") return [value].flat().flatMap((item) => item.split(","));
   if (usesPicker(option)) return [value].flat();
-  if (option.type === "json" || (Array.isArray(value) && /^$|,/.test(value.join("")))) return [JSON.stringify(value)];
+  const needsQuotes = (item) => /^(none)?$|[,[\s]/i.test(item); // `valueOf` would not read it back
+  if (option.type === "json" || (Array.isArray(value) && (!value.length || value.some(needsQuotes))))
+    return [JSON.stringify(value)];
   if (Array.isArray(value)) return [value.join(", ")];
   if (typeof value === "object")
     return [
