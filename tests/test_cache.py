@@ -20,7 +20,7 @@ def aged(path, seconds=0):
 
 
 def old_entry(number, name=None):
-    path = cache_home() / "tokens" / (name or f"{number:032x}.arrow")
+    path = cache_home() / (name or f"tokens/{number:032x}.arrow")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(bytes(1000))
     return aged(path, number)
@@ -37,9 +37,10 @@ def another_process_ends(gigabytes):
 
 def test_an_ending_process_deletes_the_oldest_entries_and_no_other_file():
     files = [old_entry(number) for number in (3, 1, 2, 4)]
-    own = old_entry(0, "notes.txt")
+    names = "tokens/notes.txt", f"media/{0:032x}.jpg", f"labels/{0:032x}.json", f"blobs/{0:032x}"
+    own = [old_entry(0, name) for name in names]
     another_process_ends("2.5e-6")
-    assert [path.exists() for path in files] == [True, False, False, True] and own.exists()
+    assert [path.exists() for path in files] == [True, False, False, True] and all(path.exists() for path in own)
 
 
 def test_what_a_running_process_has_used_stays(tmp_path):
@@ -56,6 +57,10 @@ def test_what_a_running_process_has_used_stays(tmp_path):
     assert use() == [b"value"]
     another_process_ends("0")
     assert set(entries()) == used and not unused.exists()
+    for path in used:
+        aged(path)
+    shrink(cache_home(), 0)
+    assert not entries()
 
 
 def test_an_ended_process_protects_nothing():

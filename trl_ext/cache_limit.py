@@ -15,7 +15,10 @@ from trl_ext.errors import InputError
 
 DEFAULT_GB = 20
 USERS = "in-use"  # each process holds a lock in this folder, named by when it began to use the cache
-ENTRY = re.compile(r"[0-9a-f]{32}(\.[\w.-]+)?")  # nothing else is ever deleted, wherever the cache has been put
+# Nothing else is ever deleted. The cache may have been put among the user's files, which are often named by hashes too.
+ENTRY = re.compile(
+    r"tokens/[0-9a-f]{32}\.(arrow|json|lock)|media/[0-9a-f]{32}(\.url)?|[a-z]+/[0-9a-f]{32}\.v\d+\.sqlite"
+)
 
 
 def limit_in_bytes() -> float:
@@ -50,7 +53,7 @@ def shrink(home: Path, limit: float) -> None:
     entries = []
     for path in home.glob("*/*"):
         with suppress(OSError):  # another process may be deleting too
-            if ENTRY.fullmatch(path.name):
+            if ENTRY.fullmatch(f"{path.parent.name}/{path.name}"):
                 entries.append((_last_used(path), path.stat().st_size, path))
     excess, safe_since = sum(size for _, size, _ in entries) - limit, _earliest_running(home)
     for _, size, path in sorted(entries):
