@@ -11,7 +11,7 @@ from tests.text import make_rows
 from tests.training import StopAt, trained
 from trl_ext.data import load_dataset, mix
 from trl_ext.data.portions import with_columns
-from trl_ext.runs.held_out_rows import HELD_OUT_ROWS
+from trl_ext.runs.held_out_rows import HELD_OUT_ROWS, find_held_out
 
 FAST = ("--max_new_tokens", 3, "--precision", "float32")
 
@@ -92,6 +92,19 @@ def test_scored_answers_are_measured_as_the_run_read_them(train, capsys):
     write_jsonl(Path("scored.jsonl"), make_rows("chat_scored", 16))
     trainer = train("scored.jsonl", "RFT", eval_split=0.25)
     assert len(measured(capsys)) == len(trainer.eval_dataset)
+
+
+@pytest.mark.jobs
+def test_a_row_with_several_answers_counts_as_one(train):
+    rows = [
+        {"prompt": row["prompt"], "completions": [" yes", " why"], "scores": [1, 1]}
+        for row in make_rows("completion", 12)
+    ]
+    write_jsonl(Path("lists.jsonl"), rows)
+    trainer = train("lists.jsonl", "RFT", eval_split=0.25)
+    held = [trainer.processing_class.decode(tokens) for tokens in trainer.eval_dataset["input_ids"]]
+    wanted = [row for row in rows if f"{row['prompt']} yes<|im_end|>" in held]
+    assert len(wanted) == 3 and [raw for _, _, raw in find_held_out(Path("run"))[0].rows()] == wanted
 
 
 @pytest.mark.jobs

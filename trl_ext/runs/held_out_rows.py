@@ -18,7 +18,7 @@ from trl_ext.data.sources import BUILDERS, RawRow, Source, load_dataset
 from trl_ext.errors import InputError, logger
 from trl_ext.runs.files import read_versioned, write_versioned
 
-# `Trainer` pushes no file that starts with an underscore, and this one has local paths.
+# It has local paths. `Trainer` pushes no file that starts with an underscore, except within a checkpoint.
 HELD_OUT_ROWS, FORMAT_VERSION = "_held_out_rows.json", 1
 NAME_THEM = "Name the rows to measure with `dataset_name`; any that it was trained on are left out."
 
@@ -40,11 +40,20 @@ class HeldOutPart:
     checksum: str | None = None
 
     @classmethod
-    def of(cls, source: Source, rows: Collection[int], task: str | None) -> "HeldOutPart":
+    def of(cls, source: Source, lines: Collection[tuple[str, int]], task: str | None) -> "HeldOutPart":
+        """`lines` has each row's file and its number in it. A reader's own count may be of the parts of rows."""
         if source.opened is None:
             return cls(None)
-        reading = dict(source.columns), source.as_chat, task
-        return cls(source.opened, str(Path.cwd()), *reading, sorted(rows), _checksum(_only(source, rows)))
+        numbers: list[int] = []
+
+        def rows() -> Iterator[RawRow]:
+            for number, row in enumerate(source.rows(), 1):
+                if row[:2] in lines:
+                    numbers.append(number)
+                    yield row
+
+        checksum = _checksum(replace(source, rows=rows))
+        return cls(source.opened, str(Path.cwd()), dict(source.columns), source.as_chat, task, numbers, checksum)
 
     @classmethod
     def test_split_of(cls, source: Source, task: str | None) -> "HeldOutPart":

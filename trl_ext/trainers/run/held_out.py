@@ -96,11 +96,11 @@ class EvaluationSet:
         self._sources = dataset.sources if isinstance(dataset, Mixture) else {"": dataset}
         self._reader, self._are_chats = reader, dict.fromkeys(self._sources, False)
         self._keys: dict[str, list[int]] = {part: [] for part in self._sources}
-        self._numbers: dict[str, set[int]] = {part: set() for part in self._sources}
+        self._lines: dict[str, set[tuple[str, int]]] = {part: set() for part in self._sources}
         for part, source in self._sources.items():
             for row in reader.read(source, BadRows()):
                 self._keys[part].append(prompt_key(row.values))
-                self._numbers[part].add(row.number)
+                self._lines[part].add((row.file, row.number_in_file))
                 self._are_chats[part] = is_conversational(row.values)
         self.left_out = 0
         self.prepared: Any = None
@@ -111,7 +111,7 @@ class EvaluationSet:
             task = _task_to_measure(source, self._reader)
             # A system prompt in some rows makes chats of all, and the held-out rows may be among the others.
             source = replace(source, as_chat=source.as_chat or (self._are_chats[part] and task is not None))
-            places.append(HeldOutPart.of(_with_text_field(source, self._reader), self._numbers[part], task))
+            places.append(HeldOutPart.of(_with_text_field(source, self._reader), self._lines[part], task))
         return places
 
     def is_stale(self) -> bool:
