@@ -9,6 +9,7 @@ import pytest
 from tests.commands import fails, read_jsonl, run, write_jsonl
 from tests.text import make_rows
 from tests.training import StopAt, trained
+from trl_ext import InputError, SFTConfig, SFTTrainer
 from trl_ext.data import load_dataset, mix
 from trl_ext.data.portions import with_columns
 from trl_ext.runs.held_out_rows import HELD_OUT_ROWS, find_held_out
@@ -135,3 +136,11 @@ def test_a_run_of_the_first_release_and_a_plain_model(tiny, capsys):
     assert "no record of held-out rows" in fails(capsys, "eval", "full")
     assert "is no run's folder" in fails(capsys, "eval", tiny)
     assert "`--columns` needs `--dataset_name`" in fails(capsys, "eval", "full", "--columns", "prompt=Frage")
+
+
+@pytest.mark.parametrize("options", [{}, {"eval_split": 0.25}])
+def test_formatted_rows_are_not_measured_as_they_were_written(options, tiny):
+    config = SFTConfig("run", bf16=False, **options)
+    SFTTrainer(tiny, config, train_dataset="data", formatting_func=lambda row: row["prompt"]).save_model()
+    with pytest.raises(InputError, match="formatting_func"):
+        find_held_out(Path("run"))

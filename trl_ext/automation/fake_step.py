@@ -72,20 +72,25 @@ def _storages(values: Any) -> dict[int, Any]:
 
 def fake_peak(shape: Shape, fake: FakePass, trust_remote_code: bool) -> int | None:
     """The most bytes that a pass holds beside weights and gradients, or `None` if the model cannot run this way."""
+    torchs_log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints a traceback for what is caught here
+    try:
+        with warnings.catch_warnings(action="ignore"), patched(torchs_log, "disabled", True):
+            return _fake_peak(shape, fake, trust_remote_code)
+    except Exception as error:  # a model's code may raise anything where it needs a tensor's values
+        logger.debug(f"The model does not run on fake tensors: {type(error).__name__}: {error}")
+        return None
+
+
+def _fake_peak(shape: Shape, fake: FakePass, trust_remote_code: bool) -> int | None:
     config, dtype = copy.deepcopy(shape.config), torch.bfloat16 if fake.weights_in_half else torch.float32
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # PEFT cannot move fake tensors
+    with torch.device("meta"):  # PEFT cannot move fake tensors
         loader = loading.language_model_loader(config)
         model = loader.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
         left_out = _keep_first_layers(model)
         model = set_up(model, fake, shape.targets)
-    torchs_log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints a traceback for what is caught below
-    with FakeTensorMode(allow_non_fake_inputs=True), patched(torchs_log, "disabled", True):
+    with FakeTensorMode(allow_non_fake_inputs=True):
         hollow.replace_tensors(model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
-        try:
-            return peak_of_a_pass(model, fake, left_out)
-        except Exception as error:  # a model's code may raise anything where it needs a tensor's values
-            logger.debug(f"The model does not run on fake tensors: {type(error).__name__}: {error}")
-            return None
+        return peak_of_a_pass(model, fake, left_out)
 
 
 def set_up(model: Any, fake: FakePass, targets: str) -> Any:

@@ -96,7 +96,7 @@ def plan(model: str, config: PlanConfig, needs_figures: bool = True) -> Training
     if not setup.float32_weights:
         summary += " The weights stay in bf16."
     if needs_figures and estimator.measured(setup) is None:
-        summary += " This model does not run on fake tensors, so its activations are a rougher estimate."
+        summary += " This could not be run on fake tensors, so the activations are a rougher estimate."
     if is_multimodal(shape.config):
         summary += " The activations of its encoders are not counted."
     settings = {"model_name_or_path": model} | _settings(config, shape, setup, work, precision)

@@ -67,7 +67,7 @@ def difference_of(
     for _ in range(flips):
         swaps = rng.integers(2, size=len(pairs)).tolist()
         swapped = [pair[::-1] if swap else pair for pair, swap in zip(pairs, swaps, strict=True)]
-        as_extreme += bool(abs(gap(swapped)) >= abs(result["mean"]) * (1 - 1e-9))
+        as_extreme += not abs(gap(swapped)) < abs(result["mean"]) * (1 - 1e-9)  # so that NaN proves nothing
     p_value = (as_extreme + 1) / (flips + 1)
     return result | {"p_value": p_value, "within_noise": p_value > ALPHA / comparisons}
 

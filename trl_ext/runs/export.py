@@ -176,7 +176,7 @@ def _judge(result: Export, kept: Survival, allow_loss: bool) -> Export:
     losses, warnings = [], list(result.warnings)
     if kept.is_mostly_lost:
         losses.append(f"Rounding lost most of what training changed: {kept.share:.0%} of it is left.")
-    if error > LARGEST_ROUNDING_ERROR:
+    if not error <= LARGEST_ROUNDING_ERROR:
         losses.append(f"Rounding has damaged the model: its log-probabilities are off by {error:.2g} nats a token.")
     if losses and not allow_loss:
         finer = "a finer type with `--quantize`" if result.file else "`--dtype float32`"

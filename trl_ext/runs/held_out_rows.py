@@ -64,7 +64,10 @@ class HeldOutPart:
 
     def open(self, allow_media_urls: bool) -> Source:
         if self.opened is None:
-            raise InputError(f"The run's held-out rows were an object in memory, and are in no known file. {NAME_THEM}")
+            raise InputError(
+                "The run's held-out rows were an object in memory, or were made by a `formatting_func`, "
+                f"and are in no known file. {NAME_THEM}"
+            )
         options = self._placed(self.opened)
         if _leaves_the_workspace(options):
             raise InputError(f"The run's held-out rows are outside the server's workspace. {NAME_THEM}")

@@ -4,6 +4,7 @@ Rounding moves any model, trained or not, and often further than training did. S
 way, and the difference between the two rounded models is projected on the difference between the two exact ones.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,8 @@ def compare(probes: Probes, rounded: Tensor, base: Tensor, rounded_base: Tensor)
     change = probes.distance(base)
     exact, kept = _amplitudes(probes.trained) - _amplitudes(base), _amplitudes(rounded) - _amplitudes(rounded_base)
     share, margin = _ratio((kept * exact).sum(1), exact.square().sum(1), probes.row_of_position)
+    if math.isnan(share):
+        return unmeasured("a model's log-probabilities are not finite", change)
     if margin > WIDEST_MARGIN and abs(share - MOST) < margin:
         return unmeasured("the change is too small to be told from the noise of rounding", change)
     return Survival(

@@ -72,6 +72,8 @@ def unread_test_split(dataset: Any, reader: Reader) -> list[HeldOutPart]:
     """Where the training data would have a test split, if it is one folder or Hub data set."""
     if not (isinstance(dataset, Source) and dataset.opened and has_splits(dataset.opened["name"])):
         return []
+    if reader.formatting_func:
+        return [HeldOutPart(None)]
     return [HeldOutPart.test_split_of(_with_text_field(dataset, reader), _task_to_measure(dataset, reader))]
 
 
@@ -106,6 +108,8 @@ class EvaluationSet:
         self.prepared: Any = None
 
     def places(self) -> list[HeldOutPart]:
+        if self._reader.formatting_func:
+            return [HeldOutPart(None)]
         places = []
         for part, source in self._sources.items():
             task = _task_to_measure(source, self._reader)
