@@ -13,17 +13,24 @@ from tests.distributed.launching import assert_same_run, launch
 from tests.training import save_tiny
 from trl_ext.runs.export import export
 
-# What `make test` runs. `make test-distributed` has the rest.
-QUICK = {
-    "ddp": ("sft", "dpo_replayed", "beta_dpo_coupled", "grpo", "sft_not_finite", "own_loop", "sft_with_logits"),
+# What `make test` runs, and then `make test-jobs`, since DeepSpeed compiles for minutes when it first runs.
+# `make test-distributed` has the rest.
+QUICK = {"ddp": ("sft", "dpo_replayed", "beta_dpo_coupled", "grpo", "sft_not_finite", "own_loop", "sft_with_logits")}
+SLOWER = {
     "zero3": ("dpo_in_pieces", "grpo", "dpo_resumed", "own_loop", "dpo_with_logits"),
     "zero3_offload": ("dpo_moving_reference",),
     "fsdp2": ("dpo_in_pieces", "grpo", "ppo", "dpo_resumed", "dpo_failed", "own_loop_adapter"),
 }
+
+
+def marks_of(backend, case):
+    if case in QUICK.get(backend, ()):
+        return []
+    return [pytest.mark.jobs if case in SLOWER.get(backend, ()) else pytest.mark.distributed]
+
+
 MATRIX = [
-    pytest.param(backend, case, marks=[] if case in QUICK.get(backend, ()) else [pytest.mark.distributed])
-    for backend in worker.BACKENDS
-    for case in worker.CASES
+    pytest.param(backend, case, marks=marks_of(backend, case)) for backend in worker.BACKENDS for case in worker.CASES
 ]
 
 
@@ -104,7 +111,11 @@ def test_hybrid_and_sparse_models_share_prefixes_in_two_processes(name, case, ba
     ("fault", "words"),
     [
         ("trainer = build('SFT', folder); trainer.normaliser = lambda step: 1 / (1 - rank)", "division by zero"),
-        ("trainer = build('SFT', folder, make_rows('text', seed=rank))", "different rows"),
+        pytest.param(
+            "trainer = build('SFT', folder, make_rows('text', seed=rank))",
+            "different rows",
+            marks=pytest.mark.distributed,
+        ),
     ],
 )
 def test_a_fault_in_one_process_ends_both_with_its_message(fault, words, tmp_path):

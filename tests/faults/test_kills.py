@@ -66,7 +66,9 @@ def test_a_kill_during_a_save(unbroken, tmp_path):
     assert_goes_on("dpo", tmp_path / "run", unbroken("dpo"))
 
 
-@pytest.mark.parametrize(("job", "number"), [("grpo", signal.SIGINT), ("two processes", signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("job", "number"), [("grpo", signal.SIGINT), pytest.param("two processes", signal.SIGTERM, marks=pytest.mark.jobs)]
+)
 def test_a_signal_to_one_process_saves_and_stops_all(job, number, unbroken, tmp_path):
     with started(job, folder := tmp_path / "run", save_strategy="no") as processes:
         wait_for(lambda: lines_in(folder) >= 2, processes)

@@ -34,7 +34,9 @@ def test_a_runs_record_leads_to_no_rows_outside_the_workspace(tmp_path, monkeypa
     monkeypatch.setenv(ROOT_VARIABLE, str(root))
 
     def reopened(name):
-        return [raw for _, _, raw in HeldOutPart.of(load_dataset(name), [2], "text").open(False).rows()]
+        source = load_dataset(name)
+        _, second = source.rows()
+        return [raw for _, _, raw in HeldOutPart.of(source, [second[:2]], "text").open(False).rows()]
 
     assert reopened("inputs/linked.jsonl") == rows[1:]
     for name in ("../private.jsonl", str(tmp_path / "private.jsonl")):

@@ -26,7 +26,7 @@ NAME_THEM = "Name the rows to measure with `dataset_name`; any that it was train
 
 
 class NoHeldOutRows(InputError):
-    """The model has no record of any."""
+    """The model has no record of any that could be opened."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class HeldOutPart:
 
     def open(self, allow_media_urls: bool) -> Source:
         if self.opened is None:
-            raise InputError(
+            raise NoHeldOutRows(
                 "The run's held-out rows were an object in memory, or were made by a `formatting_func`, "
                 f"and are in no known file. {NAME_THEM}"
             )
