@@ -5,13 +5,13 @@ DATA ?= ../shared/data
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # All but vllm, which pins another torch.
 EXTRAS := dev,peft,quantization,deepspeed,liger,endpoints,synthesis,server,multimodal,diffusers,gguf,lm-eval,reasoning-gym,openenv
-QUICK := not (real_model or distributed or faults or jobs or vllm or llama_cpp or environments)
+QUICK := not (real_model or distributed or faults or jobs or bench or vllm or llama_cpp or environments)
 LOWEST ?= .venv-lowest
 WHEELS_PYTHON ?= 3.12
 CONDA ?= $(if $(shell command -v micromamba),micromamba,conda)
 
 .PHONY: quickstart test test-jobs test-real test-distributed test-faults test-vllm test-vllm-sync test-lowest test-gpu
-.PHONY: test-environments test-gguf lint resolve format docs bench bench-data bench-gpu wheels
+.PHONY: test-bench test-environments test-gguf lint resolve format docs bench bench-data bench-gpu wheels
 
 quickstart: .venv/base
 	$(BIN)/python examples/quickstart.py
@@ -27,6 +27,9 @@ test-real: .venv/dev
 
 test-distributed: .venv/dev
 	$(BIN)/pytest tests/distributed $(FLAGS)
+
+test-bench: .venv/dev
+	$(BIN)/pytest tests/benchmarks -m bench $(FLAGS)
 
 test-faults: .venv/dev
 	$(BIN)/pytest tests/faults -rP $(FLAGS)

@@ -22,7 +22,7 @@ def timed(seconds, gigabytes=1.0):
     return Result([Step(99.0), Step(seconds)], gigabytes=gigabytes)
 
 
-@pytest.mark.jobs
+@pytest.mark.bench
 def test_both_libraries_do_the_same_work_in_each_part(tmp_path):
     command = ["make", "bench-gpu", f"PYTHON={sys.executable}", f"FLAGS=--size small --output-dir {tmp_path}"]
     done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
