@@ -19,6 +19,7 @@ jobs:
           - { target: test-vllm, python: "3.11" }
           - { target: test-distributed, python: "3.11" }
           - { target: test-faults, python: "3.11" }
+          - { target: test-bench, python: "3.11" }
           - { target: test-lowest, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
