@@ -47,8 +47,8 @@ test-environments: export PATH := $(abspath $(BIN)):$(PATH)
 test-environments: .venv-openenv/ready .venv-verifiers/ready
 	.venv-openenv/bin/python -m pytest tests/environments -m environments $(FLAGS)
 
-test-gguf: export PATH := $(abspath .venv-llama/bin):$(PATH)
-test-gguf: .venv/dev .venv-llama/ready
+test-gguf: export PATH := $(abspath .venv-llama/bin):$(abspath .venv-ollama/bin):$(PATH)
+test-gguf: .venv/dev .venv-llama/ready .venv-ollama/ready
 	$(BIN)/pytest -n 2 --dist loadgroup -m llama_cpp tests/gguf_files $(FLAGS)
 
 # Few of the server's tests are quick, and its bounds must be tested too.
@@ -144,9 +144,16 @@ $(LOWEST)/ready: pyproject.toml constraints-lowest.txt
 	$(BIN)/uv pip install --quiet --python .venv-verifiers --requirements $<
 	touch $@
 
+CONDA_CREATE = $(CONDA) create --yes --quiet --override-channels --channel conda-forge --prefix $(abspath $(@D))
+
 # conda-forge's later builds of llama.cpp leave out its converter.
 .venv-llama/ready:
 	rm -rf .venv-llama
-	$(CONDA) create --yes --quiet --prefix $(abspath .venv-llama) --override-channels --channel conda-forge \
-		'llama.cpp=8646=cpu*' 'ollama=0.24=cpu*'
+	$(CONDA_CREATE) 'llama.cpp=8646=cpu*'
+	touch $@
+
+# In one environment with llama.cpp, Ollama cannot load a model.
+.venv-ollama/ready:
+	rm -rf .venv-ollama
+	$(CONDA_CREATE) 'ollama=0.24=cpu*'
 	touch $@
