@@ -54,19 +54,19 @@ def shrink(home: Path, limit: float) -> None:
     for path in home.glob("*/*"):
         with suppress(OSError):  # another process may be deleting too
             if ENTRY.fullmatch(f"{path.parent.name}/{path.name}"):
-                entries.append((_last_used(path), path.stat().st_size, path))
+                status = path.stat()
+                entries.append((_last_used(status), status.st_size, path))
     excess, safe_since = sum(size for _, size, _ in entries) - limit, _earliest_running(home)
     for _, size, path in sorted(entries):
         if excess <= 0:
             return
         with suppress(OSError):
-            if _last_used(path) < safe_since:
+            if _last_used(path.stat()) < safe_since:  # asked again, as a process may have used it since
                 path.unlink()
                 excess -= size
 
 
-def _last_used(path: Path) -> float:
-    status = path.stat()
+def _last_used(status: os.stat_result) -> float:
     return max(status.st_atime, status.st_mtime)
 
 
