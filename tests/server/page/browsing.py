@@ -3,7 +3,7 @@
 import re
 import shutil
 import zipfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -39,8 +39,20 @@ def signed_in(browser, server):
     assert not faults
 
 
+@contextmanager
+def leaving_for(page, address):
+    """A screen stays for a moment after its address has changed, and until then a locator would find its elements."""
+    screen = page.query_selector("main > *")
+    is_elsewhere = address != page.evaluate("location.href")
+    yield
+    if is_elsewhere:
+        screen.wait_for_element_state("hidden")
+
+
 def go(page, place):
-    page.goto(f"{page.url.partition('#')[0]}#/{place}")
+    address = f"{page.url.partition('#')[0]}#/{place}"
+    with leaving_for(page, address):
+        page.goto(address)
 
 
 def open_job(page, job):
@@ -51,7 +63,8 @@ def open_job(page, job):
 def press(page, name, role="button"):
     control = page.get_by_role(role, name=name, exact=True)
     expect(control).to_be_enabled()
-    control.press("Enter")
+    with leaving_for(page, control.evaluate("it => it.href")) if role == "link" else nullcontext():
+        control.press("Enter")
 
 
 def labelled(page, label):

@@ -105,7 +105,6 @@ def test_a_job_that_cannot_work_is_refused(page, teacher):
         (f"synth?task=Add.&teacher_url={teacher.url}", "Give teacher"),
     ]:
         go(page, f"new/{form}")
-        expect(page.get_by_role("alert")).to_have_count(0)  # the last form has gone
         press(page, "Start")
         expect(page.get_by_role("alert")).to_be_in_viewport()
         assert words in page.get_by_role("alert").inner_text()
