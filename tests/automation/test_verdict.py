@@ -60,6 +60,28 @@ def test_an_agent_is_trained_and_measured_on_rows_of_its_own(flags, capsys, tmp_
     assert {line["step"] for line in saved} == {0, 1} and 0 < change["rows"] == len(saved) / 4 < 10
 
 
+class Doubling:
+    def reset(self, answer, **_):
+        self.answer = answer
+        return f"what is {answer}"
+
+    def get_reward(self):
+        return 2.0 * self.answer
+
+
+def test_an_environment_is_the_only_reward_and_its_rows_need_no_prompt(flags, tiny, capsys, tmp_path):
+    environment = "--environment_factory", f"{__file__}:Doubling"
+    given = flags([{"answer": number} for number in range(50)], *environment, "--num_generations", 2, "--max_steps", 1)
+    chosen = run(capsys, *given, "--dry_run")
+    assert (chosen["method"], chosen["data"]["rows"], chosen["eval_split"]) == ("grpo", 50, 0.2)
+    assert "reward_funcs" not in chosen
+    measured = run(capsys, *given, "--max_completion_length", 2, "--log_completions")["held_out"]["measures"]
+    saved = read_jsonl(tmp_path / "run/eval_completions.jsonl")
+    assert measured["reward"]["after"]["mean"] == pytest.approx(fmean(2 * line["answer"] for line in saved))
+    assert "needs an online method" in fails(capsys, *given, "--method", "sft")
+    assert "use `trl-ext grpo`" in fails(capsys, "train", tiny, *environment)
+
+
 @pytest.mark.parametrize(
     ("usual", "steps", "width", "lora", "wanted"),
     [

@@ -11,8 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from trl_ext.automation.planning import LORA_RATE_FACTOR
-from trl_ext.data.convert import checked_rows
-from trl_ext.data.examples import CheckedRow
+from trl_ext.data.examples import ReadRows
 from trl_ext.data.holdout import held_out_prompts, prompt_key
 from trl_ext.data.layouts import Row
 from trl_ext.data.problems import BadRows
@@ -24,7 +23,6 @@ from trl_ext.rewards.texts import transcript
 from trl_ext.runs import checkpoints
 from trl_ext.runs.record import read_run
 from trl_ext.runs.trained_rows import TrainedRows
-from trl_ext.trainers.learner.prompts import AgentReader
 from trl_ext.trainers.settings import trainer_class
 
 Settings = dict[str, Any]
@@ -35,28 +33,22 @@ ENOUGH_STEPS, MOST_EPOCHS, FEWEST_ROWS_PER_STEP, MOST_WARMUP = 30, 3, 4, 100
 LONG_RUN, WIDE, NARROW = 1000, 4096, 512  # the methods' own rates are meant for long runs of wide models
 RATE_TIMES_WIDTH, MOST_LORA_RATE = 0.1, 5e-4  # the limits of a raised rate
 ROWS_READ = 50
-FOR_AN_AGENT = "agent"  # in place of a layout, as its rows may have any
+GIVING_REWARDS = frozenset(("reward_funcs", "reward_model_name_or_path", "agent", "environment_factory"))
 BATCH = "per_device_train_batch_size"
 FITTED = ("eval_split", "do_eval", "assistant_only_loss", "num_train_epochs", "learning_rate", "warmup_steps")
 # With any of these the user says what to evaluate on, or that there is to be nothing.
 OF_HOLDING_OUT = frozenset(("eval_dataset_name", "eval_split", "do_eval"))
 
 
-def rows_as(task: str, source: Source, bad_rows: BadRows) -> Iterator[CheckedRow]:
-    if task == FOR_AN_AGENT:
-        return AgentReader("prompt").read(source, bad_rows)
-    return checked_rows(task, source, bad_rows)
-
-
 @dataclass(frozen=True)
 class Data:
     source: Source
-    task: str
+    read: ReadRows
     open_test_split: Callable[[], Source]  # raises `InputError` if there is none
 
     def rows(self) -> Iterator[Row]:
         """The good ones. The trainer reports the others."""
-        return (row.values for row in rows_as(self.task, self.source, BadRows()))
+        return (row.values for row in self.read(self.source, BadRows()))
 
     def count(self) -> int:
         """In what a batch counts, which for a log is episodes."""
@@ -66,7 +58,7 @@ class Data:
         """Those that are not among the rows. There are none if the test split would stop a run."""
         with suppress(InputError):
             source, bad_rows = self.open_test_split(), BadRows(skip_bad_rows)
-            keys = [prompt_key(row.values) for row in rows_as(self.task, source, bad_rows)]
+            keys = [prompt_key(row.values) for row in self.read(source, bad_rows)]
             bad_rows.stop_if_malformed(source.name)
             bad_rows.stop_if_too_many(source.name, len(keys) + bad_rows.count)
             seen = TrainedRows(self.rows())
@@ -118,7 +110,7 @@ class Fit:
 
     def _hold_out(self, count: int) -> Settings:
         """Take the data's own test split if it can serve, or else a share of its `count` rows."""
-        has_rewards = any(map(self._get, ("reward_funcs", "reward_model_name_or_path", "agent")))
+        has_rewards = any(map(self._get, GIVING_REWARDS))
         if self._given.keys() & OF_HOLDING_OUT:
             return {}
         if "dataset_test_split" in self._given:

@@ -18,12 +18,12 @@ import yaml
 from filelock import FileLock
 
 from trl_ext.automation import drills
-from trl_ext.automation.fitting import FOR_AN_AGENT, OF_HOLDING_OUT, ROWS_READ, Data, Fit
+from trl_ext.automation.fitting import GIVING_REWARDS, OF_HOLDING_OUT, ROWS_READ, Data, Fit
 from trl_ext.automation.planning import PlanConfig, has_optional_reference, plan
 from trl_ext.automation.verdict import BeforeAndAfter, Verdict
 from trl_ext.cache import cache_folder
 from trl_ext.data.convert import checked_rows, convert
-from trl_ext.data.examples import fields_of, guess_task, is_conversational
+from trl_ext.data.examples import ReadRows, fields_of, guess_task, is_conversational
 from trl_ext.data.media_rows import row_media
 from trl_ext.data.problems import BadRows
 from trl_ext.data.recipes import prepare_recipe
@@ -39,6 +39,7 @@ from trl_ext.runs import checkpoints
 from trl_ext.runs.files import to_json, write_whole
 from trl_ext.runs.folder import has_weights, locked, set_aside, was_run_here
 from trl_ext.runs.record import without_secrets
+from trl_ext.trainers.learner.prompts import AgentReader, PromptReader
 from trl_ext.trainers.ranked import BEST_WORST
 from trl_ext.trainers.settings import build_trainer, finish
 
@@ -63,6 +64,8 @@ TASKS = {
 }
 METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text": "cpt", "prompt": "grpo"}
 PROMPT_TOKENS, AGENTS_PROMPT_TOKENS = 512, 3584  # an agent's has its instructions, its tools and their replies
+# The options for what plays an episode. Each brings its own reward, and takes rows that have no prompt.
+PLAYERS = {"agent": "an agent", "environment_factory": "an environment"}
 # The flags that say how to read the data, and `load_dataset`'s names for them.
 READING = {"dataset_config": "config", "dataset_train_split": "split"}
 READING |= {name: name for name in ("columns", "sample_by", "as_chat", "encoding", "allow_media_urls")}
@@ -100,8 +103,10 @@ def run(method: str, settings: dict[str, Any], options: dict[str, Any]) -> tuple
 def choose(
     model: str, task: str | None, dataset: str | Path | None, method: str | None, options: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
+    player = next(filter(options.get, PLAYERS), None)
     if task is None and dataset is None:
-        raise InputError(f"Give a data set, or a `task`: {', '.join(TASKS)}.")
+        without_rows = f" To train on the tasks that the `{player}` brings, use `trl-ext grpo`." if player else ""
+        raise InputError(f"Give a data set, or a `task`: {', '.join(TASKS)}.{without_rows}")
     if task is not None and task not in TASKS:
         raise InputError(f"There is no task `{task}`.{did_you_mean(task, TASKS)} There are: {', '.join(TASKS)}.")
     if not isinstance(dataset, str | Path | None):
@@ -114,14 +119,14 @@ def choose(
     source = load_dataset(dataset, **reading, streaming=options.get("dataset_streaming", False))
     if options.get("dataset_text_field", "text") != "text":
         source = replace(source, columns=(*source.columns, ("text", options["dataset_text_field"])))
-    has_agent = bool(options.get("agent"))
-    layout = "prompt" if has_agent or (preset and preset.reward) else guess_task(source)
+    has_agent = player == "agent"
+    layout = "prompt" if player or (preset and preset.reward) else guess_task(source)
     method = method_named(method) if method else METHOD_FOR_LAYOUT[layout]
     is_online = METHODS[method].is_online
-    if has_agent and not is_online:
-        raise InputError(f"An `agent` needs an online method, such as grpo, and {method} is none.")
-    read_as = FOR_AN_AGENT if has_agent else "prompt" if is_online and layout == "sft" else layout
-    rows = () if has_agent else checked_rows(read_as, source, BadRows())  # an agent's rows are no prompts
+    if player and not is_online:
+        raise InputError(f"An `{player}` needs an online method, such as grpo, and {method} is none.")
+    read = _reading("prompt" if is_online and layout == "sft" else layout, player)
+    rows = () if has_agent else read(source, BadRows())  # an agent's rows are no prompts
     first = [row.values | row.columns for row in islice(rows, ROWS_READ)]
     folder = Path(options.get("output_dir") or f"outputs/{Path(model).name}-{task or method}")
     chosen: dict[str, Any] = {"dataset_name": [str(dataset)], "output_dir": str(folder)}
@@ -140,21 +145,27 @@ def choose(
         usual_length = (chosen | options)["max_completion_length"] or Task.answer_tokens
         usual_length += AGENTS_PROMPT_TOKENS if has_agent else PROMPT_TOKENS
         chosen |= {"max_length": None} if has_agent else {}  # that length is only a guess, to plan the memory by
-        is_given = options.keys() & {"reward_funcs", "reward_model_name_or_path"}
-        if method not in WITHOUT_REWARDS and not is_given and ((preset and preset.reward) or not has_agent):
+        is_given = options.keys() & GIVING_REWARDS.difference(PLAYERS)
+        if method not in WITHOUT_REWARDS and not is_given and ((preset and preset.reward) or not player):
             chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
     length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
     requested: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
     requested["beta"] = options.get("beta") if has_optional_reference(method) else None
     planned = plan(model, PlanConfig(method, length, **requested, trust_remote_code=trust), needs_figures=False)
-    purpose = f"the task {task}" if task else "an agent" if has_agent else f"{layout} rows"
+    purpose = f"the task {task}" if task else PLAYERS[player] if player else f"{layout} rows"
     logger.info(f"Chose {method}, for {purpose}. {planned.summary}")
     settings = planned.settings | chosen
     open_test_split = partial(_test_split, chosen["dataset_name"][0], reading)
-    data = Data(source, "unpaired" if METHODS[method].data == "unpaired" else read_as, open_test_split)
+    data = Data(source, _reading("unpaired") if METHODS[method].data == "unpaired" else read, open_test_split)
     settings |= Fit(method, data, settings, options).settings(tokenizer, planned.width) | options
     logger.info("Settings:\n" + _as_yaml(settings).rstrip())
     return method, settings
+
+
+def _reading(task: str, player: str | None = None) -> ReadRows:
+    if player == "agent":
+        return AgentReader(task).read
+    return PromptReader(task, has_environment=True).read if player else partial(checked_rows, task)
 
 
 def _test_split(name: str, reading: dict[str, Any]) -> Source:

@@ -40,6 +40,9 @@ class CheckedRow(NamedTuple):
         return locate(self.file, self.number_in_file)
 
 
+ReadRows = Callable[[Source, BadRows], Iterator[CheckedRow]]  # as `Reader.read`
+
+
 @dataclass(frozen=True)
 class Reader:
     """How to read rows for one task."""

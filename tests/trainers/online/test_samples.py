@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugin_util import markdown_to_safe_html
 from transformers.integrations import WandbCallback
 
+from tests.commands import read_jsonl
 from tests.text import make_rows, tiny_tokenizer
 from tests.training import trained
 
@@ -73,3 +74,10 @@ def test_wandb_gets_a_table_of_training_and_one_of_evaluation(options, rows, tmp
         row = dict(zip(table["columns"], table["data"][0], strict=True))
         assert (len(table["data"]), row["completion"], row["second"], row["advantage"]) == (rows, HOSTILE, 2, 1.5)
         assert {type(cells[table["columns"].index("note")]) for cells in table["data"]} == {str}
+
+
+def test_a_held_out_sample_names_its_set(tmp_path):
+    sets = {name: make_rows("chat_prompt", 2, seed=seed) for seed, name in enumerate(("easy", "hard"), 1)}
+    trained("GRPO", tmp_path, ROWS, eval_dataset=sets, **OPTIONS).evaluate()
+    saved = {(line["set"], line["prompt"][-1]["content"]) for line in read_jsonl(tmp_path / "eval_completions.jsonl")}
+    assert saved == {(f"eval_{name}", row["prompt"][-1]["content"]) for name, rows in sets.items() for row in rows}

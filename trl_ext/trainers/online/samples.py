@@ -25,6 +25,7 @@ class SampleLog:
     def __init__(self, run: Run, reward_names: list[str]) -> None:
         self._run, self._args, self._names = run, run.args, reward_names
         self._unshown: dict[str, _Unshown] = {}
+        self.held_out_set = "eval"  # as its metrics' names begin
 
     def add_round(self, batches: list[list[Group]]) -> None:
         """`batches` has the groups of each batch of prompts, with those that dynamic sampling has replaced."""
@@ -44,7 +45,8 @@ class SampleLog:
     def save_held_out(self, batch: list[Group]) -> None:
         if self._run.record:
             kept = batch if self._args.log_completions else batch[:1]
-            self._run.record.add_samples(self._samples(kept, self._run.step), HELD_OUT_SAMPLES)
+            samples = [{"set": self.held_out_set} | sample for sample in self._samples(kept, self._run.step)]
+            self._run.record.add_samples(samples, HELD_OUT_SAMPLES)
 
     def show(self) -> None:
         args, unshown, self._unshown = self._args, self._unshown, {}

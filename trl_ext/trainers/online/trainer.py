@@ -24,6 +24,7 @@ from trl_ext.generation.episodes import EpisodeRunner, Limits, check_tools_are_s
 from trl_ext.generation.interface import GenerationError
 from trl_ext.generation.tools import schema_of
 from trl_ext.generation.vllm import Demand
+from trl_ext.patching import patched
 from trl_ext.rewards.reward_set import RewardSet
 from trl_ext.sequences import Example
 from trl_ext.step.loader import Loader
@@ -132,19 +133,23 @@ class OnlineTrainer(BaseTrainer):
         return self.loss.bonus.coefficient
 
     def reader(self) -> Reader:
-        if self._agent:
-            return AgentReader(self.task)
-        return PromptReader(
-            self.task,
-            tools=[schema_of(tool) for tool in self._tools],
-            template_options=self.args.chat_template_kwargs or {},
-            needs_messages=bool(self._tools or self._factory),
-            has_environment=bool(self._factory),
-        )
+        return self._reader_with(self.args, self._agent, self._factory, self._tools)
 
     @classmethod
     def reader_for(cls, args: Any) -> Reader:
-        return AgentReader(cls.task) if getattr(args, "agent", None) else super().reader_for(args)
+        return cls._reader_with(args, args.agent, args.environment_factory, tools=[])
+
+    @classmethod
+    def _reader_with(cls, args: Any, agent: Any, environment: Any, tools: list[Callable[..., Any]]) -> Reader:
+        if agent:
+            return AgentReader(cls.task)
+        return PromptReader(
+            cls.task,
+            tools=[schema_of(tool) for tool in tools],
+            template_options=args.chat_template_kwargs or {},
+            needs_messages=bool(tools or environment),
+            has_environment=bool(environment),
+        )
 
     @classmethod
     def encoding_for(cls, args: Any, model_config: Any) -> EncodingOptions:
@@ -201,7 +206,10 @@ class OnlineTrainer(BaseTrainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         """What no episode gave a value for is NaN, since `metric_for_best_model` must find it every time."""
-        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        with patched(self.steps.samples, "held_out_set", metric_key_prefix):
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
         rewards = [f"rewards/{name}/mean" for name in self.reward_func_names]
         for name in ("loss", *rewards, *["reward"] * bool(rewards)):
             output.metrics.setdefault(f"{metric_key_prefix}_{name}", math.nan)

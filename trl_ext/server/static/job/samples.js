@@ -49,12 +49,15 @@ export function samples(job) {
   return { node, refresh };
 }
 
+const placeOf = ({ step, set = "eval" }) => `Step ${step}${set === "eval" ? "" : `, ${set}`}`;
+
 /** Neighbours that answer one prompt stand beside it together. */
 function groups(rows) {
   const runs = [];
   for (const sample of rows) {
     const last = runs.at(-1)?.[0];
-    if (last?.step === sample.step && asText(last.prompt) === asText(sample.prompt)) runs.at(-1).push(sample);
+    if (last && placeOf(last) === placeOf(sample) && asText(last.prompt) === asText(sample.prompt))
+      runs.at(-1).push(sample);
     else runs.push([sample]);
   }
   return runs.map(([first, ...others]) =>
@@ -64,7 +67,7 @@ function groups(rows) {
       h(
         "div",
         { class: "stack tight" },
-        h("small", {}, `Step ${first.step}`),
+        h("small", {}, placeOf(first)),
         h("p", { class: "text" }, asText(first.prompt)),
         first.answer != null &&
           h("p", { class: "text" }, h("small", {}, "Gold answer "), h("b", {}, asText(first.answer))),
