@@ -29,3 +29,12 @@ def test_an_adapter_that_continued_another_keeps_the_first_base(tmp_path):
     assert "jobs/second/output runs on it" in why_needed("jobs/base", [job], tmp_path)
     assert "evaluated against it" in why_needed("jobs/first", [job], tmp_path)
     assert why_needed("jobs/second", [job], tmp_path) is None
+
+
+@pytest.mark.parametrize(("rows", "is_needed"), [({}, True), ({"dataset_name": "owner/rows"}, False)])
+def test_a_runs_data_stays_while_an_evaluation_will_read_its_held_out_rows(rows, is_needed, tmp_path):
+    run = JobRecord("run", "train", "sft", "", inputs=["uploads/a.jsonl"], status="completed")
+    exam = JobRecord("exam", "eval", None, "", {"model": run.output} | rows, inputs=[run.output])
+    assert why_needed("uploads/a.jsonl", [run, exam], tmp_path) == (
+        "The job exam needs it to run." if is_needed else None
+    )

@@ -3,6 +3,7 @@ import json
 import httpx2
 import pytest
 
+from tests.commands import write_jsonl
 from tests.server.serving import MODEL, PAIRS, TRAINING, refusal
 from tests.text import INPUTS
 from trl_ext.server import links
@@ -104,6 +105,17 @@ def test_bad_data_is_refused_by_row(server):
     (bad_row,) = server.api.post("/checks", json={"data": path}).json()["bad_rows"]
     message = refusal(server.ask("train", TRAINING | {"dataset_name": path}, method="dpo"))
     assert message.startswith("invalid_dataset") and bad_row.partition(", ")[2] in message
+
+
+def test_rows_are_checked_as_the_method_will_read_them(server):
+    answers = {"prompt": "why", "completions": ["so", None, "no"], "scores": [3, 2, 1]}
+    for method, row, options, words in [
+        ("dpo", answers, {"ranked_lists": "all_pairs"}, "row 1"),
+        ("reward", {"prompt": "why", "chosen": "so", "rejected": "no", "margin": "wide"}, {}, "`margin`"),
+    ]:
+        write_jsonl(server.root / "inputs/odd.jsonl", [row])
+        config = TRAINING | options | {"dataset_name": "inputs/odd.jsonl"}
+        assert words in refusal(server.ask("train", config, method=method))
 
 
 def test_a_links_key_reads_one_jobs_results_and_soon_expires(server, monkeypatch):

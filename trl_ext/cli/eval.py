@@ -84,7 +84,7 @@ def _asks_for_rows(given: dict[str, Any]) -> bool:
     )
 
 
-def _find_rows(model: str, given: dict[str, Any]) -> tuple[Source | None, str | None, EvalConfig]:
+def find_rows(model: str, given: dict[str, Any]) -> tuple[Source | None, str | None, EvalConfig]:
     """The rows, their task, and what to measure on them. There are no rows if an environment is to bring them."""
     from trl_ext.evaluation.own_rows import own_rewards, own_rows
     from trl_ext.runs.held_out_rows import NoHeldOutRows
@@ -121,7 +121,7 @@ def _evaluate(model: str, given: dict[str, Any], folder: Path) -> tuple[dict[str
     source: Any = None
     task, config, notes = None, _measuring(given), []
     try:
-        source, task, config = _find_rows(model, given)
+        source, task, config = find_rows(model, given)
     except InputError as error:
         if _asks_for_rows(given):
             raise

@@ -25,13 +25,19 @@ def why_needed(path: str, jobs: list[JobRecord], root: Path) -> str | None:
 
 def readers_of(path: str, jobs: list[JobRecord]) -> list[JobRecord]:
     """The jobs that may yet run, and would read `path` or something in it."""
-    return [job for job in jobs if any(Path(name).is_relative_to(path) for name in _still_to_read(job))]
+    by_id = {job.id: job for job in jobs}
+    return [job for job in jobs if any(Path(name).is_relative_to(path) for name in _still_to_read(job, by_id))]
 
 
-def _still_to_read(job: JobRecord) -> list[str]:
+def _still_to_read(job: JobRecord, jobs: dict[str, JobRecord]) -> list[str]:
     if job.dataarc and job.dataarc.get("phase") == "generation":  # it runs again when it is refined
         return job.inputs + job.dataarc["refinement"]["inputs"]
-    return [] if job.status == "completed" else job.inputs
+    if job.status == "completed":
+        return []
+    if job.kind == "eval" and not job.data:  # it takes the rows that its model's run held out
+        runs = [jobs[name] for name in job.needs if name in jobs and jobs[name].kind == "train"]
+        return job.inputs + [path for run in runs for path in run.inputs]
+    return job.inputs
 
 
 def _adapter_on(folder: Path, root: Path) -> Path | None:

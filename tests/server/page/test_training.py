@@ -58,6 +58,7 @@ def test_a_failed_job_is_run_again_with_the_setting_that_its_error_names(page, f
     open_job(page, mended)
     expect(region(page, "Warnings")).to_contain_text("Dropped 3 of 12 rows in votes.jsonl")
     expect(region(page, "Warnings")).to_be_in_viewport()
+    expect(labelled(page, "Log")).to_contain_text("Dropped 3 of 12 rows in votes.jsonl")
     assert "Dropped 3 of 12" in download(page, "Download log").path().read_text(encoding="utf-8")
     assert_fits_a_phone(page)
 

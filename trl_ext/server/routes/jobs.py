@@ -101,6 +101,7 @@ async def stream_events(
     service: TheService,
     last_event_id: Annotated[int, Header(ge=0, le=2**60)] = 0,
     after: Annotated[int, Query(ge=0, le=2**60, description="For a client that cannot set the header.")] = 0,
+    wait: Annotated[bool, Query(description="If false, it ends after the events so far.")] = True,
 ) -> EventStream:
     """`log`, `metrics` and `progress` from the start or from `Last-Event-ID`, and `status`. It ends with the job."""
 
@@ -112,6 +113,8 @@ async def stream_events(
                 status = update.status
                 text += frame("status", {"status": status, "error": update.error})
             yield text or ": alive\n\n"
+            if update and not wait:
+                return
 
     return EventStream(frames())
 

@@ -45,6 +45,8 @@ def admit(
     if title and spec.title:
         added[spec.title] = title
     if "file_names" in options and (names := {path: file_names[path] for path in policy.inputs if path in file_names}):
+        if not _is_valid_argument(json.dumps(names)):
+            raise InputError(f"{len(names):,} uploads are too many for one job. Put them in a folder under inputs/.")
         added["file_names"] = names
     try:
         media = spec.check(command, values | added)

@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trl_ext.cli import compare, export
 from trl_ext.cli import eval as evaluation
-from trl_ext.cli.reading import Reading
 from trl_ext.data.convert import checked_rows
-from trl_ext.data.examples import Reader, guess_task
+from trl_ext.data.examples import Reader, ReadRows, guess_task
 from trl_ext.data.media_rows import row_media
 from trl_ext.data.mixing import Mixture
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source
 from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
-from trl_ext.evaluation.own_rows import own_rewards, own_rows
 from trl_ext.methods import METHODS
 from trl_ext.options import take
 from trl_ext.runs.folder import has_weights
@@ -40,12 +38,13 @@ LAYOUTS = {
 
 
 def check_train(method: str, values: Values) -> set[str]:
-    configure(trainer_class(method).config_class, values)
+    trainer = trainer_class(method)
+    _, args, _ = configure(trainer.config_class, values)
     _check_needs(method, values)
     media = set[str]()
     with _refusing_bad_data():
         for source in _local_sources(DataArguments(**take(DataArguments, values))):
-            media |= _check_rows_for(method, source, values)
+            media |= _check_rows_for(method, source, trainer.reader_for(args).read, values)
     return media
 
 
@@ -59,31 +58,27 @@ def check_compare(_: str, values: Values) -> set[str]:
     with _refusing_bad_data():
         for number, source in enumerate(_local_sources(data)):
             task = guess_task(source)
-            media |= _check_rows(source, task, values)
+            media |= _check_rows(source, _converting(task, values), values)
             _check_measurable(task, comparison.measuring)
             if number == 0 and _exist_locally(*data.dataset_name):
                 # One method for each layout. Supervised methods are given the good answers of pairs.
                 for layout, method in {METHODS[it.method].data: it.method for it in comparison.variants}.items():
                     if layout != task and not (layout == "sft" and task in ("preference", "unpaired")):
-                        _check_rows_for(method, source, values)
+                        _check_rows_for(method, source, _converting(layout, values), values)
     return media
 
 
 def check_eval(_: str, values: Values) -> set[str]:
     evaluation.check(values)
-    config, model = EvalConfig(**take(EvalConfig, values)), values["model"]
+    model, name = values["model"], values.get("dataset_name")
+    is_there = _exist_locally(name) if name else not (values.get("tasks") or _is_still_to_come(model))
+    if not is_there:
+        return set()
     with _refusing_bad_data():
-        if name := values.get("dataset_name"):
-            if not _exist_locally(name):
-                return set()
-            source, task = evaluation.open_held_out(Reading(**take(Reading, values)), name)
-        elif values.get("tasks") or _is_still_to_come(model):
-            return set()
-        else:
-            source, task = own_rows(model)
-            config = config if config.needs_answers else replace(config, reward_funcs=own_rewards(model))
+        source, task, config = evaluation.find_rows(model, values)
+        assert source and task  # only episodes can do without, and the server offers none
         _check_measurable(task, config)
-        return _check_rows(source, task, values)
+        return _check_rows(source, _converting(task, values), values)
 
 
 def check_synth(_: str, values: Values) -> set[str]:
@@ -149,11 +144,11 @@ def _refusing_bad_data() -> Iterator[None]:
         raise Refusal(400, "invalid_dataset", str(error)) from None
 
 
-def _check_rows_for(method: str, source: Source, values: Values) -> set[str]:
+def _check_rows_for(method: str, source: Source, read: ReadRows, values: Values) -> set[str]:
     """Where no row suits the method and they suit another, say that instead of listing them."""
     task = METHODS[method].data
     try:
-        return _check_rows(source, task, values)
+        return _check_rows(source, read, values)
     except InputError:
         found = task
         with suppress(InputError):
@@ -168,14 +163,17 @@ def _has_a_good_row(source: Source, task: str) -> bool:
     return next(checked_rows(task, source, BadRows()), None) is not None
 
 
-def _check_rows(source: Source, task: str, values: Values) -> set[str]:
-    bad_rows = BadRows(values.get("skip_bad_rows", False))
+def _converting(task: str, values: Values) -> ReadRows:
+    """Read as a comparison or an evaluation does. Unlike a trainer, these make pairs of scored answers."""
     if "dataset_text_field" in values:
-        rows = Reader(task, values["dataset_text_field"]).read(source, bad_rows)
-    else:
-        rows = checked_rows(task, source, bad_rows)
+        return Reader(task, values["dataset_text_field"]).read
+    return partial(checked_rows, task)
+
+
+def _check_rows(source: Source, read: ReadRows, values: Values) -> set[str]:
+    bad_rows = BadRows(values.get("skip_bad_rows", False))
     count, media = 0, set[str]()
-    for row in rows:
+    for row in read(source, bad_rows):
         count += 1
         media.update(item.path for item in row_media(row.values))
     bad_rows.judge(source.name, count + bad_rows.count)

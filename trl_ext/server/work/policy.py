@@ -39,7 +39,7 @@ PLAIN = {
     *("multi_objective_aggregation", "nll_reduction", "optim", "packing_strategy", "pad_token", "precision"),
     *("question_style", "rank_by", "reward_clip_range", "reward_weights", "rollout_rejection", "sample_by"),
     *("save_strategy", "scale_rewards", "seeds", "split", "stop_strings", "task", "teacher_api", "truncation_mode"),
-    *("fork_at", "system_prompt", "quantize"),
+    *("fork_at", "system_prompt", "quantize", "ranked_lists", "vllm_importance_sampling_mode"),
 }
 NEVER = re.compile(
     "trust_remote_code|push_to_hub|hub_(private|always)|private$|vllm_server|local_rank|json$|dry_run|save_only_model"

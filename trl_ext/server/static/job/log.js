@@ -2,8 +2,11 @@
 
 import { every, h, keepingAtEnd, link, row } from "../shared/dom.js";
 import { count } from "../shared/format.js";
+import { named } from "../shared/messages.js";
 
 const [FIRST_LINES, LAST_LINES] = [500, 1500];
+
+const lineOf = (text) => h("span", {}, named(text), "\n");
 
 export function logView(address, signal) {
   const [start, gap, end] = [h("span"), h("b", { class: "warning" }), h("span")];
@@ -17,10 +20,10 @@ export function logView(address, signal) {
   let [waiting, total] = [[], 0];
 
   function draw() {
-    const lines = waiting.splice(0).map((line) => `${line}\n`);
+    const lines = waiting.splice(0);
     total += lines.length;
-    start.append(...lines.splice(0, FIRST_LINES - start.childNodes.length));
-    end.append(...lines.slice(-LAST_LINES));
+    start.append(...lines.splice(0, FIRST_LINES - start.childNodes.length).map(lineOf));
+    end.append(...lines.slice(-LAST_LINES).map(lineOf));
     while (end.childNodes.length > LAST_LINES) end.firstChild.remove();
     const hidden = total - FIRST_LINES - LAST_LINES;
     gap.textContent = hidden > 0 ? `… ${count(hidden, "line")} only in the download …\n` : "";

@@ -19,8 +19,7 @@ export async function overlayScreen({ subject = "", signal, remember, reload }) 
   );
   const charts = curves(signal, labels);
   for (const [place, job] of jobs.entries()) {
-    if (!["held", "queued"].includes(job.status))
-      follow(job.id, signal, { metrics: (line) => charts.add(labels[place], line) });
+    follow(job.id, signal, { metrics: (line) => charts.add(labels[place], line) }, { wait: false });
   }
 
   const choice = picker({

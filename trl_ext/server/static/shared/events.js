@@ -18,8 +18,11 @@ export async function* events(response) {
   }
 }
 
-/** All of a job's events so far, and then the new ones. A hidden tab lets go, as a browser has six connections. */
-export function follow(job, signal, handlers) {
+/**
+ * All of a job's events so far, and then the new ones. A browser has six connections, so a hidden tab lets go, and a
+ * screen that follows many jobs does not `wait` for events, but asks again.
+ */
+export function follow(job, signal, handlers, { wait = true } = {}) {
   let [connection, after, isOver] = [null, 0, false];
 
   async function connect() {
@@ -28,7 +31,7 @@ export function follow(job, signal, handlers) {
     const { signal: own } = (connection = new AbortController());
     try {
       for await (const { id, event, data } of events(
-        await request("GET", `/jobs/${job}/events?after=${after}`, undefined, own),
+        await request("GET", `/jobs/${job}/events?after=${after}&wait=${wait}`, undefined, own),
       )) {
         if (own.aborted) return;
         after = id ?? after;
@@ -38,7 +41,7 @@ export function follow(job, signal, handlers) {
     } catch (error) {
       if (error instanceof Refusal) return handlers.lost?.(error);
     }
-    setTimeout(() => own.aborted || connect(), RETRY_AFTER); // the server may be restarting
+    setTimeout(() => own.aborted || connect(), RETRY_AFTER);
   }
   signal.addEventListener("abort", connect);
   document.addEventListener("visibilitychange", connect, { signal });

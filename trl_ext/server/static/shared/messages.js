@@ -7,7 +7,7 @@ const PATH =
   /((?:\/[^\s`]*\/)?(?:uploads\/[0-9a-f]{12}(?:\.[a-z]+)+|jobs\/[0-9a-f]{12}\/output(?:\/[\w.=+-]*\w)*)|(?<![\w/])[0-9a-f]{12}\b)/;
 const SETTING = /`(?:--)?(\w+)(?:(?:: |[ =])([^`]+))?`/g;
 
-function named(text) {
+export function named(text) {
   return text.split(PATH).map((part, place) => {
     if (place % 2 === 0) return part;
     if (part.includes("/")) return nameOf(part.replace(/^\/.*\/(?=(uploads|jobs)\/[0-9a-f]{12})/, ""));
