@@ -17,6 +17,7 @@ from benchmarks.workloads import ALL_WORKLOADS, MODEL, RANDOM_MODELS, WORKLOADS
 NO_CHECKPOINTING = {"activation_checkpointing": False}
 NO_SHARING = {f"trl_ext.engine.{module}.shared_length": 0 for module in ("packs", "pieces", "tree")}
 ALL_LOGITS = {"trl_ext.engine.engine.measure_transform": None}
+NO_TRIM = {"trl_ext.engine.attention.release_freed_memory": None}
 ENTRIES = {
     "TRL, defaults": Entry("trl"),
     "TRL, batch 1": Entry("trl", 1, NO_CHECKPOINTING),
@@ -30,6 +31,7 @@ ENTRIES = {
     "trl-ext, budget 1000": Entry("trl_ext", 8, NO_CHECKPOINTING | {"max_tokens_per_pack": 1000}),
     "ablation: no sharing": Entry("trl_ext", 8, NO_CHECKPOINTING, NO_SHARING),
     "ablation: no sharing, all logits": Entry("trl_ext", 8, NO_CHECKPOINTING, NO_SHARING | ALL_LOGITS),
+    "ablation: no heap trim": Entry("trl_ext", 8, {}, NO_TRIM),
 }
 
 

@@ -12,6 +12,7 @@ from tests.text import tiny_tokenizer
 from tests.tiny import tiny_model
 from tests.training import NEW_TOKENS, save_tiny, trained
 from trl_ext.cli.main import main
+from trl_ext.errors import InputError
 from trl_ext.runs import survival
 from trl_ext.runs.card import run_title
 from trl_ext.runs.export import export
@@ -51,6 +52,17 @@ def test_a_change_that_rounds_back_to_the_base_is_refused_unless_allowed(tmp_pat
     assert torch.cat([(base[name] == out[name]).flatten() for name in base]).float().mean() > 0.9
     assert result["survived"] < 0.2 and "lost most" in result["warnings"][0]
     assert "lost most" in (tmp_path / "out/README.md").read_text("utf-8")
+
+
+def test_a_model_that_rounding_damages_is_refused(tmp_path):
+    """Adding one number to the whole head changes no probability, but leaves bfloat16 no digits for the rest."""
+    model = tiny_model(tie_word_embeddings=False, initializer_range=0.5)
+    model.lm_head.weight.data += 600
+    model.save_pretrained(tmp_path / "run")
+    tiny_tokenizer().save_pretrained(tmp_path / "run")
+    with pytest.raises(InputError, match=r"Rounding has damaged the model.*`--dtype float32`"):
+        export(tmp_path / "run", tmp_path / "out", dtype="bfloat16")
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_rounding_of_the_base_itself_is_not_taken_for_a_loss(tmp_path, capsys):

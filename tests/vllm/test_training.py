@@ -1,6 +1,7 @@
 """Trainers that generate through a real vLLM."""
 
 import re
+import threading
 from statistics import fmean
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import TrainerCallback
 
 from tests.calling import ask, client_for
 from tests.text import tiny_tokenizer, user
-from tests.training import build, logged, trained
+from tests.training import StopAt, build, logged, trained
 from tests.vllm.comparing import GAP, GREEDY, plain_greedy, through
 from tests.vllm.servers import real_server, run_beside_vllm, save_servable, servable
 from trl_ext import Learner, LearnerConfig
@@ -88,6 +89,24 @@ def test_an_agent_learns_asynchronously_through_the_server(server, tmp_path):
     rewards = logged(trainer, "reward")
     assert fmean(rewards[-3:]) > fmean(rewards[:2]) + 0.15 and set(logged(trainer, "agent/frac_failed")) == {0}
     assert 0 < max(logged(trainer, "sample/staleness_max")) <= 2
+
+
+def test_a_stop_gives_up_the_rounds_that_a_rollout_func_has_not_begun(server, tmp_path):
+    calls, has_stopped = [], threading.Event()
+
+    def rollout(prompts, trainer):
+        calls.append(prompts)
+        if len(calls) > 1:
+            has_stopped.wait(60)
+        return {"prompt_ids": [[5]] * len(prompts), "completion_ids": [[7 + n] for n in range(len(prompts))]}
+
+    before = set(threading.enumerate())
+    trained("AsyncGRPO", tmp_path, **through(server, rollout_func=rollout, max_staleness=6, callbacks=[StopAt(1)]))
+    waiting = [it for it in set(threading.enumerate()) - before if it.name.endswith("(run)")]
+    has_stopped.set()
+    for thread in waiting:
+        thread.join(60)
+    assert len(waiting) > 1 and len(calls) == 2
 
 
 def test_a_killed_server_leaves_a_checkpoint_to_go_on_from(server, checkpoint, tmp_path):
