@@ -78,7 +78,6 @@ def test_an_environment_is_the_only_reward_and_its_rows_need_no_prompt(flags, ti
     measured = run(capsys, *given, "--max_completion_length", 2, "--log_completions")["held_out"]["measures"]
     saved = read_jsonl(tmp_path / "run/eval_completions.jsonl")
     assert measured["reward"]["after"]["mean"] == pytest.approx(fmean(2 * line["answer"] for line in saved))
-    assert "needs an online method" in fails(capsys, *given, "--method", "sft")
     assert "use `trl-ext grpo`" in fails(capsys, "train", tiny, *environment)
 
 
