@@ -75,10 +75,31 @@ def test_an_environment_is_the_only_reward_and_its_rows_need_no_prompt(flags, ti
     chosen = run(capsys, *given, "--dry_run")
     assert (chosen["method"], chosen["data"]["rows"], chosen["eval_split"]) == ("grpo", 50, 0.2)
     assert "reward_funcs" not in chosen
-    measured = run(capsys, *given, "--max_completion_length", 2, "--log_completions")["held_out"]["measures"]
+    verdict = run(capsys, *given, "--max_completion_length", 2, "--log_completions")["held_out"]
     saved = read_jsonl(tmp_path / "run/eval_completions.jsonl")
-    assert measured["reward"]["after"]["mean"] == pytest.approx(fmean(2 * line["answer"] for line in saved))
+    assert verdict["measures"]["reward"]["after"]["mean"] == pytest.approx(fmean(2 * line["answer"] for line in saved))
+    assert verdict["answers"][0]["prompt"] == f"what is {saved[0]['answer']}"
     assert "use `trl-ext grpo`" in fails(capsys, "train", tiny, *environment)
+
+
+def test_rows_without_prompts_are_held_out_by_their_content(flags, tiny, capsys, tmp_path):
+    given = "--environment_factory", f"{__file__}:Doubling", "--dry_run"
+    assert "eval_split" not in run(capsys, *flags([{"answer": number % 2} for number in range(50)], *given))
+    (folder := tmp_path / "splits").mkdir()
+    for split, numbers in {"train": range(50), "test": range(50, 70)}.items():
+        write_jsonl(folder / f"{split}.jsonl", [{"answer": number} for number in numbers])
+    assert run(capsys, "train", tiny, "--dataset_name", folder, *given)["do_eval"]
+
+
+class OnlyTools:
+    def reset(self, **_):
+        return None
+
+
+def test_an_environment_without_a_reward_gets_the_one_that_suits_the_answers(flags, capsys):
+    rows = [{"prompt": f"what is {number}", "answer": number} for number in range(8)]
+    chosen = run(capsys, *flags(rows, "--environment_factory", f"{__file__}:OnlyTools", "--dry_run"))
+    assert chosen["reward_funcs"] == ["gsm8k"]
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from tests.training import save_tiny
 from trl_ext import InputError
 from trl_ext.data import load_dataset
 from trl_ext.data.encoding import Encoder, EncodingOptions
-from trl_ext.data.examples import guess_task
+from trl_ext.data.examples import Reader, guess_task
 from trl_ext.data.media_rows import row_media
-from trl_ext.data.problems import RowError
+from trl_ext.data.problems import BadRows, RowError
 from trl_ext.data.template import Template
 
 Q, A, Q2, A2, BAD = "Tide at Brest?", "It is high.", "And later?", "It falls.", "No idea."
@@ -375,6 +375,13 @@ def asking_with(part):
 def test_what_cannot_train_is_refused_for_its_true_reason(row, task, words):
     with pytest.raises(RowError, match=words):
         checked(row, task)
+
+
+def test_scored_answers_are_told_how_to_become_pairs():
+    bad_rows = BadRows()
+    assert not list(Reader("preference").read(load_dataset([{"prompt": Q, "completion": A, "score": 1}]), bad_rows))
+    with pytest.raises(InputError, match=r"one scored answer.*data convert --task preference"):
+        bad_rows.judge("the rows", 1)
 
 
 def test_an_unknown_layout_is_named_by_its_own_columns():

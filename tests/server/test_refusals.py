@@ -108,10 +108,12 @@ def test_bad_data_is_refused_by_row(server):
 
 
 def test_rows_are_checked_as_the_method_will_read_them(server):
-    answers = {"prompt": "why", "completions": ["so", None, "no"], "scores": [3, 2, 1]}
+    answers = {"prompt": "why", "completions": ["so", "yes", "no"], "scores": [0.3, 0.2, 0.1]}
     for method, row, options, words in [
-        ("dpo", answers, {"ranked_lists": "all_pairs"}, "row 1"),
+        ("dpo", answers | {"completions": ["so", None, "no"]}, {"ranked_lists": "all_pairs"}, "row 1"),
         ("reward", {"prompt": "why", "chosen": "so", "rejected": "no", "margin": "wide"}, {}, "`margin`"),
+        ("rft", answers, {}, "reaches `reward_threshold`"),
+        ("dpo", {"prompt": "why", "completion": "so", "score": 1}, {}, "suit `--method rft`"),
     ]:
         write_jsonl(server.root / "inputs/odd.jsonl", [row])
         config = TRAINING | options | {"dataset_name": "inputs/odd.jsonl"}

@@ -29,6 +29,7 @@ from trl_ext.data.problems import BadRows
 from trl_ext.data.recipes import prepare_recipe
 from trl_ext.data.sources import Source, has_splits, load_dataset
 from trl_ext.data.split_names import NoSuchSplit
+from trl_ext.environments.lookup import find_environment, gives_reward
 from trl_ext.errors import InputError, did_you_mean, is_main_process, logger, printable
 from trl_ext.media.decoding import MediaError
 from trl_ext.media.processing import MediaProcessor
@@ -64,7 +65,7 @@ TASKS = {
 }
 METHOD_FOR_LAYOUT = {"preference": "dpo", "unpaired": "kto", "sft": "sft", "text": "cpt", "prompt": "grpo"}
 PROMPT_TOKENS, AGENTS_PROMPT_TOKENS = 512, 3584  # an agent's has its instructions, its tools and their replies
-# The options for what plays an episode. Each brings its own reward, and takes rows that have no prompt.
+# The options for what plays an episode. Their rows need no prompt.
 PLAYERS = {"agent": "an agent", "environment_factory": "an environment"}
 # The flags that say how to read the data, and `load_dataset`'s names for them.
 READING = {"dataset_config": "config", "dataset_train_split": "split"}
@@ -146,7 +147,11 @@ def choose(
         usual_length += AGENTS_PROMPT_TOKENS if has_agent else PROMPT_TOKENS
         chosen |= {"max_length": None} if has_agent else {}  # that length is only a guess, to plan the memory by
         is_given = options.keys() & GIVING_REWARDS.difference(PLAYERS)
-        if method not in WITHOUT_REWARDS and not is_given and ((preset and preset.reward) or not player):
+        if (
+            method not in WITHOUT_REWARDS
+            and not is_given
+            and ((preset and preset.reward) or not _plays_for_reward(options))
+        ):
             chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
     length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
     requested: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
@@ -166,6 +171,12 @@ def _reading(task: str, player: str | None = None) -> ReadRows:
     if player == "agent":
         return AgentReader(task).read
     return PromptReader(task, has_environment=True).read if player else partial(checked_rows, task)
+
+
+def _plays_for_reward(options: dict[str, Any]) -> bool:
+    """Whether an agent or an environment brings a reward. Only of a class can it be told that it will not."""
+    factory = find_environment(options.get("environment_factory"))
+    return gives_reward(factory) if isinstance(factory, type) else bool(factory or options.get("agent"))
 
 
 def _test_split(name: str, reading: dict[str, Any]) -> Source:

@@ -50,6 +50,7 @@ class Observation:
     fingerprint: str  # of the rows' tokens
     measures: list[Measured]
     answers: list[str]  # to the first rows
+    questions: list[str] = field(default_factory=list)  # of those rows, where an environment has asked them
 
 
 @dataclass
@@ -114,7 +115,9 @@ class BeforeAndAfter(Stateful):
         verdict = judge(rows)
         if verdict.measures and self._trainer.lifecycle.kept_step:
             verdict.summary += " These rows also chose the checkpoint, which flatters it."
-        shown = zip(self._questions(examples[:SHOWN]), before.answers, after.answers, strict=False)
+        if before.questions != after.questions:  # the environment draws them at random
+            return verdict
+        shown = zip(after.questions or self._questions(examples[:SHOWN]), before.answers, after.answers, strict=False)
         return replace(verdict, answers=[dict(zip(("prompt", "before", "after"), it, strict=True)) for it in shown])
 
     def _obstacle(self) -> str | None:
@@ -141,12 +144,12 @@ class BeforeAndAfter(Stateful):
                 return Observation(_fingerprint(examples), *self._rewards(examples))
             return Observation(_fingerprint(examples), self._likelihoods(examples), self._answers(examples[:SHOWN]))
 
-    def _rewards(self, examples: list[Example]) -> tuple[list[Measured], list[str]]:
+    def _rewards(self, examples: list[Example]) -> tuple[list[Measured], list[str], list[str]]:
         """Answers are sampled as in training, and with the same seeds before and after."""
         args, scorer = self._trainer.args, self._trainer.steps.scorer
         size, seed = min(SAMPLES, args.num_generations), seed_from(args.seed, EVALUATION)
         measures: list[Measured] = []
-        answers = []
+        answers, questions = [], []
         for batch in batched(examples, args.prompts_per_round):
             groups = scorer.roll_out(RolloutRequest(batch, size, seed, scorer.sampler.sampling))
             self._trainer.steps.samples.save_held_out(groups)
@@ -161,7 +164,9 @@ class BeforeAndAfter(Stateful):
                     }
                 )
                 answers.append(transcript(episodes[0].completion) if episodes else "")
-        return measures, answers[:SHOWN]
+                if scorer.sampler.runner.environment_factory:
+                    questions.append(transcript(episodes[0].fields["prompt"][-1:]) if episodes else "")
+        return measures, answers[:SHOWN], questions[:SHOWN]
 
     def _likelihoods(self, examples: list[Example]) -> list[Measured]:
         task, good = self._trainer.task, fmean(bool(example.numbers and example.numbers[0]) for example in examples)

@@ -39,9 +39,14 @@ def checked_rows(task: str, source: Source, bad_rows: BadRows, keeps_lists: bool
     fields = fields_of(source)
     if task == "unpaired" and "label" not in fields and fields & {"chosen", "completions"}:
         return _unpaired(Reader("preference").read(source, bad_rows))
-    if task == "preference" and "score" in fields and not fields & {*SIDES, "completions"}:
+    if task == "preference" and are_scored_answers(fields):
         return _paired(Reader("scored").read(source, bad_rows), bad_rows, keeps_lists)
     return Reader(task, keeps_lists=keeps_lists).read(source, bad_rows)
+
+
+def are_scored_answers(fields: set[str]) -> bool:
+    """Whether rows with these fields have one answer each, and its score."""
+    return "score" in fields and not fields & {*SIDES, "completions"}
 
 
 def one_side(pair: Row, side: str) -> Row:

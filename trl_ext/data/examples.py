@@ -128,6 +128,9 @@ class Reader:
             if self.task in ("sft", "text") and row.keys() >= {"chosen", "rejected"}:
                 fix = ", or `--columns completion=chosen`" if isinstance(raw.get("chosen"), str) else ""
                 raise RowError(f"it is a pair, and this trains on one answer; use a method such as DPO{fix}") from None
+            if self.task in ("preference", "ranking") and "score" in row and not row.keys() & {"chosen", "rejected"}:
+                fix = "use RFT, or make pairs with `trl-ext data convert --task preference`"
+                raise RowError(f"it is one scored answer, and this trains on pairs; {fix}") from None
             flag = unused.as_flag(unused.likely_fields(map(str, raw), taken=row) or {"FIELD": "COLUMN"})
             raise RowError(f"{error}; {list_columns(raw)}; name yours with `{flag}`") from None
         if as_chat and not is_conversational(values):

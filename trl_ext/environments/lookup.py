@@ -51,6 +51,11 @@ def make_environment(factory: Any, row: Row) -> Any:
     return factory[name]()
 
 
+def gives_reward(environment: Any) -> bool:
+    """Of an environment or its class. One that has only tools gives none."""
+    return hasattr(environment, "step") or hasattr(environment, "get_reward")
+
+
 def _by_name(name: str, option: str) -> Any:
     library, _, rest = name.partition(":")
     if (library := library.replace("-", "_")) not in LIBRARIES:

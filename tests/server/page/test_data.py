@@ -71,6 +71,13 @@ def test_all_that_was_found_is_shown(page, tmp_path):
     expect(region(page, "Findings")).not_to_contain_text("is read as")
 
 
+def test_scored_answers_are_offered_a_method_that_takes_them(page, tmp_path):
+    rows = [{"prompt": "why", "completion": answer, "score": score} for score, answer in enumerate(("no", "so"))]
+    upload(page, write_jsonl(tmp_path / "scored.jsonl", rows))
+    press(page, "Train on it", "link")
+    expect(labelled(page, "Method")).to_have_value("rft")
+
+
 def test_a_model_that_is_gone_or_broken_stops_no_check(page, tmp_path):
     page.evaluate("localStorage.model = 'jobs/0123456789ab/output'")
     upload(page, write_jsonl(tmp_path / "few.jsonl", make_rows("chat_pair", 3)))

@@ -22,7 +22,7 @@ from tests.server.page.browsing import (
     type_in,
     unzipped,
 )
-from tests.server.serving import TRAINING
+from tests.server.serving import TRAINING, wait_for
 from tests.text import make_rows
 from trl_ext.server.events import frame
 
@@ -110,9 +110,11 @@ def test_a_run_is_run_again_with_a_change_and_laid_over_the_first(page, server, 
 
 def test_the_chat_shows_only_what_the_model_got(page, mended):
     open_job(page, mended)
-    page.route("**/chat", lambda route: None, times=1)  # a reply that never comes
+    unanswered = []
+    page.route("**/chat", lambda route: unanswered.append(route), times=1)
     type_in(page, {"Message": "who"})
     press(page, "Send")
+    wait_for(lambda: page.title() and unanswered)
     press(page, "Reset")
     page.get_by_text("Sampling").click()
     type_in(page, {"Longest reply": 2, "Temperature": 0})

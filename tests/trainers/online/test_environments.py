@@ -43,6 +43,10 @@ def test_its_rows_need_no_prompt_and_are_not_held_out_by_it(tmp_path):
         ({"environment_factory": Sums}, "set `max_steps`"),
         ({"environment_factory": {"sums": Sums}, "max_steps": 1}, "column `environment`"),
         ({"environment_factory": Silent, "max_steps": 1}, "`reset` must return one"),
+        (
+            {"environment_factory": lambda: Silent(), "max_steps": 1, "reward_funcs": None},
+            "`Silent` has no `get_reward`",
+        ),
         ({"max_steps": 1}, "`train_dataset` is required"),
     ],
 )

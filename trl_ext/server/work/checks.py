@@ -8,8 +8,8 @@ from typing import Any
 
 from trl_ext.cli import compare, export
 from trl_ext.cli import eval as evaluation
-from trl_ext.data.convert import checked_rows
-from trl_ext.data.examples import Reader, ReadRows, guess_task
+from trl_ext.data.convert import are_scored_answers, checked_rows
+from trl_ext.data.examples import Reader, ReadRows, fields_of, guess_task
 from trl_ext.data.media_rows import row_media
 from trl_ext.data.mixing import Mixture
 from trl_ext.data.problems import BadRows
@@ -31,6 +31,7 @@ Values = dict[str, Any]
 LAYOUTS = {
     "sft": ("prompts with one answer each", "sft"),
     "preference": ("pairs of a chosen and a rejected answer", "dpo"),
+    "scored": ("answers with a score each", "rft"),
     "unpaired": ("answers that are labelled good or bad", "kto"),
     "prompt": ("only prompts", "grpo"),
     "text": ("plain text", "cpt"),
@@ -152,15 +153,15 @@ def _check_rows_for(method: str, source: Source, read: ReadRows, values: Values)
     except InputError:
         found = task
         with suppress(InputError):
-            found = guess_task(source)
-        if found == task or _has_a_good_row(source, task) or not _has_a_good_row(source, found):
+            found = "scored" if are_scored_answers(fields_of(source)) else guess_task(source)
+        if found == task or _has_a_good_row(source, read) or not _has_a_good_row(source, partial(checked_rows, found)):
             raise
     holds, usual = LAYOUTS[found]
     raise InputError(f"{source.name} holds {holds}, which {method} cannot train on. Such rows suit `--method {usual}`.")
 
 
-def _has_a_good_row(source: Source, task: str) -> bool:
-    return next(checked_rows(task, source, BadRows()), None) is not None
+def _has_a_good_row(source: Source, read: ReadRows) -> bool:
+    return next(read(source, BadRows()), None) is not None
 
 
 def _converting(task: str, values: Values) -> ReadRows:

@@ -1,6 +1,7 @@
 """Read rows as prompts to sample from."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -62,19 +63,31 @@ class AgentReader(Reader):
 def _name_of(row: Mapping[str, Any]) -> str:
     """Short enough for any context, and the same for two rows only if they are the same task."""
     prompt = row.get("prompt")
-    text = prompt if isinstance(prompt, str) and prompt.strip() else json.dumps(row, ensure_ascii=False, default=str)
+    text = prompt if isinstance(prompt, str) and prompt.strip() else _as_text(row)
     text = text.encode(errors="replace").decode()
-    return text if len(text) <= LONGEST_NAME else f"{text[:LONGEST_NAME]}... {xxhash.xxh3_64_hexdigest(text.encode())}"
+    return text if len(text) <= LONGEST_NAME else f"{text[:LONGEST_NAME]}... {_digest(text)}"
+
+
+def _as_text(row: Mapping[str, Any]) -> str:
+    """Without the addresses of objects, which differ from one process to the next."""
+    return json.dumps(dict(row), ensure_ascii=False, default=lambda value: re.sub(r" at 0x\w+", "", str(value)))
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
 
 
 def _with_stand_ins(source: Source) -> Source:
-    """The same rows, with `NO_PROMPT` for each prompt that is absent or empty. It is numbered for `eval_split`."""
+    """The same rows, with `NO_PROMPT` for each prompt that is absent or empty.
+
+    Rows are held out by their prompts, so it also has a digest of the row.
+    """
     has_prompts = bool(fields_of(source) & {"prompt", "messages", "instruction"})
 
     def rows() -> Iterator[RawRow]:
         for file, number, raw in source.rows():
             if isinstance(raw, Mapping) and (not has_prompts or raw.get("prompt") == [say("user", "")]):
-                raw = {**raw, "prompt": [say("user", f"{NO_PROMPT} {number}")]}
+                raw = {**raw, "prompt": [say("user", f"{NO_PROMPT} {_digest(_as_text(raw))}")]}
             yield file, number, raw
 
     return replace(source, rows=rows)

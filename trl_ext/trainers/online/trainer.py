@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 from transformers import TrainerCallback, TrainingArguments
@@ -15,7 +14,7 @@ from trl_ext.data.held import HeldData
 from trl_ext.data.layouts import Row
 from trl_ext.data.messages import say
 from trl_ext.data.token_identity import parts_of
-from trl_ext.environments.lookup import find_agent, find_environment, make_environment
+from trl_ext.environments.lookup import find_agent, find_environment, gives_reward, make_environment
 from trl_ext.environments.suite import Suite
 from trl_ext.errors import InputError, RewardError
 from trl_ext.functions import load_function
@@ -252,8 +251,16 @@ class OnlineTrainer(BaseTrainer):
                 failure_reward=args.agent_failure_reward,
                 template_options=args.chat_template_kwargs or {},
             )
-        factory = partial(make_environment, self._factory) if self._factory else None
-        return EpisodeRunner(self.encoder, limits, self._tools, factory)
+        return EpisodeRunner(self.encoder, limits, self._tools, self._make_environment if self._factory else None)
+
+    def _make_environment(self, row: Row) -> Any:
+        environment = make_environment(self._factory, row)
+        if self.needs_rewards and not (self._reward_funcs or gives_reward(environment)):
+            raise InputError(
+                f"There is no reward, as `{type(environment).__name__}` has no `get_reward` or `step`. "
+                "Add one of them, or give `reward_funcs`."
+            )
+        return environment
 
     def _demand(self, limits: Limits) -> Demand:
         """What a vLLM must have room for."""

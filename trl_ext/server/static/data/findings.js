@@ -74,7 +74,7 @@ function doubts(report) {
 function training(report, file, { model, split, ...settings }) {
   if (!report.good_rows)
     return h("p", { class: "bad" }, "No row can train yet. Mend the file, or say above how to read it.");
-  const { method } = LAYOUTS[report.task];
+  const method = report.is_scored ? "rft" : LAYOUTS[report.task].method; // dpo does not pair scored answers
   const hasBadRows = report.bad_row_count > 0;
   const all = {
     method,

@@ -21,11 +21,12 @@ export function pager(job, filters, draw, size) {
     const given = Object.entries({ ...query, limit: size }).filter(([, value]) => value !== "");
     return get(`/jobs/${job.id}/rows/${table}?${new URLSearchParams(given)}`);
   });
-  let [shown, drawn] = [{ ...values(), offset: 0 }, null];
+  let [shown, wantedOffset, drawn] = [{ ...values(), offset: 0 }, 0, null];
 
   /** Returns how many rows match. If that fails, the choices go back to those of the rows in view. */
   async function turnTo(offset, isQuiet = false) {
     const wanted = { ...values(), offset };
+    wantedOffset = offset;
     try {
       const { rows, total } = await load(wanted);
       shown = wanted;
@@ -36,6 +37,7 @@ export function pager(job, filters, draw, size) {
       fill(alert);
       return total;
     } catch (error) {
+      wantedOffset = shown.offset;
       if (isQuiet) return 0;
       for (const [name, input] of Object.entries(filters)) if (input.tagName === "SELECT") input.value = shown[name];
       complain(alert, error);
@@ -49,5 +51,5 @@ export function pager(job, filters, draw, size) {
     );
   const nodes = [h("div", { class: "row filters" }, Object.values(filters)), alert, list, row(place, back, on)];
   // Later pages hold still while a run adds rows.
-  return { nodes, open: () => turnTo(0), refresh: () => (shown.offset ? null : turnTo(0, true)) };
+  return { nodes, open: () => turnTo(0), refresh: () => (wantedOffset ? null : turnTo(0, true)) };
 }
