@@ -87,7 +87,8 @@ def _with_stand_ins(source: Source) -> Source:
     def rows() -> Iterator[RawRow]:
         for file, number, raw in source.rows():
             if isinstance(raw, Mapping) and (not has_prompts or raw.get("prompt") == [say("user", "")]):
-                raw = {**raw, "prompt": [say("user", f"{NO_PROMPT} {_digest(_as_text(raw))}")]}
+                digest = _digest(_as_text({name: raw[name] for name in sorted(raw, key=str)}))
+                raw = {**raw, "prompt": [say("user", f"{NO_PROMPT} {digest}")]}
             yield file, number, raw
 
     return replace(source, rows=rows)
