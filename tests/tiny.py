@@ -169,6 +169,7 @@ SPARSE = {
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
     },
 }
 FAMILIES = ON_TREES | HYBRIDS | SPARSE | ON_PADDED_ROWS

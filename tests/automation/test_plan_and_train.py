@@ -42,6 +42,9 @@ def test_a_plan_follows_the_hardware(gpus, memory, words, big, capsys):
 
 @pytest.fixture
 def t4(monkeypatch):
+    """Only the plan sees it. A CUDA build of torch would otherwise take the count for a device that it can use."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(planning, "has_fast_fp16_alone", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_: False)

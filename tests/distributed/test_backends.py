@@ -99,7 +99,9 @@ def test_two_processes_equal_one(backend, case, runs, model, tmp_path):
     [("qwen3_5_text", "kd_in_pieces"), ("falcon_h1", "dpo_replayed"), ("glm_moe_dsa", "dpo"), ("deepseek_v4", "dpo")],
 )
 def test_hybrid_and_sparse_models_share_prefixes_in_two_processes(name, case, backend, tmp_path):
-    model = save_tiny(tmp_path / "model", name)
+    # The pad token's embedding is zero, so in a row it would tie all of an indexer's scores.
+    # A router's loss depends on the split.
+    model = save_tiny(tmp_path / "model", name, pad_token_id=0, router_aux_loss_coef=0.0)
     done = launch("-m", "tests.distributed.worker", backend, model, tmp_path, case, cache=tmp_path / "cache")
     assert done.returncode == 0, done.stderr[-9000:]
     assert json.loads((tmp_path / case / "facts.json").read_bytes()) == facts_of(backend)

@@ -1,5 +1,6 @@
 import json
 import math
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -113,7 +114,7 @@ def test_the_run_folder_the_loggers_and_the_opening_summary(tmp_path, caplog):
     text = (tmp_path / "run.json").read_text(encoding="utf-8")
     run = json.loads(text)
     assert (run["format_version"], run["status"], run["step"], run["config"]["max_length"]) == (1, "completed", 2, 30)
-    assert run["versions"]["torch"] == torch.__version__ and run["data"]["fingerprint"] and "secret" not in text
+    assert run["versions"]["torch"] == version("torch") and run["data"]["fingerprint"] and "secret" not in text
     lines = (tmp_path / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
     assert [json.loads(line) for line in lines] == trainer.state.log_history
     events = EventAccumulator(str(next(tmp_path.rglob("events.out*")))).Reload()

@@ -51,6 +51,8 @@ def load_policy(
     if getattr(model, "is_quantized", False) and not loading.has_adapter(model):
         raise InputError("Quantised weights cannot be trained. Add an adapter, with `--use_peft` or `peft_config`.")
     _set_up_encoders(model, args)
+    if args.ddp_find_unused_parameters is None and _leaves_weights_unused(model):
+        args.ddp_find_unused_parameters = True
     trainable.check_adapters(model)
     trainable.keep_quantised_layers_differentiable(model)
     return model, processing_class
@@ -88,8 +90,15 @@ def _set_up_encoders(model: Any, args: BaseConfig) -> None:
     args.require("freeze_encoders", bool(encoders) or not args.freeze_encoders, "off for a model without any")
     for encoder in encoders if args.freeze_encoders else ():
         encoder.requires_grad_(False)
-    if loading.is_multimodal(model.config) and args.ddp_find_unused_parameters is None:
-        args.ddp_find_unused_parameters = True  # a pack of text uses no encoder, and LLaVA never uses its last layer
+
+
+def _leaves_weights_unused(model: Any) -> bool:
+    """Whether some weights may get no gradient, which DDP must be told.
+
+    A pack of text uses no encoder, and LLaVA never uses its last layer. Sparse attention's indexer only chooses keys.
+    """
+    has_indexer = any(getattr(module, "indexer", None) is not None for module in model.modules())
+    return has_indexer or loading.is_multimodal(model.config)
 
 
 def _set_up_tokens(model: Any, tokenizer: Any, args: BaseConfig) -> list[int]:
