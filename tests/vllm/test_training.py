@@ -9,6 +9,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 from tests.calling import ask, client_for
+from tests.server.serving import wait_for
 from tests.text import tiny_tokenizer, user
 from tests.training import StopAt, build, logged, trained
 from tests.vllm.comparing import GAP, GREEDY, plain_greedy, through
@@ -92,21 +93,24 @@ def test_an_agent_learns_asynchronously_through_the_server(server, tmp_path):
 
 
 def test_a_stop_gives_up_the_rounds_that_a_rollout_func_has_not_begun(server, tmp_path):
-    calls, has_stopped = [], threading.Event()
+    calls, rounds, before = [], [], set(threading.enumerate())
 
     def rollout(prompts, trainer):
         calls.append(prompts)
-        if len(calls) > 1:
-            has_stopped.wait(60)
-        return {"prompt_ids": [[5]] * len(prompts), "completion_ids": [[7 + n] for n in range(len(prompts))]}
+        if len(calls) == 2:  # it lasts until the run has given up, and waits for this call to end
+            wait_for(lambda: trainer.learner.sampler.queue._is_paused)
+            rounds.extend(it for it in set(threading.enumerate()) - before if it.name.endswith("(run)"))
+        size = len(prompts)
+        return {
+            "prompt_ids": [[5]] * size,
+            "completion_ids": [[7 + n] for n in range(size)],
+            "logprobs": [[-5.0]] * size,
+        }
 
-    before = set(threading.enumerate())
     trained("AsyncGRPO", tmp_path, **through(server, rollout_func=rollout, max_staleness=6, callbacks=[StopAt(1)]))
-    waiting = [it for it in set(threading.enumerate()) - before if it.name.endswith("(run)")]
-    has_stopped.set()
-    for thread in waiting:
+    for thread in rounds:
         thread.join(60)
-    assert len(waiting) > 1 and len(calls) == 2
+    assert len(rounds) > 1 and len(calls) == 2
 
 
 def test_a_killed_server_leaves_a_checkpoint_to_go_on_from(server, checkpoint, tmp_path):
