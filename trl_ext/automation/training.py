@@ -18,7 +18,7 @@ import yaml
 from filelock import FileLock
 
 from trl_ext.automation import drills
-from trl_ext.automation.fitting import GIVING_REWARDS, OF_HOLDING_OUT, ROWS_READ, Data, Fit
+from trl_ext.automation.fitting import OF_HOLDING_OUT, ROWS_READ, Data, Fit
 from trl_ext.automation.planning import PlanConfig, has_optional_reference, plan
 from trl_ext.automation.verdict import BeforeAndAfter, Verdict
 from trl_ext.cache import cache_folder
@@ -146,13 +146,12 @@ def choose(
         usual_length = (chosen | options)["max_completion_length"] or Task.answer_tokens
         usual_length += AGENTS_PROMPT_TOKENS if has_agent else PROMPT_TOKENS
         chosen |= {"max_length": None} if has_agent else {}  # that length is only a guess, to plan the memory by
-        is_given = options.keys() & GIVING_REWARDS.difference(PLAYERS)
-        if (
-            method not in WITHOUT_REWARDS
-            and not is_given
-            and ((preset and preset.reward) or not _plays_for_reward(options))
-        ):
-            chosen["reward_funcs"] = [(preset and preset.reward) or _reward_for(first)]
+        is_given = options.keys() & {"reward_funcs", "reward_model_name_or_path"}
+        if method not in WITHOUT_REWARDS and not is_given:
+            if preset and preset.reward:
+                chosen["reward_funcs"] = [preset.reward]
+            elif not _plays_for_reward(options):
+                chosen["reward_funcs"] = [_reward_for(first)]
     length = options.get("max_length") or usual_length + _media_tokens(model, first, options)
     requested: dict[str, Any] = {"tuning": _tuning(options), "gpus": _gpus(options), "precision": _precision(options)}
     requested["beta"] = options.get("beta") if has_optional_reference(method) else None

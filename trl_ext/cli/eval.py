@@ -62,7 +62,7 @@ def episode_options() -> dict[str, Option]:
     return {name: it for name, it in options_of(EpisodeConfig).items() if name not in options_of(EvalConfig)}
 
 
-def open_held_out(reading: Reading, name: str) -> tuple[Source, str]:
+def _open_held_out(reading: Reading, name: str) -> tuple[Source, str]:
     try:
         return replace(reading, split=reading.split or ("test" if has_splits(name) else None)).open(name)
     except NoSuchSplit as error:
@@ -92,7 +92,7 @@ def find_rows(model: str, given: dict[str, Any]) -> tuple[Source | None, str | N
     config, reading = _measuring(given), Reading(**take(Reading, given))
     has_episodes = isinstance(config, EpisodeConfig)
     if name := given.get("dataset_name"):
-        return *open_held_out(replace(reading, task="prompt") if has_episodes else reading, name), config
+        return *_open_held_out(replace(reading, task="prompt") if has_episodes else reading, name), config
     try:
         source, task = own_rows(model, reading.allow_media_urls)
     except NoHeldOutRows:

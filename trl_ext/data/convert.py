@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trl_ext.atomic_files import replacing
-from trl_ext.data.examples import CheckedRow, Reader, fields_of
+from trl_ext.data.examples import CheckedRow, Reader, are_scored_answers, fields_of
 from trl_ext.data.layouts import Row, number_of
 from trl_ext.data.lists import as_written, list_fields
 from trl_ext.data.media_rows import for_a_file
@@ -42,11 +42,6 @@ def checked_rows(task: str, source: Source, bad_rows: BadRows, keeps_lists: bool
     if task == "preference" and are_scored_answers(fields):
         return _paired(Reader("scored").read(source, bad_rows), bad_rows, keeps_lists)
     return Reader(task, keeps_lists=keeps_lists).read(source, bad_rows)
-
-
-def are_scored_answers(fields: set[str]) -> bool:
-    """Whether rows with these fields have one answer each, and its score."""
-    return "score" in fields and not fields & {*SIDES, "completions"}
 
 
 def one_side(pair: Row, side: str) -> Row:

@@ -128,7 +128,7 @@ class Reader:
             if self.task in ("sft", "text") and row.keys() >= {"chosen", "rejected"}:
                 fix = ", or `--columns completion=chosen`" if isinstance(raw.get("chosen"), str) else ""
                 raise RowError(f"it is a pair, and this trains on one answer; use a method such as DPO{fix}") from None
-            if self.task in ("preference", "ranking") and "score" in row and not row.keys() & {"chosen", "rejected"}:
+            if self.task in ("preference", "ranking") and are_scored_answers(set(row)):
                 fix = "use RFT, or make pairs with `trl-ext data convert --task preference`"
                 raise RowError(f"it is one scored answer, and this trains on pairs; {fix}") from None
             flag = unused.as_flag(unused.likely_fields(map(str, raw), taken=row) or {"FIELD": "COLUMN"})
@@ -228,6 +228,11 @@ def locate(file: str, number: int) -> str:
 
 def is_conversational(values: Row) -> bool:
     return "messages" in values or isinstance(values.get("prompt"), list)
+
+
+def are_scored_answers(fields: set[str]) -> bool:
+    """Whether rows with these fields have one answer each, and its score."""
+    return "score" in fields and not fields & {"chosen", "rejected", "completions"}
 
 
 def fields_of(source: Source) -> set[str]:

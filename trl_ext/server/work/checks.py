@@ -8,8 +8,8 @@ from typing import Any
 
 from trl_ext.cli import compare, export
 from trl_ext.cli import eval as evaluation
-from trl_ext.data.convert import are_scored_answers, checked_rows
-from trl_ext.data.examples import Reader, ReadRows, fields_of, guess_task
+from trl_ext.data.convert import checked_rows
+from trl_ext.data.examples import Reader, ReadRows, are_scored_answers, fields_of, guess_task
 from trl_ext.data.media_rows import row_media
 from trl_ext.data.mixing import Mixture
 from trl_ext.data.problems import BadRows
@@ -40,11 +40,11 @@ LAYOUTS = {
 
 def check_train(method: str, values: Values) -> set[str]:
     trainer = trainer_class(method)
-    _, args, _ = configure(trainer.config_class, values)
+    data, args, _ = configure(trainer.config_class, values)
     _check_needs(method, values)
     media = set[str]()
     with _refusing_bad_data():
-        for source in _local_sources(DataArguments(**take(DataArguments, values))):
+        for source in _local_sources(data):
             media |= _check_rows_for(method, source, trainer.reader_for(args).read, values)
     return media
 

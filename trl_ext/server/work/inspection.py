@@ -10,8 +10,8 @@ from typing import Any
 from trl_ext.cli.data import Tokenising
 from trl_ext.cli.data_text import titles_of, token_runs
 from trl_ext.data.audit import audit
-from trl_ext.data.convert import are_scored_answers, checked_rows
-from trl_ext.data.examples import fields_of, is_conversational, locate
+from trl_ext.data.convert import checked_rows
+from trl_ext.data.examples import are_scored_answers, fields_of, is_conversational, locate
 from trl_ext.data.files.tables import BrokenRow
 from trl_ext.data.problems import BadRows
 from trl_ext.data.sources import Source, load_dataset
