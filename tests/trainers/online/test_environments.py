@@ -3,6 +3,10 @@ import pytest
 from tests.text import user
 from tests.training import build, logged, trained
 from trl_ext import InputError
+from trl_ext.data import load_dataset
+from trl_ext.data.holdout import prompt_key
+from trl_ext.data.problems import BadRows
+from trl_ext.trainers.learner.prompts import AgentReader, PromptReader
 
 
 class Sums:
@@ -53,3 +57,10 @@ def test_its_rows_need_no_prompt_and_are_not_held_out_by_it(tmp_path):
 def test_what_is_missing_without_a_data_set_is_named(options, words, tmp_path):
     with pytest.raises(InputError, match=words):
         build("GRPO", tmp_path, rows=False, **options).train()
+
+
+@pytest.mark.parametrize("reader", [AgentReader("prompt"), PromptReader("prompt", has_environment=True)])
+def test_a_task_is_known_whatever_the_order_of_its_columns(reader):
+    rows = [{"level": "hard", "number": 1}, {"number": 1, "level": "hard"}, {"level": "hard", "number": 2}]
+    first, same, other = (prompt_key(row.values) for row in reader.read(load_dataset(rows), BadRows()))
+    assert first == same != other

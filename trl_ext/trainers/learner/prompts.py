@@ -69,8 +69,9 @@ def _name_of(row: Mapping[str, Any]) -> str:
 
 
 def _as_text(row: Mapping[str, Any]) -> str:
-    """Without the addresses of objects, which differ from one process to the next."""
-    return json.dumps(dict(row), ensure_ascii=False, default=lambda value: re.sub(r" at 0x\w+", "", str(value)))
+    """The same in any order of the columns, and in any process: the addresses of objects are left out."""
+    ordered = {name: row[name] for name in sorted(row, key=str)}
+    return json.dumps(ordered, ensure_ascii=False, default=lambda value: re.sub(r" at 0x\w+", "", str(value)))
 
 
 def _digest(text: str) -> str:
@@ -87,8 +88,7 @@ def _with_stand_ins(source: Source) -> Source:
     def rows() -> Iterator[RawRow]:
         for file, number, raw in source.rows():
             if isinstance(raw, Mapping) and (not has_prompts or raw.get("prompt") == [say("user", "")]):
-                digest = _digest(_as_text({name: raw[name] for name in sorted(raw, key=str)}))
-                raw = {**raw, "prompt": [say("user", f"{NO_PROMPT} {digest}")]}
+                raw = {**raw, "prompt": [say("user", f"{NO_PROMPT} {_digest(_as_text(raw))}")]}
             yield file, number, raw
 
     return replace(source, rows=rows)
